@@ -1,0 +1,53 @@
+"""How an attempt ended, and what it used."""
+
+from __future__ import annotations
+
+import signal
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Cause(StrEnum):
+    SUCCESS = "success"
+    EXIT_CODE = "exit_code"
+    SIGNAL = "signal"
+    OUT_OF_MEMORY = "out_of_memory"
+    OUT_OF_TIME = "out_of_time"
+    MISSING_OUTPUT = "missing_output"
+    NODE_LOST = "node_lost"
+    PREEMPTED = "preempted"
+    MISSED_START = "missed_start"
+    CANCELLED = "cancelled"
+
+
+class Outcome(Struct, omit_defaults=True, gc=False):
+    cause: Cause
+    exit_code: int | None = None
+    signal: int | None = None
+    core_file: str | None = None
+    detail: str = ""
+    wall: float = 0.0  # seconds, as are the next three
+    user_cpu: float = 0.0
+    system_cpu: float = 0.0
+    suspended: float = 0.0
+    peak_memory: int = 0  # bytes
+    saved_after: float = 0.0  # seconds of running, less suspension, up to the last checkpoint
+
+    def __str__(self) -> str:
+        if self.cause is Cause.EXIT_CODE:
+            text = f"exit code {self.exit_code}"
+        elif self.cause is Cause.SIGNAL:
+            text = f"killed by {signal_name(self.signal or 0)}"
+        else:
+            text = self.cause.replace("_", " ")
+        if self.core_file:
+            text += f", core file {self.core_file}"
+        return f"{text}: {self.detail}" if self.detail else text
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
