@@ -1,0 +1,1 @@
+"""Back ends obtain allocations from a system. They know nothing of graphs."""

@@ -1,0 +1,142 @@
+"""The interface that every back end implements.
+
+Calls may block; each site's calls are made one at a time, on a thread of its own. A back end
+keeps nothing that a restarted controller would need: the tickets carry it.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import ClassVar, Generic, TypeVar
+
+from msgspec import Struct
+
+from jobyard.backends.transport import Transport
+from jobyard.model.errors import JobyardError
+from jobyard.model.outcome import Cause
+from jobyard.model.resources import Resources
+
+OptionsT = TypeVar("OptionsT", bound=Struct)
+
+
+class Unavailable(Exception):
+    """The system gave no answer that can be trusted. A submission may still have been queued."""
+
+
+class Busy(Exception):
+    """The system queued nothing because a limit was reached. It may accept the same later."""
+
+
+class Refused(Exception):
+    """The system queued nothing and never will. The text is its own."""
+
+
+class Transfer(Struct, frozen=True):
+    """Files that the system itself carries for one member, relative to the submission's folder."""
+
+    inputs: tuple[str, ...]  # files or folders, recreated at the same relative paths
+    # One file that the script leaves in the folder where it starts. It comes back to the
+    # submission's spool, under the same name, before the member is reported as ended.
+    result: str
+
+
+class Submission(Struct, Generic[OptionsT], frozen=True):
+    """One or more like allocations, asked for in one call."""
+
+    token: str  # unique, of [a-z0-9], and stored before the call
+    name: str  # for people: any text, which the back end makes safe
+    script: str  # POSIX sh without a #! line; each member runs it with JOBYARD_INDEX=0, 1, ...
+    size: int
+    resources: Resources
+    options: OptionsT  # the site's, with the rule's overrides
+    folder: str  # absolute, where the commands run; the script starts there
+    spool: str  # an existing absolute folder for scripts; member N's output goes to N.out in it
+    after: tuple[str, ...] = ()  # native ids that must end first, however they end
+    transfers: tuple[Transfer, ...] = ()  # one a member, where `carries_files`
+
+
+class Ticket(Struct, frozen=True):
+    """Names one member of a submission. Systems reuse ids, so the token is checked too."""
+
+    token: str
+    index: int
+    native_id: str
+    submitted: float  # seconds since the epoch
+    spool: str
+
+
+class Phase(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"  # also while suspended or completing: processes may exist
+    HELD = "held"  # the system will not run it unless someone acts; no process exists
+    ENDED = "ended"
+    ABSENT = "absent"  # the system answered, and knows no such job
+
+
+class Report(Struct, frozen=True):
+    phase: Phase
+    node: str = ""
+    reason: str = ""  # the system's own words for why it waits, is held or ended
+    cause: Cause | None = None  # for ENDED and HELD, where the system knows
+
+
+class Node(Struct, frozen=True):
+    name: str
+    state: str  # the system's own word
+    usable: bool
+    cores: int = 0
+    memory: int = 0
+    gpus: int = 0
+
+
+class Survey(Struct, frozen=True):
+    """A site as a whole, with all users' jobs. A count that the system cannot give is None."""
+
+    nodes: tuple[Node, ...] = ()
+    waiting: int | None = None
+    running: int | None = None
+
+
+class Backend(ABC, Generic[OptionsT]):
+    options_type: ClassVar[type[Struct]]
+    has_dependencies = False  # it honours `Submission.after`
+    carries_files = False  # nodes share no files with the submitting host; see `Transfer`
+
+    def __init__(self, options: OptionsT, transport: Transport) -> None:
+        self.options = options
+        self.transport = transport
+
+    def check(self) -> None:
+        """Raise `JobyardError` if the site cannot work at all, as when its commands are missing."""
+
+    def check_request(self, resources: Resources, options: OptionsT) -> None:
+        """Raise `JobyardError` for a request that cannot be expressed. Asks the system nothing."""
+        if resources.nodes > 1 or resources.components:
+            raise JobyardError("this site cannot run a job on several nodes", "Use another site.")
+
+    def largest_submission(self) -> int:
+        return 1
+
+    @abstractmethod
+    def submit(self, submission: Submission[OptionsT]) -> list[str]:
+        """The native id of each member. Raises `Unavailable`, `Busy` or `Refused`."""
+
+    @abstractmethod
+    def poll(self, tickets: Sequence[Ticket]) -> Mapping[Ticket, Report]:
+        """Ask about all in one query. A ticket that is left out of the answer is unknown."""
+
+    @abstractmethod
+    def cancel(self, tickets: Sequence[Ticket]) -> None:
+        """Ask for these to end. It is safe to repeat, and only `poll` confirms it."""
+
+    @abstractmethod
+    def find(self, token: str, submitted: float, spool: str) -> Mapping[int, str]:
+        """The native ids of a submission whose answer was lost, by index; empty if none shows."""
+
+    @abstractmethod
+    def survey(self) -> Survey: ...
+
+    def close(self) -> None:
+        """Let go of sessions. Jobs go on."""
