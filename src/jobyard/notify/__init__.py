@@ -1,0 +1,1 @@
+"""Delivers the events of a run to files, mail and chat. Imports only `model`."""
