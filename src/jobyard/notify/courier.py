@@ -1,0 +1,113 @@
+"""What the controller sees of this package."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict, deque
+from typing import TypeVar
+
+from jobyard.model.errors import JobyardError
+from jobyard.model.event import Event, EventKind, Notice
+from jobyard.notify.channel import Channel
+from jobyard.notify.lane import Lane
+from jobyard.notify.logfile import LogFile
+from jobyard.notify.settings import NotifySettings, When
+from jobyard.notify.stream import EventStream
+from jobyard.notify.userlog import UserLog
+
+T = TypeVar("T")
+
+_FILE_TYPES: dict[str, type[LogFile]] = {kind.prefix: kind for kind in (EventStream, UserLog)}
+
+
+class Courier:
+    """Delivers notices at least once and in order, on a thread for each channel.
+
+    Call it from one thread. Making one checks the settings and contacts no server.
+    """
+
+    def __init__(self, settings: NotifySettings, title: str) -> None:
+        channels = [*_recipients(settings, title), *_files(settings)]
+        self._channels = {channel.name: channel for channel in channels}
+        self._lanes: dict[str, Lane | None] = {}  # None for a channel that is gone
+        self._delivered: deque[int] = deque()
+        self._problems: deque[str] = deque()
+        self.kinds: frozenset[EventKind] = frozenset(
+            kind for channel in channels for kind in channel.kinds
+        )
+
+    def route(self, event: Event) -> list[str]:
+        """The names of the channels that are owed this event."""
+        return [name for name, channel in self._channels.items() if channel.wants(event)]
+
+    def post(self, notices: list[Notice]) -> None:
+        """Take committed notices, each once and in order. Never blocks."""
+        by_channel: defaultdict[str, list[Notice]] = defaultdict(list)
+        for notice in notices:
+            by_channel[notice.channel].append(notice)
+        for name, owed in by_channel.items():
+            if name not in self._lanes:
+                self._lanes[name] = self._open_lane(name)
+            if lane := self._lanes[name]:
+                lane.post(owed)
+
+    def delivered(self) -> list[int]:
+        """The numbers of the notices that were delivered since the last call."""
+        return _drain(self._delivered)
+
+    def problems(self) -> list[str]:
+        """Warnings for the user that are new since the last call."""
+        return _drain(self._problems)
+
+    def close(self, timeout: float) -> None:
+        """Send everything now. What has not gone after `timeout` seconds stays undelivered."""
+        deadline = time.monotonic() + timeout
+        lanes = [lane for lane in self._lanes.values() if lane]
+        self._lanes.clear()
+        for lane in lanes:
+            lane.start_closing()
+        for lane in lanes:
+            lane.finish_closing(deadline)
+
+    def _open_lane(self, name: str) -> Lane | None:
+        prefix, _, path = name.partition(":")
+        if name in self._channels:
+            channel = self._channels[name]
+        elif prefix in _FILE_TYPES:
+            channel = _FILE_TYPES[prefix](path)
+        else:
+            self._problems.append(f"{name}: no longer configured; its notices wait until it is")
+            return None
+        return Lane(channel, self._delivered.extend, self._problems.append)
+
+
+def _recipients(settings: NotifySettings, title: str) -> list[Channel]:
+    channels: list[Channel] = []
+    if When.NEVER in settings.when:
+        if set(settings.when) != {When.NEVER}:
+            raise JobyardError("when: 'never' contradicts the other choices", "Use it alone.")
+        return channels
+    if settings.mail:
+        from jobyard.notify.mail import Mail
+
+        channels += [Mail(address, settings, title) for address in settings.mail]
+    if settings.urls:
+        from jobyard.notify.chat import Chat
+
+        channels += [Chat(url, settings, title) for url in settings.urls]
+    return channels
+
+
+def _files(settings: NotifySettings) -> list[LogFile]:
+    paths = {EventStream: settings.events, UserLog: settings.user_log}
+    files = [kind(path) for kind, path in paths.items() if path]
+    if len({os.path.realpath(file.path) for file in files}) < len(files):
+        raise JobyardError("events and user_log are the same file", "Give each its own.")
+    for file in files:
+        file.check()
+    return files
+
+
+def _drain(items: deque[T]) -> list[T]:
+    return [items.popleft() for _ in range(len(items))]
