@@ -1,0 +1,42 @@
+"""Paths, and what is recorded about the files behind them."""
+
+from __future__ import annotations
+
+import os
+from typing import Final
+
+from msgspec import Struct
+
+# Marks on an output, as bits.
+TEMP: Final = 1
+DIRECTORY: Final = 2
+PROTECTED: Final = 4
+
+STATE_FOLDER: Final = ".jobyard"
+
+
+class FileState(Struct, array_like=True, gc=False):
+    """A file's stamp, and the digest of what it held under that stamp."""
+
+    path: str
+    digest: str
+    size: int
+    mtime: int
+    ctime: int
+    inode: int
+
+
+def normal_path(path: str) -> str:
+    """One spelling for each file. `..` stays, because it may follow a symbolic link."""
+    if "./" in path or "//" in path or path.endswith(("/", "/.")):
+        root = "/" if path[0] == "/" else ""
+        path = root + "/".join(part for part in path.split("/") if part not in ("", ".")) or "."
+    if path.startswith("/"):
+        for here in os.getcwd(), os.environ.get("PWD", ""):
+            if here and path.startswith(here + "/") and _is_here(here):
+                return path[len(here) + 1 :]
+    return path
+
+
+def _is_here(folder: str) -> bool:
+    return os.path.realpath(folder) == os.getcwd()

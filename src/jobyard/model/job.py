@@ -1,0 +1,102 @@
+"""Rules and jobs: what every workflow format turns into."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Final
+
+from msgspec import Struct
+
+from jobyard.model.resources import Resources
+
+LOCAL: Final = "local"  # the site that is the controller's own machine
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+
+class Job(Struct, eq=False, gc=False):
+    id: str
+    rule: Rule
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = ()
+    wildcards: tuple[str, ...] = ()
+    details: Any = None  # the format's own
+    parents: tuple[Job, ...] = ()  # set by the planner, as is `after`
+    after: tuple[Job, ...] = ()  # the parents that were named, rather than found through files
+
+
+class Setting(Struct, frozen=True, gc=False):
+    """What may differ between the attempts of a job without making it another job."""
+
+    resources: Resources
+    attempt: int = 1
+    checkpoint: str = ""
+    scratch: str = ""
+
+
+class Call(Struct, frozen=True):
+    """A Python function and its argument, serialised."""
+
+    function: bytes
+    argument: bytes
+
+
+class Rule:
+    """Makes jobs and says what they run. Formats subclass it; the defaults suit a bare name."""
+
+    wildcards: tuple[str, ...] = ()
+    matchers: tuple[re.Pattern[str], ...] = ()  # one for each output, where there are wildcards
+    marks: tuple[int, ...] = ()  # one for each output, or none if no output is marked
+    after: tuple[str, ...] = ()  # names of rules, or ids of jobs
+    resources = Resources()
+    resources_vary = False  # `resources_for` depends on the job
+    inputs_vary = False  # a function gives the inputs, so the rule may end its own recursion
+    uses_scratch = False
+    uses_checkpoint = False  # it wants the folder, whatever its policy says
+    priority: int | None = None
+    policy: Mapping[str, Any] = NOTHING  # fields of `Policy`
+    site: str | None = None
+
+    def __init__(self, name: str, place: str = "") -> None:
+        self.name = name
+        self.place = place
+
+    def job(self, wildcards: tuple[str, ...] = ()) -> Job:
+        return Job(self.name, self)
+
+    def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
+        """The code and the parameters that decide the result, without resources or comments."""
+        return self.command(job, Setting(self.resources)), {}
+
+    def command(self, job: Job, setting: Setting) -> str:
+        """The shell command; for a function, a description."""
+        return ""
+
+    def call(self, job: Job, setting: Setting) -> Call | None:
+        return None
+
+    def resources_for(self, job: Job, input_size: int, attempt: int) -> Resources:
+        return self.resources
+
+    def record_path(self, job: Job) -> str | None:
+        """Where the user wants the job's final record."""
+        return None
+
+    def place_of(self, job: Job) -> str:
+        return self.place
+
+
+Hook = str | Callable[..., object]
+
+
+class Blueprint(Struct):
+    """A loaded workflow."""
+
+    rules: Sequence[Rule] = ()  # those with wildcards
+    jobs: Sequence[Job] = ()  # those known without a target
+    default_jobs: Sequence[Job] = ()
+    default_paths: Sequence[tuple[Sequence[str], str]] = ()  # each list with its place
+    policy: Mapping[str, Any] = NOTHING
+    hooks: Mapping[str, Sequence[Hook]] = NOTHING  # for start, success and failure
+    place: str = ""

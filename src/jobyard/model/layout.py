@@ -1,0 +1,36 @@
+"""Where things are in the state folder. Paths are relative to the project's folder."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from jobyard.model.files import STATE_FOLDER
+
+DATABASE: Final = f"{STATE_FOLDER}/state.db"
+SEAL: Final = f"{STATE_FOLDER}/state.seal"
+LEASES: Final = f"{STATE_FOLDER}/lease"
+REQUESTS: Final = f"{STATE_FOLDER}/requests"
+ALLOCATIONS: Final = f"{STATE_FOLDER}/allocations"
+ASIDE: Final = f"{STATE_FOLDER}/aside"
+CHECKPOINTS: Final = f"{STATE_FOLDER}/checkpoints"
+SCRATCH: Final = f"{STATE_FOLDER}/scratch"
+FUNCTIONS: Final = f"{STATE_FOLDER}/functions"
+STDIN: Final = f"{STATE_FOLDER}/stdin.txt"
+CONTROLLER_LOG: Final = f"{STATE_FOLDER}/controller.log"
+
+
+class Spool:
+    """The files of one allocation. Those of one submission share a folder."""
+
+    def __init__(self, name: str) -> None:
+        self.token, _, self.index = name.partition("/")
+        self.folder = f"{ALLOCATIONS}/{self.token}"
+        self.stem = f"{ALLOCATIONS}/{name}"
+        self.claim = f"{self.stem}.claim"
+        self.inbox = f"{self.stem}.inbox"
+        self.journal = f"{self.stem}.journal"
+        self.log = f"{self.stem}.log"
+        self.out = f"{self.stem}.out"  # what the worker itself printed
+
+    def slot(self, number: int) -> str:
+        return f"{self.stem}.slot{number}"

@@ -1,0 +1,119 @@
+"""What passes between the controller and a worker.
+
+The controller appends to the worker's inbox, and the worker appends to its journal. The two
+files together prove what ran and how it ended, so the store can be rebuilt from them.
+"""
+
+from __future__ import annotations
+
+from typing import Final
+
+from msgspec import Struct
+
+from jobyard.model.files import FileState
+from jobyard.model.fingerprint import Fingerprint
+from jobyard.model.outcome import Outcome
+from jobyard.model.policy import Checkpoint
+from jobyard.model.resources import Resources
+
+FORMAT: Final = 1
+
+
+class Order(Struct, omit_defaults=True, gc=False):
+    """Everything that is known about an attempt before it starts."""
+
+    token: int  # grows with every attempt in a state folder
+    job: str
+    rule: str
+    number: int
+    command: str
+    resources: Resources
+    reason: str = ""  # why the job was stale
+    fingerprint: Fingerprint | None = None  # dropped from the store once the attempt has ended
+    outputs: tuple[str, ...] = ()
+    marks: tuple[int, ...] = ()
+    replaces: tuple[FileState, ...] = ()  # earlier outputs, which may be deleted if unchanged
+    gpus: tuple[str, ...] | None = None  # None leaves CUDA_VISIBLE_DEVICES as it is
+    function: str = ""  # the file of a serialised function, which runs in place of `command`
+    argument: bytes = b""
+    enforce_memory: bool = False
+    checkpoint: Checkpoint | None = None
+    checkpoint_folder: str = ""
+    scratch: str = ""
+    record_file: str = ""
+    contested: bool = False  # the exit policy may not take a success as done
+
+
+class LogSpan(Struct, array_like=True, frozen=True, gc=False):
+    file: str  # in the allocation's folder
+    offset: int
+    length: int
+
+
+class Message(Struct, tag=str.lower, omit_defaults=True, gc=False):
+    pass
+
+
+class Header(Message):
+    """Opens both files."""
+
+    format: int
+
+
+class Terms(Message):
+    """How to work from now on."""
+
+    site: str = "local"
+    controller: str = ""  # the process to wake; an idle worker leaves once it has gone
+    cores: int = 0  # 0 for no limit, as with memory
+    memory: int = 0
+    halt_on_failure: bool = False
+    grace: float = 5.0
+    linger: float = 5.0  # how long a job's background processes may outlast its command
+
+
+class Orders(Message):
+    orders: list[Order]
+    seen: int = 0  # how much of the journal the controller had read
+    last: bool = False
+
+
+class Stop(Message):
+    tokens: list[int]
+    at_once: bool = False
+
+
+class Close(Message):
+    """Give back what has not started, finish the rest and leave."""
+
+
+class Joined(Message):
+    node: str
+
+
+class Started(Message):
+    token: int
+    time: float
+    slot: int = 0
+    kept: tuple[tuple[str, str], ...] = ()  # files in the way of outputs, and their new names
+
+
+class Receipt(Message):
+    token: int
+    outcome: Outcome
+    outputs: tuple[FileState, ...] | None = None  # None unless all were seen after a success
+    log: LogSpan | None = None
+
+
+class Returned(Message):
+    """These never started, and never will here."""
+
+    tokens: list[int]
+
+
+class Left(Message):
+    pass
+
+
+Instruction = Header | Terms | Orders | Stop | Close
+Entry = Header | Joined | Started | Receipt | Returned | Left

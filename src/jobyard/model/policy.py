@@ -1,0 +1,75 @@
+"""What happens to a job when it ends, waits or runs for too long."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct, structs
+
+from jobyard.model.outcome import Cause
+
+
+class Action(StrEnum):
+    DONE = "done"
+    RETRY = "retry"
+    HOLD = "hold"
+    REMOVE = "remove"
+    FAIL = "fail"
+    RELEASE = "release"  # periodic policy only
+
+
+class Ending(Struct, frozen=True):
+    """What a predicate in `on_exit` is given."""
+
+    cause: str
+    exit_code: int | None
+    signal: int | None
+    attempt: int
+    wall: float
+    peak_memory: int
+
+
+class ExitClause(Struct, frozen=True):
+    when: Cause | int | Callable[[Ending], object]
+    action: Action
+
+
+class PeriodicClause(Struct, frozen=True):
+    action: Action
+    measure: str  # idle, running or held, in seconds; or starts
+    limit: float
+
+
+class Checkpoint(Struct, frozen=True):
+    exit_code: int = 85
+    signal: str = "SIGUSR1"
+    before: float = 60.0  # seconds before the time limit
+
+
+class Policy(Struct, frozen=True):
+    retries: int = 0
+    backoff: float = 0.0
+    max_backoff: float = 3600.0
+    success_codes: frozenset[int] = frozenset()
+    stop_codes: frozenset[int] = frozenset()
+    on_exit: tuple[ExitClause, ...] = ()
+    on_failure: Action = Action.FAIL
+    enforce_memory: bool = False
+    max_memory: int | None = None
+    max_time: float | None = None
+    max_starts: int = 10
+    periodic: tuple[PeriodicClause, ...] = ()
+    not_before: float | None = None
+    start_window: float | None = None
+    checkpoint: Checkpoint | None = None
+
+    def overridden_by(self, settings: Mapping[str, Any]) -> Policy:
+        """Clauses add up, the more specific first; any other setting is replaced."""
+        if not settings:
+            return self
+        clauses = {
+            name: settings.get(name, ()) + getattr(self, name) for name in ("on_exit", "periodic")
+        }
+        return structs.replace(self, **{**settings, **clauses})

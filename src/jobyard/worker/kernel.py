@@ -1,0 +1,48 @@
+"""What Linux can say about limits, and about why a process died."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+
+def control_group_value(controller: str, version_1: str, version_2: str) -> str:
+    """The text of one of the files of this process's control group, by its name in each version."""
+    for line in _read("/proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controller in controllers.split(","):
+            return _read(f"/sys/fs/cgroup/{controller}{group}/{version_1}")
+        if not controllers:
+            return _read(f"/sys/fs/cgroup{group}/{version_2}")
+    return ""
+
+
+def oom_kills() -> int | None:
+    """How many processes the kernel has killed for memory in this control group."""
+    events = control_group_value("memory", "memory.oom_control", "memory.events")
+    match = re.search(r"^oom_kill (\d+)$", events, re.MULTILINE)
+    return int(match[1]) if match else None
+
+
+def core_file(pid: int) -> str | None:
+    """Where the core of a process went, if it went to a file."""
+    import glob
+
+    pattern = _read("/proc/sys/kernel/core_pattern").strip() or "/cores/core.%p"
+    if pattern.startswith("|"):
+        return None
+    if "%p" not in pattern and _read("/proc/sys/kernel/core_uses_pid").strip() == "1":
+        pattern += ".%p"
+    pattern = re.sub("%.", "*", glob.escape(pattern).replace("%p", str(pid)))
+    with contextlib.suppress(ValueError, OSError):
+        return os.path.abspath(max(glob.glob(pattern), key=os.path.getmtime))
+    return None
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""

@@ -1,0 +1,222 @@
+"""The worker's event loop: one thread, woken by signals."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import time
+from collections import deque
+from typing import Final
+
+from jobyard.model import messages
+from jobyard.model.layout import Spool
+from jobyard.model.messages import Order, Receipt, Returned, Started, Terms
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.worker import kernel, outputs
+from jobyard.worker.capture import Capture
+from jobyard.worker.identity import DOORBELL, ProcessId
+from jobyard.worker.mailbox import Reader, Writer
+from jobyard.worker.running import Running
+from jobyard.worker.spawn import Spawner
+
+_POLL: Final = 0.5  # the doorbell does not reach across machines
+_FREEZE: Final = 2 * _POLL  # oversleeping by this much, then SIGCONT, means we were suspended
+_WAIT_FLAGS: Final = os.WNOHANG | os.WUNTRACED | os.WCONTINUED
+_COULD_NOT_START: Final = 126
+
+
+class Worker:
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._inbox: Reader[messages.Instruction] = Reader(spool.inbox, messages.Instruction)
+        self._journal = Writer(spool.journal)
+        self._capture = Capture(spool)
+        self._spawner = Spawner()
+        self._terms = Terms()
+        self._controller: ProcessId | None = None
+        self._queue: deque[Order] = deque()
+        self._running: dict[int, Running] = {}
+        self._cores = self._memory = 0  # in use
+        self._closing = False  # no more orders are taken
+        self._refill_at = 0  # the controller is woken when the queue is this short
+        self._urgent = False  # the controller should hear of the journal's news at once
+        self._failed_at = 0  # the journal's size before the last failure's receipt
+        self._oom_kills = kernel.oom_kills()
+
+    def run(self) -> None:
+        wakeups = _catch(signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM, signal.SIGINT, DOORBELL)
+        self._journal.add(messages.Joined(os.uname().nodename))
+        next_poll, signals, slept = 0.0, b"", time.monotonic()
+        while True:
+            now = time.monotonic()
+            if signal.SIGCONT in signals and now - slept > _FREEZE:
+                for running in self._running.values():
+                    running.note_freeze(slept, now)
+            if signal.SIGTERM in signals or signal.SIGINT in signals:
+                self._evict(now)
+            if now >= next_poll or DOORBELL in signals:
+                next_poll = now + _POLL
+                self._read_inbox(now)
+            due = min(next_poll, self._tend(now))
+            if self._start_what_fits():
+                due = min(due, *(running.due for running in self._running.values()), next_poll)
+            if self._flush() and self._closing and not self._running and not self._queue:
+                break
+            slept = time.monotonic()
+            ready = select.select([wakeups], [], [], max(0, due - slept))[0]
+            signals = os.read(wakeups, 4096) if ready else b""
+        self._capture.close()
+        self._journal.add(messages.Left())
+        self._urgent = True
+        self._flush()
+
+    def _read_inbox(self, now: float) -> None:
+        # Looked at first, so that whatever a controller wrote before dying is still read.
+        abandoned = self._controller is not None and self._controller.is_alive() is False
+        for message in self._inbox.read():
+            match message:
+                case Terms():
+                    self._terms = message
+                    self._controller = ProcessId.parse(message.controller)
+                case messages.Orders():
+                    self._accept(message)
+                case messages.Stop():
+                    self._stop(set(message.tokens), message.at_once, now)
+                case messages.Close():
+                    self._closing = True
+                    self._give_back_queue()
+        if abandoned or not os.path.exists(self._spool.inbox):
+            self._closing = True
+
+    def _accept(self, batch: messages.Orders) -> None:
+        self._queue += batch.orders
+        self._refill_at = len(self._queue) // 3
+        if self._closing or (self._failed_at and batch.seen <= self._failed_at):
+            self._give_back_queue()
+        self._closing |= batch.last
+
+    def _stop(self, tokens: set[int], at_once: bool, now: float) -> None:
+        self._give_back([order for order in self._queue if order.token in tokens])
+        self._queue = deque(order for order in self._queue if order.token not in tokens)
+        for running in self._running.values():
+            if running.order.token in tokens:
+                running.stop(Cause.CANCELLED, "", now, at_once=at_once)
+
+    def _evict(self, now: float) -> None:
+        self._closing = True
+        self._give_back_queue()
+        for running in self._running.values():
+            running.stop(Cause.PREEMPTED, "its worker was told to end", now)
+
+    def _give_back_queue(self) -> None:
+        self._give_back(list(self._queue))
+        self._queue.clear()
+
+    def _give_back(self, orders: list[Order]) -> None:
+        if orders:
+            self._journal.add(Returned([order.token for order in orders]))
+            self._urgent = True
+
+    def _tend(self, now: float) -> float:
+        """Reap and police the running jobs. Returns when that is next needed."""
+        try:
+            while (reaped := os.wait4(-1, _WAIT_FLAGS))[0]:
+                if running := self._running.get(reaped[0]):
+                    running.note(reaped[1], reaped[2], now)
+        except ChildProcessError:
+            pass
+        due = now + _POLL
+        for running in list(self._running.values()):
+            if running.due <= now and running.tend(now):
+                del self._running[running.pid]
+                self._finish(running.order, running.slot, running.outcome())
+            else:
+                due = min(due, running.due)
+        return due
+
+    def _start_what_fits(self) -> bool:
+        """Strictly in order, so that nothing overtakes a wide job."""
+        queue, terms, started = self._queue, self._terms, False
+        while queue:
+            needs = queue[0].resources
+            if self._running and (
+                0 < terms.cores < self._cores + needs.cores
+                or 0 < terms.memory < self._memory + needs.memory
+            ):
+                break
+            self._start(queue.popleft())
+            started = True
+        return started
+
+    def _start(self, order: Order) -> None:
+        slot = self._capture.take()
+        self._cores += order.resources.cores
+        self._memory += order.resources.memory
+        self._urgent |= len(self._queue) <= self._refill_at
+        if self._urgent:
+            self._refill_at = 0
+        try:
+            kept = outputs.make_room(order)
+            self._journal.add(Started(order.token, round(time.time(), 3), slot, kept))
+            self._journal.flush()  # nothing runs unless it is known to have started
+            now = time.monotonic()
+            output = self._capture.descriptor(slot)
+            pid = self._spawner.spawn(order, output, self._capture.script_path(slot))
+        except (OSError, ValueError) as error:
+            detail = f"it could not be started: {error}"
+            self._finish(order, slot, Outcome(Cause.EXIT_CODE, _COULD_NOT_START, detail=detail))
+        else:
+            self._running[pid] = Running(order, pid, slot, self._terms, self._running, now)
+
+    def _finish(self, order: Order, slot: int, outcome: Outcome) -> None:
+        self._cores -= order.resources.cores
+        self._memory -= order.resources.memory
+        if self._was_killed_for_memory(outcome):
+            outcome.cause, outcome.detail = Cause.OUT_OF_MEMORY, "the kernel killed a process"
+        made = outputs.collect(order) if outcome.cause is Cause.SUCCESS else None
+        log = self._capture.release(slot, order.token)
+        self._urgent |= not self._queue or made is None
+        if made is None and self._terms.halt_on_failure:
+            # The controller decides whether the run goes on; until it has heard, nothing starts.
+            self._flush()
+            self._failed_at = self._journal.size
+            self._give_back_queue()
+        self._journal.add(Receipt(order.token, outcome, made, log))
+        if order.scratch and os.path.lexists(order.scratch):
+            self._flush()
+            outputs.remove_quietly(order.scratch)
+
+    def _was_killed_for_memory(self, outcome: Outcome) -> bool:
+        if outcome.cause not in (Cause.SIGNAL, Cause.EXIT_CODE):
+            return False
+        if signal.SIGKILL not in (outcome.signal, (outcome.exit_code or 0) - 128):
+            return False
+        before, self._oom_kills = self._oom_kills, kernel.oom_kills()
+        return before != self._oom_kills
+
+    def _flush(self) -> bool:
+        """False if the disk is full. The entries are kept, and nothing is lost by waiting."""
+        try:
+            self._journal.flush()
+        except FileNotFoundError:
+            self._closing = True  # the state folder was deleted, so no one will ever read them
+            self._queue.clear()
+            return True
+        except OSError:
+            return False
+        if self._urgent and self._controller:
+            self._controller.ring()
+        self._urgent = False
+        return True
+
+
+def _catch(*numbers: int) -> int:
+    """A descriptor from which the numbers of these signals can be read as they arrive."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    for number in numbers:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    return reading

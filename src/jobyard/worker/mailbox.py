@@ -1,0 +1,111 @@
+"""Append-only files of checksummed lines, each with one writer.
+
+A line is `CHECKSUM JSON`. The checksum is that of POSIX `cksum`, so plain `sh` can write one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from jobyard.model.errors import JobyardError
+from jobyard.model.messages import FORMAT, Header, Message
+
+T = TypeVar("T")
+
+_MIRROR = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+_encode = msgspec.json.Encoder().encode
+_decoders: dict[object, msgspec.json.Decoder[Any]] = {}
+
+
+def cksum(data: bytes) -> int:
+    """zlib has the same polynomial with the bits in the other order."""
+    length = len(data).to_bytes((len(data).bit_length() + 7) // 8, "little")
+    mirrored = zlib.crc32((data + length).translate(_MIRROR), 0xFFFFFFFF)
+    return int.from_bytes(mirrored.to_bytes(4, "little").translate(_MIRROR))
+
+
+def frame(message: Message) -> bytes:
+    body = _encode(message)
+    return b"%d %s\n" % (cksum(body), body)
+
+
+class Writer:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.size = 0
+        self._unwritten = bytearray()
+        self._opened = False
+
+    def add(self, *messages: Message) -> None:
+        for message in messages:
+            self._unwritten += frame(message)
+
+    def flush(self) -> None:
+        """After an `OSError`, calling again goes on where the write stopped."""
+        if not self._unwritten:
+            return
+        # Closing after each write is what shows it to other hosts on NFS.
+        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            if not self._opened:
+                self.size = os.fstat(descriptor).st_size
+                # The newline ends any line that an earlier writer left torn.
+                self._unwritten[:0] = b"\n" if self.size else frame(Header(FORMAT))
+                self._opened = True
+            while self._unwritten:
+                written = os.write(descriptor, self._unwritten)
+                self.size += written
+                del self._unwritten[:written]
+        finally:
+            os.close(descriptor)
+
+
+class Reader(Generic[T]):
+    def __init__(self, path: str, kind: object) -> None:
+        self.path = path
+        self.offset = 0
+        self.damage: list[int] = []  # offsets of lines that failed their checksum
+        self.torn = False  # the file ends in the middle of a line
+        if kind not in _decoders:
+            _decoders[kind] = msgspec.json.Decoder(kind)
+        self._decode = _decoders[kind].decode
+
+    def read(self) -> list[T]:
+        """The whole lines that have arrived since the last call."""
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                file.seek(self.offset)
+                *lines, rest = file.readall().split(b"\n")
+        except FileNotFoundError:
+            return []
+        self.torn = bool(rest)
+        return list(self._intact(lines))
+
+    def read_tail(self) -> list[T]:
+        """The last megabyte or so. Its first line may be cut, and is then passed over."""
+        with contextlib.suppress(OSError):
+            self.offset = max(0, os.path.getsize(self.path) - (1 << 20))
+        return self.read()
+
+    def _intact(self, lines: list[bytes]) -> Iterable[T]:
+        for line in lines:
+            checksum, _, body = line.rpartition(b"\0")[2].partition(b" ")
+            intact = checksum == b"%d" % cksum(body)
+            if line and (not intact or line[0] == 0):
+                self.damage.append(self.offset)
+            self.offset += len(line) + 1
+            if intact:
+                message = self._decode(body)
+                if type(message) is Header and message.format > FORMAT:
+                    raise JobyardError(
+                        f"this file has format {message.format}, from a newer Jobyard",
+                        "Upgrade Jobyard to go on with this folder.",
+                        self.path,
+                    )
+                yield message

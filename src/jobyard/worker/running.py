@@ -1,0 +1,187 @@
+"""Watch over one started attempt until the last of its processes has gone."""
+
+from __future__ import annotations
+
+import os
+import resource
+import signal
+import time
+from collections.abc import Collection
+from typing import Final
+
+from jobyard.model.messages import Order, Terms
+from jobyard.model.outcome import Cause, Outcome, signal_name
+from jobyard.model.units import format_duration, format_size
+from jobyard.worker import kernel, processes
+from jobyard.worker.identity import LINUX
+from jobyard.worker.observe import measure
+
+_MEMORY_UNIT: Final = 1024 if LINUX else 1
+_ENFORCING_INTERVAL: Final = 0.1
+_SAMPLING_INTERVAL: Final = 2.0
+_DYING_INTERVAL: Final = 0.05
+
+
+class Running:
+    """Times are on the monotonic clock."""
+
+    __slots__ = (
+        *("_began", "_ended", "_kill_at", "_next_sample", "_paused_at", "_peak", "_peers"),
+        *("_status", "_stopped_for", "_suspended", "_terms", "_usage", "_warned"),
+        *("due", "order", "pid", "slot"),
+    )
+
+    def __init__(
+        self, order: Order, pid: int, slot: int, terms: Terms, peers: Collection[int], now: float
+    ) -> None:
+        self.order = order
+        self.pid = pid
+        self.slot = slot
+        self.due = now + _ENFORCING_INTERVAL  # when `tend` next has something to do
+        self._terms = terms
+        self._peers = peers
+        self._began = now
+        self._ended = now
+        self._status: int | None = None
+        self._usage: resource.struct_rusage | None = None
+        self._stopped_for: tuple[Cause, str] | None = None
+        self._kill_at: float | None = None
+        self._paused_at: float | None = None
+        self._suspended = 0.0
+        self._peak = 0
+        self._next_sample = now + (0 if order.enforce_memory else _SAMPLING_INTERVAL / 4)
+        self._warned = False
+
+    def note(self, status: int, usage: resource.struct_rusage, now: float) -> None:
+        """Take in what `wait4` said of the first process."""
+        if os.WIFSTOPPED(status):
+            self._paused_at = self._paused_at or now
+            return
+        self._suspended += now - (self._paused_at or now)
+        self._paused_at = None
+        if not os.WIFCONTINUED(status):
+            self._status, self._usage, self._ended, self.due = status, usage, now, now
+
+    def note_freeze(self, since: float, now: float) -> None:
+        """The whole allocation was suspended, worker and all."""
+        if self._paused_at is None:
+            self._suspended += now - max(since, self._began)
+
+    def stop(self, cause: Cause, detail: str, now: float, *, at_once: bool = False) -> None:
+        """A command that has already ended keeps its own outcome."""
+        if self._stopped_for is None and (self._status is None or self._is_lingering()):
+            self._stopped_for = cause, detail
+        self._terminate(now, 0 if at_once else self._terms.grace)
+
+    def tend(self, now: float) -> bool:
+        """Do what is due. True once no process is left."""
+        if self._status == 0 and self._kill_at is None:
+            if not processes.group_exists(self.pid):
+                return True
+            # `tool > >(gzip > out)` is still writing when the shell has exited.
+            if now < self._ended + self._terms.linger:
+                self.due = now + _DYING_INTERVAL
+                return False
+        if self._status is not None:
+            if not processes.group_exists(self.pid) and not self._tree():
+                return True
+            if self._kill_at is None:
+                self._terminate(now, self._terms.grace)
+        if self._kill_at is None:
+            self._enforce_limits(now)
+        if self._kill_at is not None:
+            if now >= self._kill_at:
+                self._signal(signal.SIGKILL)
+            self.due = now + _DYING_INTERVAL
+        return False
+
+    def outcome(self) -> Outcome:
+        status, usage = self._status, self._usage
+        assert status is not None and usage is not None
+        outcome = Outcome(
+            Cause.SUCCESS,
+            wall=round(self._ended - self._began, 4),
+            user_cpu=round(usage.ru_utime, 4),
+            system_cpu=round(usage.ru_stime, 4),
+            suspended=round(self._suspended, 3),
+            peak_memory=max(self._peak, usage.ru_maxrss * _MEMORY_UNIT),
+        )
+        if os.WIFSIGNALED(status):
+            outcome.cause, outcome.signal = Cause.SIGNAL, os.WTERMSIG(status)
+            if os.WCOREDUMP(status):
+                outcome.core_file = kernel.core_file(self.pid)
+        else:
+            outcome.exit_code = code = os.WEXITSTATUS(status)
+            if code:
+                outcome.cause = Cause.EXIT_CODE
+            if 128 < code < 160:
+                outcome.detail = f"a shell's way to report {signal_name(code - 128)}"
+        if self._stopped_for:
+            outcome.cause, outcome.detail = self._stopped_for
+        elif self.order.enforce_memory and self._overran_unseen(usage):
+            outcome.cause, outcome.detail = Cause.OUT_OF_MEMORY, self._overrun(outcome.peak_memory)
+        if self.order.checkpoint:
+            outcome.saved_after = self._saved_after(outcome)
+        return outcome
+
+    def _enforce_limits(self, now: float) -> None:
+        if now >= self._next_sample:
+            self._sample_memory(now)
+        self.due = self._next_sample
+        limit, checkpoint = self.order.resources.time, self.order.checkpoint
+        if not limit or self._paused_at is not None:
+            return
+        left = limit - (now - self._began - self._suspended)
+        if left <= 0:
+            self.stop(Cause.OUT_OF_TIME, f"its limit is {format_duration(limit)}", now)
+        elif checkpoint and not self._warned:
+            left -= min(checkpoint.before, limit / 2)
+            if left <= 0:
+                self._warned = True
+                self._signal(signal.Signals[checkpoint.signal])
+        self.due = min(self.due, now + max(left, 0))
+
+    def _sample_memory(self, now: float) -> None:
+        limit = self.order.resources.memory if self.order.enforce_memory else 0
+        self._next_sample = now + (_ENFORCING_INTERVAL if limit else _SAMPLING_INTERVAL)
+        pids = self._tree()
+        used = processes.resident_memory(pids)
+        if len(pids) > 1 and used > self._peak:
+            used = processes.resident_memory(pids, share_pages=True)
+        self._peak = max(self._peak, used)
+        if 0 < limit < used:
+            self.stop(Cause.OUT_OF_MEMORY, self._overrun(used), now, at_once=True)
+
+    def _overran_unseen(self, usage: resource.struct_rusage) -> bool:
+        """A peak between two samples. A child's figure starts at the worker's, so less is moot."""
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        limit = self.order.resources.memory
+        return usage.ru_maxrss > own and 0 < limit < usage.ru_maxrss * _MEMORY_UNIT
+
+    def _overrun(self, used: int) -> str:
+        return f"it used {format_size(used)} of {format_size(self.order.resources.memory)}"
+
+    def _saved_after(self, outcome: Outcome) -> float:
+        ran = outcome.wall - outcome.suspended
+        assert self.order.checkpoint
+        if outcome.exit_code == self.order.checkpoint.exit_code:
+            return ran
+        _, written = measure(self.order.checkpoint_folder) or (0, 0)
+        unsaved = (time.time() - written / 1e9) - (time.monotonic() - self._ended)
+        return round(min(max(ran - unsaved, 0), ran), 3)
+
+    def _is_lingering(self) -> bool:
+        return self._status == 0 and processes.group_exists(self.pid)
+
+    def _terminate(self, now: float, grace: float) -> None:
+        if self._kill_at is None and grace:
+            self._signal(signal.SIGTERM)
+            self._signal(signal.SIGCONT)
+        self._kill_at = min(self._kill_at or now + grace, now + grace)
+        self.due = now
+
+    def _signal(self, number: int) -> None:
+        processes.send([*processes.outside_group(self._tree(), self.pid), -self.pid], number)
+
+    def _tree(self) -> list[int]:
+        return processes.tree(self.pid, self.order.token, self._peers)

@@ -1,0 +1,191 @@
+"""Start a job's first process, in a process group of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+from typing import Final
+
+from jobyard.model.messages import Order
+from jobyard.model.units import MIB
+from jobyard.worker.processes import ATTEMPT_MARK, inherited_environment
+
+THREAD_VARIABLES: Final = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "JULIA_NUM_THREADS",
+)
+BASH: Final = ("bash", "-euo", "pipefail")
+
+_ATTEMPT_MARK: Final = ATTEMPT_MARK.encode()
+_LONGEST_ARGUMENT: Final = 30_000  # characters; Linux takes 128 KiB
+_PLAIN_WORDS: Final = re.compile(r"[\w./+,:@-]+(?: [\w./+,:@%=-]+)*", re.ASCII)
+_SHELL_WORDS: Final = frozenset(
+    [
+        ".",
+        ":",
+        "alias",
+        "bg",
+        "bind",
+        "break",
+        "builtin",
+        "caller",
+        "case",
+        "cd",
+        "command",
+        "compgen",
+        "complete",
+        "compopt",
+        "continue",
+        "coproc",
+        "declare",
+        "dirs",
+        "disown",
+        "do",
+        "done",
+        "echo",
+        "elif",
+        "else",
+        "enable",
+        "esac",
+        "eval",
+        "exec",
+        "exit",
+        "export",
+        "false",
+        "fc",
+        "fg",
+        "fi",
+        "for",
+        "function",
+        "getopts",
+        "hash",
+        "help",
+        "history",
+        "if",
+        "in",
+        "jobs",
+        "kill",
+        "let",
+        "local",
+        "logout",
+        "mapfile",
+        "popd",
+        "printf",
+        "pushd",
+        "pwd",
+        "read",
+        "readarray",
+        "readonly",
+        "return",
+        "select",
+        "set",
+        "shift",
+        "shopt",
+        "source",
+        "suspend",
+        "test",
+        "then",
+        "time",
+        "times",
+        "trap",
+        "true",
+        "type",
+        "typeset",
+        "ulimit",
+        "umask",
+        "unalias",
+        "unset",
+        "until",
+        "wait",
+        "while",
+    ]
+)
+# Python ignores some of these, and `nohup` or `&` others; a job expects the defaults.
+_RESTORED_SIGNALS: Final = (
+    signal.SIGPIPE,
+    signal.SIGXFSZ,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGHUP,
+)
+
+
+class Spawner:
+    def __init__(self) -> None:
+        self._base = inherited_environment() | {b"PWD": os.getcwdb()}
+        self._by_size: dict[tuple[int, int], dict[bytes, bytes]] = {}
+        # A start-up file or an exported function can give any word another meaning.
+        self._always_shell = bool(self._base.get(b"BASH_ENV"))
+        self._shell_words = _SHELL_WORDS | {
+            name[len("BASH_FUNC_") :].rstrip("%()")
+            for name in os.environ
+            if name.startswith("BASH_FUNC_")
+        }
+
+    def spawn(self, order: Order, output: int, script_path: str) -> int:
+        """`output` receives both streams. `script_path` is used if the command is very long."""
+        environment = self._environment(order)
+        if order.function:
+            from jobyard.worker.function import fork_function
+
+            return fork_function(order, output, environment)
+        command = order.command
+        if not self._always_shell and _PLAIN_WORDS.fullmatch(command):
+            words = command.split(" ")
+            if words[0] not in self._shell_words:
+                # If this fails, bash explains why in its usual words, or runs a bare script.
+                with contextlib.suppress(OSError):
+                    return _spawn(words, output, environment)
+        if order.checkpoint:  # the warning is meant for the job's programs, not their shell
+            command = f"trap : {order.checkpoint.signal}; {command}"
+        if len(command) <= _LONGEST_ARGUMENT:
+            return _spawn([*BASH, "-c", "--", command], output, environment)
+        with open(script_path, "w", encoding="utf-8") as script:
+            script.write(command)
+        return _spawn([*BASH, script_path], output, environment)
+
+    def _environment(self, order: Order) -> dict[bytes, bytes]:
+        size = order.resources.cores // order.resources.tasks, order.resources.memory
+        if size not in self._by_size:
+            if len(self._by_size) > 100:
+                self._by_size.clear()
+            self._by_size[size] = self._base | {
+                name.encode(): value.encode() for name, value in size_variables(order).items()
+            }
+        environment = self._by_size[size].copy()
+        environment[_ATTEMPT_MARK] = b"%d" % order.token
+        environment[b"JOBYARD_JOB"] = order.job.encode()
+        environment[b"JOBYARD_ATTEMPT"] = b"%d" % order.number
+        if order.gpus is not None:
+            environment[b"CUDA_VISIBLE_DEVICES"] = ",".join(order.gpus).encode()
+        if order.checkpoint_folder:
+            environment[b"JOBYARD_CHECKPOINT"] = order.checkpoint_folder.encode()
+        return environment
+
+
+def size_variables(order: Order) -> dict[str, str]:
+    threads = str(max(1, order.resources.cores // order.resources.tasks))
+    return dict.fromkeys((*THREAD_VARIABLES, "JOBYARD_CORES"), threads) | {
+        "JOBYARD_MEMORY_MB": str(order.resources.memory // MIB)
+    }
+
+
+def _spawn(argv: list[str], output: int, environment: dict[bytes, bytes]) -> int:
+    return os.posix_spawnp(
+        argv[0],
+        argv,
+        environment,
+        file_actions=((os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)),
+        setpgroup=0,
+        setsigdef=_RESTORED_SIGNALS,
+    )
