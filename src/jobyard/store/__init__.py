@@ -1,0 +1,1 @@
+"""The state folder's database, and the lease that admits one writer."""

@@ -1,0 +1,151 @@
+"""Open, copy and repair the SQLite file without any file lock.
+
+The lease admits one writer, so SQLite's own locking is off. In exclusive mode its write-ahead
+log needs no shared memory, and so works on NFS, Lustre and GPFS. Readers never open the live
+file: they copy it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import time
+from typing import Final
+
+from jobyard.model.errors import JobyardError
+
+# Step N takes the schema from version N to N + 1. Add steps; never edit one.
+MIGRATIONS: Final = (
+    """
+    CREATE TABLE jobs (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE attempts (key INTEGER PRIMARY KEY, record BLOB NOT NULL, job TEXT, open INTEGER);
+    CREATE INDEX open_attempts ON attempts (key) WHERE open;
+    CREATE TABLE allocations (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE sources (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE runs (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE outbox (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    """,
+)
+TABLES: Final = ("jobs", "attempts", "allocations", "sources", "runs", "outbox")
+_LOG_HEADER: Final = 32  # bytes; it changes whenever the log starts over
+_LOG_PAGES: Final = 8000
+
+
+def connect(path: str | None) -> sqlite3.Connection:
+    """With no path, an empty database in memory."""
+    connection = _open(path or ":memory:")
+    try:
+        version = connection.execute("PRAGMA user_version").fetchone()[0]
+        if version > len(MIGRATIONS):
+            raise JobyardError(
+                f"the state folder has format {version}, from a newer Jobyard; "
+                f"this one reads up to format {len(MIGRATIONS)}",
+                "Upgrade Jobyard. Nothing was changed.",
+            )
+        if not version:  # an empty file has nothing for a rollback journal to protect
+            connection.execute("PRAGMA journal_mode = OFF")
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
+        for number, step in enumerate(MIGRATIONS[version:], version + 1):
+            connection.executescript(f"BEGIN; {step}; PRAGMA user_version = {number}; COMMIT")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def copy(path: str, destination: str) -> None:
+    """Take a consistent copy while a writer goes on.
+
+    The writer changes the main file only with pages from its log. So a log that is copied
+    afterwards covers every page that changed meanwhile, unless it has started over.
+    """
+    for _ in range(50):
+        before = _generation(path)
+        shutil.copyfile(path, destination)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(destination + "-wal")
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copyfile(path + "-wal", destination + "-wal")
+        if _generation(path) == before:
+            return
+        time.sleep(0.02)
+    raise JobyardError(f"{path} changes too fast to be read", "Try again.")
+
+
+def find_damage(connection: sqlite3.Connection) -> None:
+    """Raises `sqlite3.DatabaseError` if any page is not as it should be."""
+    verdict = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    """As opposed to a full disk or a failed write, which leave the file sound."""
+    return type(error) is sqlite3.DatabaseError
+
+
+def salvage(path: str) -> str:
+    """Replace a damaged database with its readable rows. Returns the damaged file's new name."""
+    damaged, fresh = f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}", f"{path}.new"
+    copy(path, damaged)
+    _unlink(fresh)
+    with contextlib.closing(connect(fresh)) as good, contextlib.closing(_open(damaged)) as bad:
+        good.execute("BEGIN")
+        with contextlib.suppress(sqlite3.Error):
+            bad.execute("PRAGMA writable_schema = ON")  # accept a file that was cut short
+        for table in TABLES:
+            for direction in "ASC", "DESC":  # reach the damage from both ends
+                with contextlib.suppress(sqlite3.Error):
+                    for row in bad.execute(f"SELECT * FROM {table} ORDER BY rowid {direction}"):
+                        slots = ",".join("?" * len(row))
+                        good.execute(f"INSERT OR IGNORE INTO {table} VALUES ({slots})", row)
+        good.execute("COMMIT")
+    _replace(path, fresh)
+    return damaged
+
+
+def fence(path: str) -> None:
+    """Move to a new file, so that a former writer that wakes up writes only to the old one."""
+    fresh = f"{path}.new"
+    copy(path, fresh)
+    with contextlib.suppress(sqlite3.DatabaseError):
+        connect(fresh).close()  # folds the log in
+    _replace(path, fresh)
+
+
+def stamp(path: str) -> str:
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(path)
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return ""
+
+
+def _generation(path: str) -> bytes | str:
+    with contextlib.suppress(FileNotFoundError), open(path + "-wal", "rb") as log:
+        if header := log.read(_LOG_HEADER):
+            return header
+    return stamp(path)
+
+
+def _replace(path: str, fresh: str) -> None:
+    # The old log must never meet the new file. A crash between the steps is mended from receipts.
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path + "-wal")
+    os.replace(fresh, path)
+
+
+def _unlink(path: str) -> None:
+    for name in path, path + "-wal":
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(name)
+
+
+def _open(path: str) -> sqlite3.Connection:
+    escaped = path.replace("%", "%25").replace("?", "%3f").replace("#", "%23")
+    connection = sqlite3.connect(f"file:{escaped}?vfs=unix-none", uri=True, isolation_level=None)
+    connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+    return connection

@@ -1,0 +1,162 @@
+"""Admit one controller at a time, with no file lock and no unlock step.
+
+The lease is a series of numbered files, and belongs to whoever made the highest. To take it
+over is to create the next, which only one contender can do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Final
+
+from jobyard.model.errors import JobyardError
+from jobyard.model.layout import LEASES
+from jobyard.worker.identity import ProcessId
+
+HEARTBEAT: Final = 2.0
+EXPIRY: Final = 30.0  # only for a holder on another machine; here the process itself is checked
+_PATIENCE: Final = 1.0  # for a holder that is dying, or only delivering a request
+
+
+class LeaseBusy(JobyardError):
+    pass
+
+
+class LeaseLost(Exception):
+    def __str__(self) -> str:
+        return "another controller has taken this folder over, or its state folder was deleted"
+
+
+class Lease:
+    def __init__(self, number: int, *, seized: bool) -> None:
+        self.seized = seized  # from a holder that fell silent, and may only be frozen
+        self._path = os.path.abspath(f"{LEASES}/{number}")
+        self._successor = os.path.abspath(f"{LEASES}/{number + 1}")
+        self._released = threading.Event()
+        threading.Thread(target=self._beat, name="lease", daemon=True).start()
+
+    @classmethod
+    def acquire(cls, notify: Callable[[str], None]) -> Lease:
+        os.makedirs(LEASES, exist_ok=True)
+        patience = time.monotonic() + _PATIENCE
+        while True:
+            number = _latest()
+            holder = _holder_of(number)
+            alive = holder.is_alive() if holder else False
+            if alive and time.monotonic() < patience:
+                time.sleep(0.02)
+                continue
+            if holder and (alive or (alive is None and _is_beating(number, holder, notify))):
+                raise LeaseBusy(
+                    f"a controller is already running in this folder "
+                    f"(process {holder.pid} on {holder.host})",
+                    "Watch it with `jobyard status`, or end it with `jobyard cancel --all`.",
+                )
+            if _create(number + 1) and _latest() == number + 1:
+                for name in os.listdir(LEASES):
+                    if name.isdecimal() and int(name) <= number:
+                        _discard(f"{LEASES}/{name}")
+                return cls(number + 1, seized=alive is None)
+
+    @staticmethod
+    def holder() -> ProcessId | None:
+        """The controller that seems to be running."""
+        number = _latest()
+        if not (holder := _holder_of(number)):
+            return None
+        alive = holder.is_alive()
+        return holder if alive or (alive is None and _silence(number) < EXPIRY) else None
+
+    def is_held(self) -> bool:
+        return os.access(self._path, os.F_OK) and not os.access(self._successor, os.F_OK)
+
+    def check(self) -> None:
+        if not self.is_held():
+            raise LeaseLost
+
+    def release(self) -> None:
+        self._released.set()
+        with contextlib.suppress(OSError):
+            os.truncate(self._path, 0)
+
+    def _beat(self) -> None:
+        while not self._released.wait(HEARTBEAT):
+            with contextlib.suppress(OSError):
+                os.utime(self._path)
+
+
+def _latest() -> int:
+    try:
+        return max((int(name) for name in os.listdir(LEASES) if name.isdecimal()), default=0)
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def _holder_of(number: int) -> ProcessId | None:
+    try:
+        with open(f"{LEASES}/{number}", encoding="utf-8", errors="replace") as file:
+            return ProcessId.parse(file.read())
+    except FileNotFoundError:
+        return None
+
+
+def _create(number: int) -> bool:
+    """A link appears with its contents, so no contender ever sees an empty lease."""
+    path, draft = f"{LEASES}/{number}", f"{LEASES}/draft-{os.urandom(6).hex()}"
+    text = str(ProcessId.of(os.getpid()))
+    try:
+        with open(draft, "w", encoding="utf-8") as file:
+            file.write(text)
+        try:
+            os.link(draft, path)
+        except (FileExistsError, FileNotFoundError):
+            raise
+        except OSError:  # a file system without links; a racer loses at its next `check`
+            with open(path, "x", encoding="utf-8") as file:
+                file.write(text)
+    except FileExistsError:
+        return False
+    finally:
+        _discard(draft)
+    return True
+
+
+def _heartbeat(number: int) -> float:
+    try:
+        with open(f"{LEASES}/{number}", "rb") as file:  # opening gets past NFS's cache
+            return os.fstat(file.fileno()).st_mtime
+    except FileNotFoundError:
+        return 0.0
+
+
+def _silence(number: int) -> float:
+    """Seconds since the last heartbeat, by the file server's clock where it can be read."""
+    probe = f"{LEASES}/clock-{os.urandom(6).hex()}"
+    try:
+        with open(probe, "wb") as file:
+            now = os.fstat(file.fileno()).st_mtime
+        _discard(probe)
+    except OSError:
+        now = time.time()
+    return now - _heartbeat(number)
+
+
+def _is_beating(number: int, holder: ProcessId, notify: Callable[[str], None]) -> bool:
+    first, patience = _heartbeat(number), min(EXPIRY, EXPIRY - _silence(number))
+    if patience > 0:
+        notify(f"Waiting up to {patience:.0f}s to see if the controller on {holder.host} is alive.")
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline and _holder_of(number):
+        time.sleep(0.2)
+        if _heartbeat(number) != first:
+            return bool(_holder_of(number))
+    return False
+
+
+def _discard(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)

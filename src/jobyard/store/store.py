@@ -1,0 +1,204 @@
+"""Typed records in the database, written in group commits."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from jobyard.model import layout
+from jobyard.model.errors import JobyardError
+from jobyard.model.event import Notice
+from jobyard.model.files import FileState
+from jobyard.model.records import Allocation, Attempt, JobRecord, Run
+from jobyard.store import database
+from jobyard.store.lease import Lease
+
+T = TypeVar("T")
+_encode = msgspec.json.Encoder().encode
+
+
+class StoreError(Exception):
+    """A commit failed. Its changes are kept, and go with the next one."""
+
+    def __init__(self, text: str, *, damaged: bool = False) -> None:
+        super().__init__(text)
+        self.damaged = damaged
+
+
+class Store:
+    """Changed records are staged in the public dicts, by key. None deletes a record."""
+
+    def __init__(self, connection: sqlite3.Connection, lease: Lease | None = None) -> None:
+        self._connection = connection
+        self._lease = lease
+        self._sound = True
+        self.damage = ""  # what was wrong when it was opened
+        self.jobs: dict[int, JobRecord] = {}
+        self.attempts: dict[int, Attempt | None] = {}
+        self.allocations: dict[str, Allocation | None] = {}
+        self.sources: dict[str, FileState] = {}
+        self.runs: dict[int, Run] = {}
+        self.outbox: dict[int, Notice | None] = {}
+
+    @classmethod
+    def open(cls, lease: Lease) -> Store:
+        """For the one writer."""
+        if lease.seized and os.path.exists(layout.DATABASE):
+            database.fence(layout.DATABASE)
+        return cls._mended(layout.DATABASE, lease, check=not _is_sealed())
+
+    @classmethod
+    @contextlib.contextmanager
+    def snapshot(cls) -> Iterator[Store]:
+        """A private copy for a reader. Commits to it are thrown away."""
+        if not os.path.exists(layout.DATABASE):
+            yield cls(database.connect(None))
+            return
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="jobyard-") as folder:
+            path = os.path.join(folder, "state.db")
+            database.copy(layout.DATABASE, path)
+            store = cls._mended(path, None, check=not _is_sealed() and not Lease.holder())
+            store._connection.execute("PRAGMA synchronous = OFF")
+            with contextlib.closing(store._connection):
+                yield store
+
+    @classmethod
+    def _mended(cls, path: str, lease: Lease | None, *, check: bool) -> Store:
+        try:
+            return cls(_connect(path, check), lease)
+        except sqlite3.Error as error:
+            if not database.is_damage(error):
+                raise JobyardError(
+                    f"cannot open {layout.DATABASE}: {error}",
+                    "Check that its disk has room and that you may write there.",
+                ) from None
+            damaged_copy = database.salvage(path)
+            store = cls(database.connect(path), lease)
+            store.damage = f"{layout.DATABASE} was damaged ({error}); its intact records were kept"
+            store.damage += f", and the damaged file is now {damaged_copy}" if lease else ""
+            return store
+
+    def read(self, table: str, kind: type[T], where: str = "", *values: object) -> Iterator[T]:
+        """`kind` may have only some of the record's fields, which is quicker."""
+        decode = msgspec.json.Decoder(kind).decode
+        unreadable = []
+        for key, record in self._connection.execute(
+            f"SELECT key, record FROM {table} {where}", values
+        ):
+            try:
+                yield decode(record)
+            except (msgspec.DecodeError, TypeError, UnicodeError):
+                unreadable.append((key,))
+        if unreadable:
+            self._connection.executemany(f"DELETE FROM {table} WHERE key = ?", unreadable)
+            self.damage = f"{layout.DATABASE} had {len(unreadable)} damaged records of {table}"
+
+    def last_key(self, table: str) -> int:
+        return self._connection.execute(f"SELECT max(key) FROM {table}").fetchone()[0] or 0
+
+    def last_run(self) -> Run | None:
+        return next(iter(list(self.read("runs", Run, "ORDER BY key DESC LIMIT 1"))), None)
+
+    def unclosed_allocations(self) -> list[Allocation]:
+        """Also those whose folder it does not know of. After damage, all are read again."""
+        known = {one.name: one for one in self.read("allocations", Allocation)}
+        tokens = {one.token for one in known.values()}
+        for token in _listing(layout.ALLOCATIONS):
+            folder = f"{layout.ALLOCATIONS}/{token}"
+            for name in _listing(folder) if token not in tokens or self.damage else ():
+                index, _, kind = name.partition(".")
+                if kind == "inbox" and index.isdecimal():
+                    written = os.path.getmtime(f"{folder}/{name}")
+                    known.setdefault(f"{token}/{index}", Allocation(token, int(index), "", written))
+        wanted = [one for one in known.values() if self.damage or not one.closed]
+        return sorted(wanted, key=lambda one: (one.token, one.index))
+
+    def commit(self, *, durable: bool = False) -> None:
+        """All staged changes or none. `durable` also waits for the disk, against power cuts."""
+        staged: dict[str, dict[Any, Any]] = {name: getattr(self, name) for name in database.TABLES}
+        if not any(staged.values()):
+            return
+        if self._lease:
+            self._lease.check()
+        connection = self._connection
+        try:
+            connection.execute("BEGIN")
+            for table, changes in staged.items():
+                if changes:
+                    self._write(table, changes)
+            connection.execute("COMMIT")
+            if durable and self._lease:
+                self.sync()
+        except (sqlite3.Error, OSError) as error:
+            with contextlib.suppress(sqlite3.Error):
+                connection.execute("ROLLBACK")
+            self._sound = False
+            damaged = isinstance(error, sqlite3.Error) and database.is_damage(error)
+            raise StoreError(f"cannot write {layout.DATABASE}: {error}", damaged=damaged) from None
+        for changes in staged.values():
+            changes.clear()
+
+    @staticmethod
+    def sync() -> None:
+        """Put past commits on the disk, and so before readers on other hosts."""
+        with contextlib.suppress(FileNotFoundError), open(layout.DATABASE + "-wal", "rb") as log:
+            os.fsync(log.fileno())
+
+    def close(self) -> None:
+        """A seal spares the next opening its check of every page."""
+        assert self._lease
+        if not self._lease.is_held():
+            _abandoned.append(self._connection)
+            return
+        self._connection.close()
+        if self._sound:
+            with contextlib.suppress(OSError), open(layout.SEAL, "w") as seal:
+                seal.write(database.stamp(layout.DATABASE))
+
+    def _write(self, table: str, changes: dict[Any, Any]) -> None:
+        rows: Iterable[tuple[object, ...]]
+        kept = (change for change in changes.items() if change[1] is not None)
+        if table == "attempts":
+            slots = "?, ?, ?, ?"
+            rows = ((k, _encode(a), a.order.job, a.outcome is None) for k, a in kept)
+        else:
+            slots, rows = "?, ?", ((key, _encode(record)) for key, record in kept)
+        self._connection.executemany(f"INSERT OR REPLACE INTO {table} VALUES ({slots})", rows)
+        if deleted := [(key,) for key, record in changes.items() if record is None]:
+            self._connection.executemany(f"DELETE FROM {table} WHERE key = ?", deleted)
+
+
+# Closing a connection writes to its file, which a controller without the lease must not do.
+_abandoned: list[sqlite3.Connection] = []
+
+
+def _connect(path: str, check: bool) -> sqlite3.Connection:
+    connection = database.connect(path)
+    try:
+        if check:
+            database.find_damage(connection)
+    except sqlite3.Error:
+        connection.close()
+        raise
+    return connection
+
+
+def _is_sealed() -> bool:
+    with contextlib.suppress(OSError), open(layout.SEAL, errors="replace") as seal:
+        logged = os.path.exists(layout.DATABASE + "-wal")
+        return not logged and seal.read() == database.stamp(layout.DATABASE)
+    return False
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
