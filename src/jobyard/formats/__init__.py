@@ -1,0 +1,1 @@
+"""The ways to describe work. Each turns its files into the model."""

@@ -1,0 +1,135 @@
+"""Collects the rules of a Python workflow. `jobyard.Workflow` adds the means to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, TypeVar
+
+from jobyard.formats.config import Config
+from jobyard.formats.path_list import PathList
+from jobyard.formats.paths import PathLike
+from jobyard.formats.policy_settings import read_policy
+from jobyard.formats.python_rule import PythonRule
+from jobyard.formats.text import check_name
+from jobyard.formats.user_code import caller
+from jobyard.model.errors import JobyardError
+from jobyard.model.job import Blueprint, Hook
+
+F = TypeVar("F", bound=Callable[..., object])
+H = TypeVar("H", bound=Hook)
+
+
+class Loading:
+    """What passes between the loader and the file that it is executing."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.workflows: list[Builder] = []
+
+
+class Handover(BaseException):
+    """Stops a file that is being loaded at its call of `Workflow.run`."""
+
+    def __init__(self, workflow: Builder) -> None:
+        self.workflow = workflow
+
+
+class Builder:
+    _loading: ClassVar[Loading | None] = None
+
+    def __init__(self, config: Mapping[str, Any] | None = None, **policy: Any) -> None:
+        """`config` holds defaults for `--config` and `--set`; `policy`, defaults for rules."""
+        self._place = caller()
+        self._rules: dict[str, PythonRule] = {}
+        self._explicit: set[str] = set()
+        self._targets: list[tuple[list[str], str]] = []
+        self._hooks: dict[str, list[Hook]] = {}
+        try:
+            self._policy = read_policy(policy)
+        except JobyardError as error:
+            raise error.at(self._place) from None
+        self.config = Config()
+        self.config.merge(config or {})
+        if self._loading:
+            self.config.merge(self._loading.config)
+            self._loading.workflows.append(self)
+
+    def rule(self, name: str, /, **settings: Any) -> Callable[[F], F]:
+        """Say how to make files. The result can decorate a function, which is then the body."""
+        return self._add(name, caller(), settings, explicit=False)
+
+    def job(self, name: str, /, **settings: Any) -> Callable[[F], F]:
+        """Add one job, which is always among the default targets. Takes what `rule` takes."""
+        return self._add(name, caller(), settings, explicit=True)
+
+    def target(self, *paths: PathLike | Iterable[PathLike]) -> None:
+        """Name files to make when the command line names none."""
+        place = caller()
+        try:
+            self._targets.append((PathList(paths, literal=True).items, place))
+        except JobyardError as error:
+            raise error.at(place) from None
+
+    def on_start(self, hook: H) -> H:
+        """Run a shell command, or a function of no arguments, before the first job."""
+        return self._add_hook("start", hook, caller())
+
+    def on_success(self, hook: H) -> H:
+        """Run a shell command, or a function, when a run has finished all of its jobs."""
+        return self._add_hook("success", hook, caller())
+
+    def on_failure(self, hook: H) -> H:
+        """Run a shell command, or a function, when a run ends with jobs unfinished."""
+        return self._add_hook("failure", hook, caller())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A job's function that names the workflow gets its configuration, and no rules."""
+        return Builder, (self.config,)
+
+    def _add(
+        self, name: str, place: str, settings: dict[str, Any], *, explicit: bool
+    ) -> Callable[[F], F]:
+        try:
+            if not isinstance(name, str) or not name.strip() or not name.isprintable():
+                raise JobyardError(
+                    f"{name!r} is not a name", 'Give the name first, as in wf.rule("count", ...).'
+                )
+            if other := self._rules.get(check_name(name)):
+                raise JobyardError(f"'{name}' is already defined at {other.place}", "Rename one.")
+            rule = self._rules[name] = PythonRule(name, place, settings, explicit=explicit)
+        except JobyardError as error:
+            raise error.at(place) from None
+        if explicit:
+            self._explicit.add(name)
+
+        def decorate(function: F) -> F:
+            try:
+                rule.set_function(function)
+            except JobyardError as error:
+                raise error.at(place) from None
+            return function
+
+        return decorate
+
+    def _add_hook(self, moment: str, hook: H, place: str) -> H:
+        if not isinstance(hook, str) and not callable(hook):
+            raise JobyardError(f"{hook!r} is not a hook", "Give a command or a function.", place)
+        self._hooks.setdefault(moment, []).append(hook)
+        return hook
+
+
+def blueprint_of(workflow: Builder) -> Blueprint:
+    rules = workflow._rules.values()
+    for rule in rules:
+        rule.check_body()
+    jobs = [rule.job() for rule in rules if not rule.wildcards]
+    named_only = bool(workflow._targets)
+    return Blueprint(
+        rules=[rule for rule in rules if rule.wildcards],
+        jobs=jobs,
+        default_jobs=[job for job in jobs if not named_only or job.id in workflow._explicit],
+        default_paths=workflow._targets,
+        policy=workflow._policy,
+        hooks=workflow._hooks,
+        place=workflow._place,
+    )

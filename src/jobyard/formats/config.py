@@ -1,0 +1,162 @@
+"""A workflow's configuration, from `--config` files and `--set` values."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
+
+from jobyard.formats.text import read_text
+from jobyard.model.errors import JobyardError, closest
+
+LARGEST_CONFIG: Final = 64 << 20
+DEEPEST_CONFIG: Final = 50
+MOST_VALUES: Final = 5_000_000  # YAML aliases can multiply a small file
+
+
+class MissingSetting(JobyardError, KeyError):
+    pass
+
+
+class Config(dict[str, Any]):
+    """A dict whose missing keys say how to set them."""
+
+    prefix = ""
+
+    def __missing__(self, key: str) -> Any:
+        name, near = f"{self.prefix}{key}", closest(str(key), map(str, self))
+        hint = f" There is one named '{near}'." if near else ""
+        raise MissingSetting(
+            f"the setting '{name}' has no value",
+            f"Give it with --set {name}=VALUE or in a --config file.{hint}",
+        )
+
+    def merge(self, other: Mapping[Any, Any]) -> None:
+        for key, value in other.items():
+            if isinstance(value, Mapping):
+                if not isinstance(self.get(key), Config):
+                    self[key] = Config()
+                    self[key].prefix = f"{self.prefix}{key}."
+                self[key].merge(value)
+            else:
+                self[key] = value
+
+
+def read_config(files: Iterable[str], settings: Iterable[str]) -> Config:
+    """Later files override earlier ones, and settings override them all."""
+    config = Config()
+    for path in files:
+        config.merge(read_document(path))
+    for setting in settings:
+        key, value = split_setting(setting, "--set")
+        nested: Any = _typed(value)
+        if key.count(".") > DEEPEST_CONFIG:
+            raise JobyardError(f"--set nests over {DEEPEST_CONFIG} deep", "Use fewer dots.")
+        for part in reversed(key.split(".")):
+            nested = {part: nested}
+        config.merge(nested)
+    return config
+
+
+def split_setting(setting: str, flag: str) -> tuple[str, str]:
+    key, equals, value = setting.partition("=")
+    if not equals or not key.strip():
+        raise JobyardError(
+            f"{flag} {setting} is not a name and a value", f"Write {flag} NAME=VALUE."
+        )
+    return key.strip(), value
+
+
+def read_document(path: str) -> Mapping[str, Any]:
+    """A TOML, YAML or JSON file, by its ending."""
+    parsers = {".toml": parse_toml, ".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json}
+    parse = parsers.get(os.path.splitext(path)[1].lower())
+    if parse is None:
+        raise JobyardError("its format is unknown", "Name it .toml, .yaml or .json.", path)
+    try:
+        document = parse(read_text(path, LARGEST_CONFIG), path)
+    except RecursionError:
+        raise _too_deep(path) from None
+    if not isinstance(document, Mapping):
+        raise JobyardError("it is not a table of settings", "Give each value a name.", f"{path}:1")
+    _check_size(document, path)
+    return document
+
+
+def parse_toml(text: str, path: str) -> Any:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
+        problem, _, where = str(error).partition(" (at ")
+        line = re.search(r"line (\d+)", where)
+        place = f"{path}:{line[1] if line else text.rstrip().count(chr(10)) + 1}"
+        raise JobyardError(problem, "Correct the TOML; text needs quotes.", place) from None
+
+
+def _parse_json(text: str, path: str) -> Any:
+    try:
+        return json.loads(text) if text.strip() else {}
+    except ValueError as error:
+        place = f"{path}:{getattr(error, 'lineno', 1)}"
+        raise JobyardError(getattr(error, "msg", str(error)), "Correct the JSON.", place) from None
+
+
+def _parse_yaml(text: str, path: str) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        """YAML 1.1 would read sample 007 as 7, 1:30 as 90 and the country NO as false."""
+
+    def number(loader: Loader, node: yaml.ScalarNode) -> object:
+        plain = re.fullmatch(r"[-+]?(0|[1-9]\d*)", node.value)
+        return int(node.value) if plain else node.value
+
+    def switch(loader: Loader, node: yaml.ScalarNode) -> object:
+        return node.value if node.value == "NO" else loader.construct_yaml_bool(node)
+
+    Loader.add_constructor("tag:yaml.org,2002:int", number)
+    Loader.add_constructor("tag:yaml.org,2002:bool", switch)
+    try:
+        document = yaml.load(text, Loader)
+    except (yaml.YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or str(error)
+        remedy = "Correct the YAML; indent with spaces."
+        raise JobyardError(problem, remedy, f"{path}:{mark.line + 1 if mark else 1}") from None
+    return {} if document is None else document
+
+
+def _typed(text: str) -> object:
+    """Numbers, booleans, lists and tables, where nothing is lost: `007` and `1.10` stay text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    if isinstance(value, int | float):
+        scientific = re.fullmatch(r"-?[\d.]+e-\d+", text)
+        return value if str(value) == text or scientific else text
+    return text if value is None else value
+
+
+def _check_size(document: object, path: str) -> None:
+    level, total = [document], 0
+    for _ in range(DEEPEST_CONFIG):
+        containers = [item for item in level if isinstance(item, Mapping | list)]
+        if (total := total + sum(map(len, containers))) > MOST_VALUES:
+            raise JobyardError(f"it has over {MOST_VALUES:,} values", "Keep data elsewhere.", path)
+        level = [v for c in containers for v in (c.values() if isinstance(c, Mapping) else c)]
+        if not level:
+            return
+    raise _too_deep(path)
+
+
+def _too_deep(path: str) -> JobyardError:
+    return JobyardError(f"it is nested over {DEEPEST_CONFIG} deep", "Flatten it.", path)

@@ -1,0 +1,150 @@
+"""Stable text for Python values and functions, as fingerprints hold them.
+
+It must be the same in every process, and across comments, formatting and Python versions.
+"""
+
+from __future__ import annotations
+
+import ast
+import dis
+import linecache
+import os
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from hashlib import sha256
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any, Final
+
+from jobyard.formats.user_code import is_users
+from jobyard.model.errors import JobyardError
+
+_LONGEST: Final = 200  # characters; longer text is replaced by its digest
+_DEEPEST: Final = 100
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def describe(value: object) -> str:
+    text = _describe(value, [])
+    return text if len(text) <= _LONGEST else sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+def describe_function(function: object) -> tuple[str, dict[str, str]]:
+    """Its code, and each outside value or helper that the code names."""
+    if not isinstance(function, FunctionType):
+        return describe(function), {}
+    uses = {
+        f"'{name}' of the function": describe(value)
+        for name, value in _outside_values(function)
+        if not isinstance(value, ModuleType) and value is not function
+    }
+    return sha256(_code_text(function.__code__).encode(errors="replace")).hexdigest()[:32], uses
+
+
+def _describe(value: Any, outer: list[int]) -> str:
+    if value is None or type(value) in (str, int, float, bool, complex, range):
+        return repr(value)
+    if isinstance(value, bytes | bytearray):
+        return sha256(value).hexdigest()
+    if isinstance(value, str | os.PathLike):
+        return repr(str(os.fspath(value)))
+    if id(value) in outer:
+        return "..."
+    if len(outer) > _DEEPEST:
+        raise JobyardError(f"a value is nested over {_DEEPEST} deep", "Pass it in a file.")
+    inner = partial(_describe, outer=[*outer, id(value)])
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(inner, value))}]"
+    if isinstance(value, set | frozenset):
+        return f"{{{', '.join(sorted(map(inner, value)))}}}"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(sorted(f'{inner(k)}: {inner(v)}' for k, v in value.items()))}}}"
+    if isinstance(value, FunctionType) and is_users(value.__code__.co_filename):
+        return _code_text(value.__code__) + inner(dict(_outside_values(value)))
+    if isinstance(value, type):
+        methods = [member for member in vars(value).values() if isinstance(member, FunctionType)]
+        own = [method for method in methods if is_users(method.__code__.co_filename)]
+        return value.__qualname__ + inner(own)
+    if wrapped := getattr(value, "__dict__", {}).get("__wrapped__"):
+        return inner(wrapped)
+    if isinstance(value, FunctionType | BuiltinFunctionType | ModuleType):
+        return value.__name__
+    if hasattr(value, "__func__") and not is_users(value.__func__.__code__.co_filename):
+        return str(value.__name__)  # `random.choice` is a method of an object that keeps changing
+    try:
+        parts = value.__reduce_ex__(4)
+    except Exception:
+        return type(value).__qualname__
+    if isinstance(parts, str):
+        return parts
+    return inner([list(part) if isinstance(part, Iterator) else part for part in parts])
+
+
+def _outside_values(function: FunctionType) -> Iterator[tuple[str, object]]:
+    for name in sorted(_global_names(function.__code__)):
+        if name in function.__globals__ and not name.startswith("__"):
+            yield name, function.__globals__[name]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:
+            continue
+    if function.__defaults__ or function.__kwdefaults__:
+        yield "defaults", (function.__defaults__, function.__kwdefaults__)
+
+
+@cache
+def _global_names(code: CodeType) -> frozenset[str]:
+    names = {
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    }
+    return frozenset(names).union(
+        *(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    )
+
+
+def _code_text(code: CodeType) -> str:
+    source = "".join(linecache.getlines(code.co_filename))
+    return _definitions(source).get((code.co_name, code.co_firstlineno)) or _bytecode_text(code)
+
+
+def _bytecode_text(code: CodeType) -> str:
+    constants = [
+        _bytecode_text(constant) if isinstance(constant, CodeType) else _describe(constant, [])
+        for constant in code.co_consts
+    ]
+    return f"{code.co_code.hex()} {constants} {code.co_names}"
+
+
+@cache
+def _definitions(source: str) -> dict[tuple[str, int], str]:
+    """The text of each function in a file, by its name and first line."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return {}
+    nodes = [node for node in ast.walk(tree) if isinstance(node, _Definition)]
+    for node in nodes:
+        if not isinstance(node, ast.Lambda) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    found: dict[tuple[str, int], str] = {}
+    for node in nodes:
+        line = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+        key = getattr(node, "name", "<lambda>"), line
+        found[key] = found.get(key, "") + _tree_text([node.args, node.body])
+    return found
+
+
+def _tree_text(node: object) -> str:
+    """Like `ast.dump`, less the empty fields that each Python version adds."""
+    if isinstance(node, list):
+        return f"[{','.join(map(_tree_text, node))}]"
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    fields = [
+        f"{name}={_tree_text(value)}"
+        for name, value in ast.iter_fields(node)
+        if value is not None and value != [] and (value != "" or name != "value")
+    ]
+    return f"{type(node).__name__}({','.join(fields)})"

@@ -1,0 +1,36 @@
+"""Choose a format by the file's name."""
+
+from __future__ import annotations
+
+import os
+
+from jobyard.model.errors import JobyardError
+from jobyard.model.job import Blueprint
+from jobyard.model.records import Source
+
+# Files that are surely not lists of commands, and that it could be harmful to run as such.
+_OTHER_KINDS = (
+    *(".toml", ".yaml", ".yml", ".json", ".csv", ".tsv", ".md", ".ipynb"),
+    *(".sh", ".bash", ".sbatch", ".slurm", ".smk", ".sub", ".submit", ".dag", ".nf"),
+    *("snakefile", "makefile"),
+)
+
+
+def load(source: Source) -> Blueprint:
+    name = source.file.lower()
+    if not os.path.exists(source.file):
+        remedy = "Name a workflow or a list of commands, or change folder with -C."
+        raise JobyardError(f"there is no file '{source.file}' in {os.getcwd()}", remedy)
+    if name.endswith(".py") or source.script_arguments is not None:
+        from jobyard.formats import python_file
+
+        return python_file.load(source)
+    if name.endswith(_OTHER_KINDS):
+        raise JobyardError(
+            "Jobyard cannot run this kind of file",
+            "Give a Python workflow (.py), or a list of commands, one a line (.txt).",
+            source.file,
+        )
+    from jobyard.formats import command_list
+
+    return command_list.load(source.file)

@@ -1,0 +1,91 @@
+"""A rule's `input` or `output`: paths, lists, names and functions, ready to be filled in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from jobyard.formats.paths import as_text, flatten
+from jobyard.formats.template import Names
+from jobyard.model.context import Values
+from jobyard.model.errors import JobyardError
+from jobyard.model.files import normal_path
+from jobyard.model.job import NOTHING
+from jobyard.model.pattern import Pattern
+
+
+class PathList:
+    """`items` has text for a plain path, a `Pattern`, or a function of the wildcards."""
+
+    __slots__ = ("_groups", "items", "marks", "names")
+
+    def __init__(self, value: object, *, literal: bool = False) -> None:
+        self.items: list[Any] = []
+        self.marks: list[int] = []
+        self.names: Names = NOTHING
+        self._groups: list[tuple[str | None, int, bool]] = []  # name, end, is one path
+        if isinstance(value, Mapping):
+            names: dict[str, int | slice] = {}
+            for name, group in value.items():
+                if not isinstance(name, str) or not name.isidentifier():
+                    raise JobyardError(f"{name!r} cannot name a path", "Use a Python identifier.")
+                start = len(self.items)
+                single = self._add(name, group, literal)
+                names[name] = start if single else slice(start, len(self.items))
+            self.names = names
+        elif value is not None:
+            self._add(None, value, literal)
+
+    def _add(self, name: str | None, value: object, literal: bool) -> bool:
+        given = flatten(value)
+        for item in given:
+            self.marks.append(getattr(item, "marks", 0))
+            if callable(item) and not literal:
+                self.items.append(item)
+                continue
+            path = normal_path(as_text(item))
+            if not literal and ("{" in path or "}" in path):
+                pattern = Pattern(normal_path(getattr(item, "pattern", "") or path))
+                self.items.append(pattern if pattern.names else pattern.literals[0])
+            else:
+                self.items.append(path if type(path) is str else "".join(path))
+        single = len(given) == 1 and given[0] is value
+        self._groups.append((name, len(self.items), single))
+        return single
+
+    @property
+    def patterns(self) -> list[Pattern]:
+        return [item for item in self.items if type(item) is Pattern]
+
+    @property
+    def has_functions(self) -> bool:
+        return any(map(callable, self.items))
+
+    def evaluate(self, wildcards: Values) -> tuple[tuple[str, ...], Names]:
+        """For a list with functions, whose length and names may differ from job to job."""
+        paths: list[str] = []
+        names: dict[str, int | slice] = {}
+        start = 0
+        for name, end, single in self._groups:
+            first = len(paths)
+            for item in self.items[start:end]:
+                if callable(item):
+                    value = item(wildcards)
+                    found = PathList([value] if value is None else value, literal=True)
+                    names |= {key: _shift(at, len(paths)) for key, at in found.names.items()}
+                    single = single and [one for _, _, one in found._groups] == [True]
+                    paths += found.items
+                elif type(item) is Pattern:
+                    paths.append(
+                        item.format_string(list(wildcards)).format(*dict.values(wildcards))
+                    )
+                else:
+                    paths.append(item)
+            if name:
+                names[name] = first if single else slice(first, len(paths))
+            start = end
+        return tuple(paths), names
+
+
+def _shift(place: int | slice, by: int) -> int | slice:
+    return slice(place.start + by, place.stop + by) if isinstance(place, slice) else place + by

@@ -1,0 +1,136 @@
+"""The helpers that workflows use to name files."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from jobyard.formats.text import check_name
+from jobyard.model.context import Values
+from jobyard.model.errors import JobyardError
+from jobyard.model.files import DIRECTORY, PROTECTED, TEMP, normal_path
+from jobyard.model.pattern import Pattern, escape_braces
+
+PathLike = str | os.PathLike[str]
+MOST_EXPANDED = 20_000_000
+
+
+class Marked(str):
+    """A path with marks. If braces in it are literal, `pattern` has them doubled."""
+
+    marks = 0
+    pattern = ""
+
+
+def temp(path: PathLike | Iterable[PathLike]) -> Any:
+    """An output that is deleted once every job that reads it is done."""
+    return _mark(path, TEMP)
+
+
+def directory(path: PathLike | Iterable[PathLike]) -> Any:
+    """An output that is a folder."""
+    return _mark(path, DIRECTORY)
+
+
+def protected(path: PathLike | Iterable[PathLike]) -> Any:
+    """An output that is made read-only, and that Jobyard then refuses to replace."""
+    return _mark(path, PROTECTED)
+
+
+def expand(pattern: PathLike | Iterable[PathLike], /, **values: object) -> list[str]:
+    """The pattern with every combination of the values. `{{name}}` stays as a wildcard."""
+    if not isinstance(pattern, str | os.PathLike):
+        lists = {name: _choices(value) for name, value in values.items()}
+        return [path for one in pattern for path in expand(one, **lists)]
+    parsed = Pattern(as_text(pattern))
+    if missing := [name for name in parsed.names if name not in values]:
+        raise JobyardError(
+            f"expand() was given no values for {{{missing[0]}}}",
+            f"Pass {missing[0]}=[...], or write {{{{{missing[0]}}}}} to leave it as a wildcard.",
+        )
+    fill = parsed.format_string(parsed.names).format
+    choices = [_choices(values[name]) for name in parsed.names]
+    total = 1
+    for options in choices:
+        total *= len(options)
+    if total > MOST_EXPANDED:
+        raise JobyardError(
+            f"expand() would make {total:,} paths; the limit is {MOST_EXPANDED:,}",
+            "It takes every combination. To pair values, use zip() in a list comprehension.",
+        )
+    paths = list(itertools.starmap(fill, itertools.product(*choices)))
+    if any("{" in text or "}" in text for text in map("".join, choices)):
+        for index, combination in enumerate(itertools.product(*choices)):
+            paths[index] = marked = Marked(paths[index])
+            marked.pattern = fill(*map(escape_braces, combination))
+    marks = getattr(pattern, "marks", 0)
+    return _mark(paths, marks) if marks else paths
+
+
+def glob_wildcards(pattern: PathLike) -> Values:
+    """The values of each wildcard among existing files, in sorted order of their paths.
+
+    As in a shell, names that start with a dot are found only where the pattern has the dot.
+    """
+    parsed = Pattern(normal_path(as_text(pattern)))
+    match = parsed.regex({}).fullmatch
+    root = parsed.literals[0].rpartition("/")[0] or "/" * parsed.text.startswith("/")
+    dotted = "/." in "/" + parsed.text[len(root) :]
+    found = list(filter(None, map(match, sorted(_paths_below(root, dotted)))))
+    return Values({name: [check_name(one[name]) for one in found] for name in parsed.names})
+
+
+def as_text(path: object) -> str:
+    if isinstance(path, os.PathLike):
+        path = os.fspath(path)
+    if not isinstance(path, str) or not path:
+        raise JobyardError(f"{path!r} is not a path", "Give text, a Path, or a list of them.")
+    return check_name(path)
+
+
+def flatten(value: object) -> list[Any]:
+    """The items of nested lists. Text, paths and functions are items."""
+    if isinstance(value, str | os.PathLike | bytes | Mapping) or not isinstance(value, Iterable):
+        return [value]
+    items: list[Any] = []
+    for item in sorted(value, key=str) if isinstance(value, set | frozenset) else value:
+        if type(item) is str:
+            items.append(item)
+        else:
+            items += flatten(item)
+    return items
+
+
+def _mark(path: object, marks: int) -> Any:
+    if not isinstance(path, str | os.PathLike) and isinstance(path, Iterable):
+        return [_mark(one, marks) for one in path]
+    marked = Marked(as_text(path))
+    marked.marks = getattr(path, "marks", 0) | marks
+    marked.pattern = getattr(path, "pattern", "")
+    if marked.marks & TEMP and marked.marks & PROTECTED:
+        raise JobyardError(f"'{marked}' is both temp() and protected()", "Choose one.")
+    return marked
+
+
+def _choices(value: object) -> list[str]:
+    return list(map(str, flatten(value)))
+
+
+def _paths_below(root: str, dotted: bool) -> Iterator[str]:
+    folders: list[tuple[str, tuple[tuple[int, int], ...]]] = [(root, ())]
+    while folders:
+        folder, ancestors = folders.pop()
+        try:
+            status = os.stat(folder or ".")
+            if (identity := (status.st_dev, status.st_ino)) in ancestors:
+                continue  # a link back up the tree
+            entries = list(os.scandir(folder or "."))
+        except OSError:
+            continue
+        for entry in entries:
+            if dotted or entry.name[0] != ".":
+                yield (path := os.path.join(folder, entry.name))
+                if entry.is_dir():
+                    folders.append((path, (*ancestors, identity)))

@@ -1,0 +1,66 @@
+"""Load a Python workflow by executing it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import linecache
+import os
+import sys
+from types import ModuleType
+from typing import Final
+
+from jobyard.formats.builder import Builder, Handover, Loading, blueprint_of
+from jobyard.formats.config import read_config
+from jobyard.formats.text import read_text
+from jobyard.formats.user_code import blame
+from jobyard.model.errors import JobyardError
+from jobyard.model.job import Blueprint
+from jobyard.model.records import Source
+
+MODULE_NAME: Final = "__jobyard_workflow__"
+
+
+def load(source: Source) -> Blueprint:
+    path = os.path.abspath(source.file)
+    text = read_text(source.file)
+    loading = Loading(read_config(source.config_files, source.settings))
+    as_script = source.script_arguments is not None
+    module = ModuleType("__main__" if as_script else MODULE_NAME)
+    module.__file__ = path
+    # Fingerprints must describe the text that was executed, even if the file changes later.
+    linecache.cache[path] = len(text), None, io.StringIO(text).readlines(), path
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, os.path.dirname(path))
+    sys.argv = [source.file, *(source.script_arguments or ())]
+    Builder._loading = loading
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # it must not get into JSON or DOT
+            exec(compile(text, path, "exec", dont_inherit=True), vars(module))
+    except Handover as handover:
+        loading.workflows = [handover.workflow]
+    except SystemExit as stop:
+        problem = f"the workflow exited while it was being loaded: {stop.code}"
+        raise blame(JobyardError(problem).with_traceback(stop.__traceback__), source.file) from stop
+    except Exception as error:
+        raise blame(error, source.file) from error
+    finally:
+        Builder._loading = None
+    workflow = _only(loading.workflows, module, source.file)
+    if any(rule.function for rule in workflow._rules.values()):
+        import cloudpickle
+
+        cloudpickle.register_pickle_by_value(module)
+    return blueprint_of(workflow)
+
+
+def _only(workflows: list[Builder], module: ModuleType, file: str) -> Builder:
+    if len(workflows) == 1:
+        return workflows[0]
+    if isinstance(named := getattr(module, "wf", None), Builder):
+        return named
+    if workflows:
+        raise JobyardError("it makes several workflows", "Name the one to run `wf`.", file)
+    raise JobyardError(
+        "it makes no workflow", "Add `from jobyard import Workflow` and `wf = Workflow()`.", file
+    )

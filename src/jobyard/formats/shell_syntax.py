@@ -1,0 +1,177 @@
+"""Just enough of bash's syntax to quote a value for the place where it lands."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Final
+
+from jobyard.model.errors import JobyardError
+
+Quoter = Callable[[str], str]
+
+_is_safe: Final = re.compile(r"[\w@%+:,./-]+").fullmatch
+_HERE_DOCUMENT: Final = re.compile(r"<<-?[ \t]*((?:'[^']*'|\"[^\"]*\"|[^\s;&|<>()])+)")
+_CLOSERS: Final = {"'": "'", "$'": "'", '"': '"', "`": "`", "(": ")", "((": "))"}
+
+
+def quote(text: str) -> str:
+    return text if _is_safe(text) else "'" + text.replace("'", "'\\''") + "'"
+
+
+def _escaping(characters: str) -> Quoter:
+    table = {ord(character): "\\" + character for character in characters}
+    return lambda text: text.translate(table)
+
+
+def _arithmetic(text: str) -> str:
+    if not re.fullmatch(r"-?\d+", text):  # bash would evaluate anything else
+        raise JobyardError(f"{text!r} is not a whole number", "Only numbers can go in (( )).")
+    return text
+
+
+_in_backticks: Final = _escaping("\\`$")
+_QUOTERS: Final[dict[str, Quoter]] = {
+    "'": lambda text: text.replace("'", "'\\''"),
+    "$'": _escaping("\\'"),
+    '"': _escaping('\\"$`'),
+    "((": _arithmetic,
+}
+
+
+class Piece:
+    """Shell text, a comment, or a match of the placeholder pattern with the way to quote it."""
+
+    def __init__(
+        self,
+        text: str,
+        *,
+        comment: bool = False,
+        match: re.Match[str] | None = None,
+        quoter: Quoter = quote,
+    ) -> None:
+        self.text = text
+        self.comment = comment
+        self.match = match
+        self.quoter = quoter
+
+
+class _Scanner:
+    def __init__(self, command: str, placeholder: re.Pattern[str]) -> None:
+        self._text = command
+        self._placeholder = placeholder
+        self._at = 0
+        self._open: list[str] = []  # quotes, brackets and "<<DELIMITER", the innermost last
+        self._documents: list[str] = []  # here-documents that begin on the next line
+
+    def __iter__(self) -> Iterator[Piece]:
+        text, start = self._text, 0
+        while self._at < len(text):
+            match = self._placeholder.match(text, self._at)
+            if match:
+                yield Piece(text[start : self._at])
+                yield Piece(match[0], match=match, quoter=self._quoter())
+                start = self._at = match.end()
+            elif self._at_comment():
+                code = text[start : self._at].rstrip(" \t")
+                end = text.find("\n", self._at) % (len(text) + 1)
+                whole_line = not text[text.rfind("\n", 0, self._at) + 1 : self._at].strip()
+                end += whole_line and not self._documents
+                yield Piece(code)
+                yield Piece(text[start + len(code) : end], comment=True)
+                start = self._at = end
+            else:
+                self._at += self._step()
+        yield Piece(text[start:])
+
+    @property
+    def _context(self) -> str:
+        return self._open[-1] if self._open else "("
+
+    def _at_comment(self) -> bool:
+        return (
+            self._text[self._at] == "#"
+            and self._context in "(`"
+            and (self._at == 0 or self._text[self._at - 1] in " \t\n;&|(")
+        )
+
+    def _step(self) -> int:
+        """Follow the syntax at the current position. Returns how many characters it takes."""
+        context, ahead = self._context, self._text[self._at : self._at + 3]
+        in_document = context.startswith("<<")
+        if ahead[0] == "\n" and (in_document or context in "(`"):
+            return self._next_line(in_document)
+        if self._open and not in_document and ahead.startswith(_CLOSERS[context]):
+            return len(_CLOSERS[self._open.pop()])
+        if context == "'" or (in_document and _is_literal(context)):
+            return 1
+        if ahead[0] == "\\":
+            return 2
+        if context == "$'":
+            return 1
+        for opener, opened in ("$((", "(("), ("$(", "("), ("`", "`"):
+            if ahead.startswith(opener):
+                self._open.append(opened)
+                return len(opener)
+        if context == '"' or in_document:
+            return 1
+        if context == "((":
+            self._open += "(" * (ahead[0] == "(")
+            return 1
+        for opener in "$'", "'", '"', "((", "(":
+            if ahead.startswith(opener):
+                self._open.append(opener)
+                return len(opener)
+        if ahead == "<<<":
+            return 3
+        if document := _HERE_DOCUMENT.match(self._text, self._at):
+            self._documents.append("<<" + document[1])
+            return len(document[0])
+        return 1
+
+    def _next_line(self, in_document: bool) -> int:
+        if not in_document:
+            if not self._documents:
+                return 1
+            self._open.append(self._documents.pop(0))
+        line = self._text[self._at + 1 :].partition("\n")[0]
+        if line.lstrip("\t") != _delimiter(self._context):
+            return 1
+        self._open.pop()
+        return 1 + len(line)
+
+    def _quoter(self) -> Quoter:
+        context = self._context
+        inner = _QUOTERS.get(context, quote)
+        if context.startswith("<<") and not _is_literal(context):
+            inner = _in_backticks
+        elif context.startswith("<<"):
+            inner = str
+        delimiters = {_delimiter(opened) for opened in self._open if opened.startswith("<<")}
+        backticks = self._open.count("`")
+        if not delimiters and not backticks:
+            return inner
+
+        def nested(text: str) -> str:
+            if any(line.lstrip("\t") in delimiters for line in text.split("\n")):
+                raise JobyardError(
+                    f"the value {text!r} would end its here-document", "Use another delimiter."
+                )
+            text = inner(text)
+            for _ in range(backticks):
+                text = _in_backticks(text)
+            return text
+
+        return nested
+
+
+def scan(command: str, placeholder: re.Pattern[str]) -> list[Piece]:
+    return [piece for piece in _Scanner(command, placeholder) if piece.text]
+
+
+def _is_literal(document: str) -> bool:
+    return any(character in document for character in "'\"\\")
+
+
+def _delimiter(document: str) -> str:
+    return re.sub(r"['\"\\]", "", document[2:])

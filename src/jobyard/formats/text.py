@@ -1,0 +1,50 @@
+"""Read text files as people really save them."""
+
+from __future__ import annotations
+
+import codecs
+from typing import BinaryIO, Final
+
+from jobyard.model.errors import JobyardError
+from jobyard.model.units import format_size
+
+LARGEST_FILE: Final = 1 << 30
+
+
+def read_text(path: str, largest: int = LARGEST_FILE) -> str:
+    try:
+        with open(path, "rb") as file:
+            return read_stream(file, path, largest)
+    except OSError as error:
+        raise JobyardError(f"cannot read it: {error.strerror}", "Check the name.", path) from None
+
+
+def read_stream(stream: BinaryIO, name: str, largest: int = LARGEST_FILE) -> str:
+    """UTF-8, or UTF-16 with its mark; any kind of line end becomes a newline."""
+    data = bytearray()
+    while chunk := stream.read(1 << 20):
+        data += chunk
+        if len(data) > largest:
+            raise JobyardError(f"it is larger than {format_size(largest)}", "Split it.", name)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise JobyardError(
+            "this is not UTF-8 text", "Save it as UTF-8.", f"{name}:{line}"
+        ) from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise JobyardError("this is not text", "Save it as plain UTF-8.", f"{name}:{line}")
+    return text
+
+
+def check_name(text: str) -> str:
+    """Refuse a path or an id that could not be stored or passed to a command."""
+    if text.isascii() and "\0" not in text:
+        return text
+    if "\0" in text or any("\ud800" <= character <= "\udfff" for character in text):
+        raise JobyardError(f"{text!a} is not valid UTF-8 text", "Rename it.")
+    return text

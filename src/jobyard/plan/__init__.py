@@ -1,0 +1,1 @@
+"""From rules to a graph of jobs; and which of those are stale, and why."""

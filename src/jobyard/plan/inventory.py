@@ -1,0 +1,109 @@
+"""What is known of the files that jobs read, and the fingerprints that follow from it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Container, Mapping, MutableMapping
+from hashlib import sha256
+from typing import Final
+
+from jobyard.model.files import FileState
+from jobyard.model.fingerprint import UNDECIDED, Fingerprint
+from jobyard.model.job import Job
+from jobyard.model.records import JobRecord, Result
+from jobyard.plan.graph import Graph, output_holding
+from jobyard.worker.observe import measure, observe
+
+_MISSING: Final = "missing"
+# A file can change again within one tick of the file system's clock, and keep its stamp.
+_SETTLING_NS: Final = 2_000_000_000
+
+
+class Inventory:
+    def __init__(
+        self,
+        graph: Graph,
+        records: Mapping[str, JobRecord],
+        sources: dict[str, FileState],
+        changed_sources: MutableMapping[str, FileState],
+    ) -> None:
+        self.made: dict[str, FileState] = {}  # the outputs of jobs that have a result
+        self.absent: set[str] = set()  # those of them that are temporary, and deleted
+        self.unsaved: dict[Job, Result] = {}  # results that the records do not have yet
+        self._producers = graph.producers
+        self._records = records
+        self._sources = sources
+        self._changed_sources = changed_sources
+        self._recent: dict[str, FileState | None] = {}
+
+    def add(self, outputs: tuple[FileState, ...]) -> None:
+        for state in outputs:
+            self.made[state.path] = state
+            self.absent.discard(state.path)
+
+    def look_again(self) -> None:
+        """Between two calls, each source is looked at once, however many jobs read it."""
+        self._recent.clear()
+
+    def fingerprint(self, job: Job, undecided: Container[Job] = ()) -> Fingerprint:
+        """What the `undecided` jobs make is left open."""
+        made = self.made
+        inputs = {}
+        for path in job.inputs:
+            if undecided and self._producers.get(path) in undecided:
+                inputs[path] = UNDECIDED
+            elif state := made.get(path) or self._source(path):
+                inputs[path] = state.digest
+            else:
+                inputs[path] = self._deleted_with_folder(path, job)
+        after = {}
+        for parent in job.after:
+            after[parent.id] = UNDECIDED if parent in undecided else self._version(parent)
+        code, params = job.rule.recipe(job)
+        return Fingerprint(code, params, inputs, after)
+
+    def size_and_time(self, path: str) -> tuple[int, int]:
+        if state := self.made.get(path) or self._recent.get(path):
+            return state.size, state.mtime
+        return measure(path) or (0, 0)
+
+    def absent_producers(self, job: Job) -> dict[Job, str]:
+        """Who must run again before `job` can, and for which file."""
+        found = {}
+        for path in job.inputs if self.absent else ():
+            if (producer := self._producers.get(path)) and (
+                (output := output_holding(producer, path)) in self.absent
+            ):
+                found[producer] = output
+        return found
+
+    def _source(self, path: str) -> FileState | None:
+        if path not in self._recent:
+            known = self._sources.get(path)
+            state = self._recent[path] = observe(path, known)
+            if state and state is not known:
+                self._sources[path] = state
+                if not 0 <= time.time_ns() - state.ctime < _SETTLING_NS:
+                    self._changed_sources[path] = state
+        return self._recent[path]
+
+    def _deleted_with_folder(self, path: str, job: Job) -> str:
+        """A file in a deleted temporary folder is as it was, unless the folder was made since."""
+        producer, record = self._producers.get(path), self._records.get(job.id)
+        if producer and record and record.result and (source := self._result(producer)):
+            deleted = output_holding(producer, path) in self.absent
+            if deleted and source.token <= record.result.token:
+                return record.result.fingerprint.inputs.get(path, _MISSING)
+        return _MISSING
+
+    def _version(self, job: Job) -> str:
+        result = self._result(job)
+        if result is None:
+            return _MISSING
+        if not result.outputs:
+            return str(result.token)
+        return sha256(" ".join(state.digest for state in result.outputs).encode()).hexdigest()[:32]
+
+    def _result(self, job: Job) -> Result | None:
+        record = self._records.get(job.id)
+        return self.unsaved.get(job) or (record.result if record else None)

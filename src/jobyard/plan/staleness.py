@@ -1,0 +1,243 @@
+"""Decide which jobs must run, and why. Looks at files and changes none."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Final
+
+from msgspec import Struct
+
+from jobyard.model.files import FileState
+from jobyard.model.job import Job
+from jobyard.model.records import JobRecord, Result, State
+from jobyard.plan.graph import Graph
+from jobyard.plan.inventory import Inventory
+from jobyard.worker.observe import measure, observe
+
+NEVER_RUN: Final = "it has never run"
+MAYBE: Final = ""  # in place of a reason: it reruns only if a job that it needs has a new result
+_NEVER_SEEN: Final = "never seen"
+
+
+class Assessment(Struct):
+    pending: dict[Job, str] = {}  # the jobs that may run, each with its reason
+    adopted: list[Job] = []
+    edited: list[str] = []  # outputs that someone has changed since they were made
+
+    def reason(self, job: Job) -> str:
+        if reason := self.pending[job]:
+            return reason
+        parent = next(parent for parent in job.parents if parent in self.pending)
+        return f"it reruns if {parent.id} has a new result"
+
+
+class Assessor:
+    def __init__(
+        self,
+        graph: Graph,
+        records: Mapping[str, JobRecord],
+        inventory: Inventory,
+        *,
+        given: Mapping[Job, str],
+        may_adopt: bool,
+        touch: bool = False,
+    ) -> None:
+        """`given` holds reasons that are known already. `may_adopt` is false where a crash may
+        have lost the record that an output is partial."""
+        self._graph = graph
+        self._records = records
+        self._inventory = inventory
+        self._given = given
+        self._may_adopt = may_adopt
+        self._touch = touch
+        self._found = Assessment()
+        self._unrecorded: dict[Job, None] = {}  # whose outputs can be adopted
+        self._dormant: set[Job] = set()  # those of them whose outputs, all temporary, are absent
+        self._times: dict[str, int] = {}  # of their outputs
+
+    def assess(self) -> Assessment:
+        found, given, records = self._found, self._given, self._records
+        for job in self._graph.jobs:
+            record = records.get(job.id)
+            if given and job in given:
+                reason: str | None = given[job]
+            elif self._touch:
+                reason = self._take_as_done(job, record)
+            elif record and record.result:
+                reason = self._check(job, record.result)
+            else:
+                reason = self._check_unrecorded(job, record)
+            if reason is not None:
+                found.pending[job] = reason
+        if self._dormant or (self._inventory.absent and found.pending):
+            self._revive()
+        self._adopt()
+        return found
+
+    def _check(self, job: Job, result: Result) -> str | None:
+        pending, inventory = self._found.pending, self._inventory
+        waits = bool(pending) and any(parent in pending for parent in job.parents)
+        if self._unrecorded and not waits:  # what they hold is not known until they are adopted
+            self._adopt_ancestors(job)
+        fingerprint = inventory.fingerprint(job, pending if waits else ())
+        if fingerprint != result.fingerprint and (
+            change := fingerprint.change_since(result.fingerprint)
+        ):
+            return change
+        return self._check_outputs(job, result) or (MAYBE if waits else None)
+
+    def _check_outputs(self, job: Job, result: Result) -> str:
+        recorded, made = result.outputs, self._inventory.made
+        if len(recorded) != len(job.outputs):
+            recorded = tuple(state for state in recorded if state.path in job.outputs)
+        states = []
+        for index, path in enumerate(job.outputs):
+            old = recorded[index] if index < len(recorded) else None
+            if old is None or old.path != path:
+                old = next((state for state in recorded if state.path == path), None)
+                if old is None:
+                    return f"output {path} is new"
+            state = observe(path, old)
+            if state is None:
+                if path not in self._graph.temporary:
+                    return f"output {path} is missing"
+                self._inventory.absent.add(path)
+                state = old
+            elif state.digest != old.digest and (problem := self._replacement(job, old, state)):
+                return problem
+            made[path] = state
+            states.append(state if state.digest == old.digest else old)  # an edit is never ours
+        if (outputs := tuple(states)) != result.outputs:
+            self._inventory.unsaved[job] = Result(result.fingerprint, outputs, result.token)
+        return ""
+
+    def _replacement(self, job: Job, old: FileState, new: FileState) -> str:
+        """A person's edit is left alone. Anything else that changed an output makes it stale."""
+        for record, state in self._other_outputs.get(new.path, ()):
+            if state.digest == new.digest:
+                return f"output {new.path} was last made by {record.id}"
+        if new.inode == old.inode and new.mtime <= old.mtime:
+            return f"output {new.path} is not as it was written, as happens after a power cut"
+        own = self._records.get(job.id)
+        if own and own.state is not State.DONE and not self._may_adopt:
+            return f"output {new.path} changed during a run that was cut short"
+        self._found.edited.append(new.path)
+        return ""
+
+    def _check_unrecorded(self, job: Job, record: JobRecord | None) -> str | None:
+        if record and record.node is not None:
+            ending = record.cause.replace("_", " ") if record.cause else ""
+            return f"its last attempt did not succeed{f' ({ending})' * bool(ending)}"
+        if not job.outputs:
+            return NEVER_RUN
+        pending, first = self._found.pending, job.outputs[0]
+        if job.parents and any(pending.get(parent) for parent in job.parents):
+            return NEVER_RUN
+        if first not in self._graph.temporary and not os.access(first, os.F_OK):
+            return NEVER_RUN
+        if self._records and (inherited := self._result_under_other_name(job)):
+            self._inventory.unsaved[job] = inherited
+            return self._check(job, inherited)
+        if record and not self._may_adopt:
+            return "the last run was cut short before it had recorded this job"
+        if any(parent in pending for parent in job.parents):
+            return NEVER_RUN
+        return self._consider_adoption(job)
+
+    def _consider_adoption(self, job: Job) -> str | None:
+        times = {
+            path: self._times.get(path) or self._inventory.size_and_time(path)[1]
+            for path in job.inputs
+        }
+        newest = max(times.values(), default=0)
+        absent = []
+        for path in job.outputs:
+            if not (measured := measure(path)):
+                if path not in self._graph.temporary:
+                    return NEVER_RUN
+                absent.append(path)
+            elif measured[1] < newest:
+                newer = max(times, key=times.__getitem__)
+                return f"{NEVER_RUN}, and output {path} is older than input {newer}"
+            self._times[path] = measured[1] if measured else newest or 1
+        if len(absent) == len(job.outputs):
+            self._dormant.add(job)
+        self._inventory.absent.update(absent)
+        self._unrecorded[job] = None
+        return None
+
+    def _revive(self) -> None:
+        """Bring back the makers of deleted temporary files that are needed again."""
+        pending, jobs = self._found.pending, self._graph.jobs
+        vouched: set[Job] = set()  # dormant jobs whose work shows in the outputs of a reader
+        for job in reversed(jobs):
+            if job in self._dormant and job not in vouched:
+                pending[job] = NEVER_RUN
+            if pending.get(job):
+                for producer, path in self._inventory.absent_producers(job).items():
+                    if not pending.get(producer):
+                        needed = f"{job.id} needs its temporary output {path}, which was deleted"
+                        pending[producer] = NEVER_RUN if producer in self._unrecorded else needed
+            else:
+                vouched.update(job.parents)
+        for job in jobs:
+            if job not in pending and any(parent in pending for parent in job.parents):
+                pending[job] = NEVER_RUN if job in self._unrecorded else MAYBE
+
+    def _adopt_ancestors(self, job: Job) -> None:
+        if any(parent in self._unrecorded for parent in job.parents):
+            self._adopt()
+
+    def _adopt(self) -> None:
+        for job in self._unrecorded:
+            if job in self._found.pending:
+                continue
+            outputs = tuple(
+                observe(path) or FileState(path, _NEVER_SEEN, 0, self._times[path], 0, 0)
+                for path in job.outputs
+            )
+            self._accept(job, outputs, 0)
+            if job not in self._dormant:
+                self._found.adopted.append(job)
+        self._unrecorded.clear()
+
+    def _take_as_done(self, job: Job, record: JobRecord | None) -> str | None:
+        if any(parent in self._found.pending for parent in job.parents):
+            return "a job that it needs has no outputs"
+        result = record.result if record else None
+        recorded = {state.path: state for state in result.outputs} if result else {}
+        outputs = []
+        for path in job.outputs:
+            if not (state := observe(path, recorded.get(path))):
+                if path not in self._graph.temporary:
+                    return f"output {path} is missing"
+                self._inventory.absent.add(path)
+            outputs.append(state or recorded.get(path) or FileState(path, _NEVER_SEEN, 0, 0, 0, 0))
+        ours = all(s.path in recorded and s.digest == recorded[s.path].digest for s in outputs)
+        self._accept(job, tuple(outputs), result.token if result and ours else 0)
+        if self._inventory.unsaved[job] == result:
+            del self._inventory.unsaved[job]
+        return None
+
+    def _accept(self, job: Job, outputs: tuple[FileState, ...], token: int) -> None:
+        self._inventory.unsaved[job] = Result(self._inventory.fingerprint(job), outputs, token)
+        self._inventory.made.update((state.path, state) for state in outputs)
+
+    def _result_under_other_name(self, job: Job) -> Result | None:
+        """So that renaming a rule reruns nothing, and hides no change to it either."""
+        others = self._other_outputs.get(job.outputs[0], ())
+        results = [record.result for record, _ in others if record.result]
+        return max(results, key=lambda result: result.token, default=None)
+
+    @cached_property
+    def _other_outputs(self) -> Mapping[str, Collection[tuple[JobRecord, FileState]]]:
+        """What the jobs outside this graph have made."""
+        ours = {job.id for job in self._graph.jobs}
+        outputs: dict[str, list[tuple[JobRecord, FileState]]] = {}
+        for record in self._records.values():
+            if record.result and record.id not in ours:
+                for state in record.result.outputs:
+                    outputs.setdefault(state.path, []).append((record, state))
+        return outputs
