@@ -1,0 +1,1 @@
+"""The pure core: events in, instructions out. No I/O, no clock and no threads."""

@@ -1,0 +1,41 @@
+"""What a run may use at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from msgspec import Struct
+
+from jobyard.model.job import LOCAL
+from jobyard.model.resources import Resources, describe_amount
+from jobyard.schedule.task import Demand
+
+
+class Capacity(Struct):
+    """Cores, memory and GPUs are this machine's. Named resources span all sites."""
+
+    cores: int = 1
+    memory: int = 0
+    gpus: tuple[str, ...] = ()
+    named: Mapping[str, int] = {}
+    places: Mapping[str, int] = {}  # how many jobs each other site may have
+
+    def amounts(self) -> dict[str, int]:
+        local = {"cores": self.cores, "memory": self.memory, "gpus": len(self.gpus)}
+        return {**local, **self.named, **{place_on(s): most for s, most in self.places.items()}}
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def demand(site: str, resources: Resources) -> Demand:
+        if site != LOCAL:
+            return (place_on(site), 1), *resources.named
+        return tuple((name, amount) for name, amount in resources.amounts().items() if amount)
+
+    def shortage(self, name: str, amount: int) -> str:
+        have = describe_amount(name, self.amounts().get(name, 0))
+        return f"needs {describe_amount(name, amount)}, but the run has {have}"
+
+
+def place_on(site: str) -> str:
+    return f"places on {site}"

@@ -1,0 +1,115 @@
+"""Decide where a job goes when an attempt has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final
+
+from msgspec import Struct
+
+from jobyard.model.errors import count
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.policy import Action, Ending, Policy
+from jobyard.model.records import State
+from jobyard.model.units import format_duration, format_size
+from jobyard.schedule.task import Task
+
+GROWTH: Final = 2  # by which a resource that ran out is raised
+DEFAULT_CAP: Final = 4  # times the declared amount
+
+STATE_AFTER: Final = {
+    Action.DONE: State.DONE,
+    Action.HOLD: State.HELD,
+    Action.REMOVE: State.CANCELLED,
+    Action.FAIL: State.FAILED,
+}
+_RAISES: Final = {Cause.OUT_OF_MEMORY: "memory", Cause.OUT_OF_TIME: "time"}
+_NOT_ITS_FAULT: Final = (Cause.NODE_LOST, Cause.PREEMPTED)
+
+
+class Verdict(Struct, frozen=True, gc=False):
+    state: State
+    reason: str = ""
+    spends_retry: bool = False
+    delay: float = 0.0
+    raised: tuple[str, float] | None = None
+
+
+_DONE: Final = Verdict(State.DONE)
+
+
+def decide(
+    task: Task, outcome: Outcome, most_memory: int | None, jitter: Callable[[], float]
+) -> Verdict:
+    """`most_memory` is what the site could ever give, where that is known."""
+    policy, cause = task.policy, outcome.cause
+    if cause is Cause.SUCCESS and not policy.on_exit:
+        return _DONE
+    code = outcome.exit_code if cause is Cause.EXIT_CODE else None
+    if policy.checkpoint and code == policy.checkpoint.exit_code:
+        return Verdict(State.WAITING, "it saved a checkpoint")
+    try:
+        action = _chosen_action(policy, outcome, task.record.attempts)
+    except Exception as error:
+        return Verdict(State.HELD, f"{outcome}; its on_exit predicate raised {error!r}")
+    if action is Action.DONE and cause is Cause.MISSING_OUTPUT:
+        action = None
+    if action is Action.DONE or (
+        action is None and (cause is Cause.SUCCESS or code in policy.success_codes)
+    ):
+        return _DONE
+    if action is Action.RETRY:
+        return _retry(task, outcome, policy.retries or policy.max_starts - 1, jitter)
+    if action:
+        return Verdict(STATE_AFTER[action], f"{outcome}; on_exit says {action}")
+    if cause is Cause.CANCELLED:
+        return Verdict(State.CANCELLED, str(outcome))
+    if code in policy.stop_codes:
+        return Verdict(STATE_AFTER[policy.on_failure], f"{outcome}, which stops retries")
+    if cause in _NOT_ITS_FAULT:
+        if task.record.attempts < policy.max_starts:
+            return Verdict(State.WAITING, f"{outcome}; it starts again, spending no retry")
+        return Verdict(State.HELD, f"{outcome}, after {count(task.record.attempts, 'start')}")
+    if cause in _RAISES and getattr(task.resources, _RAISES[cause]):
+        return _raise(task, outcome, _RAISES[cause], most_memory)
+    return _retry(task, outcome, policy.retries, jitter)
+
+
+def _chosen_action(policy: Policy, outcome: Outcome, attempt: int) -> Action | None:
+    exited = outcome.cause in (Cause.SUCCESS, Cause.EXIT_CODE)
+    for clause in policy.on_exit:
+        if isinstance(clause.when, Cause):
+            matches = clause.when is outcome.cause
+        elif isinstance(clause.when, int):
+            matches = exited and clause.when == outcome.exit_code
+        else:
+            facts = outcome.exit_code, outcome.signal, attempt, outcome.wall, outcome.peak_memory
+            matches = bool(clause.when(Ending(outcome.cause.value, *facts)))
+        if matches:
+            return clause.action
+    return None
+
+
+def _retry(task: Task, outcome: Outcome, retries: int, jitter: Callable[[], float]) -> Verdict:
+    policy, spent = task.policy, task.record.failures
+    if spent >= retries:
+        tried = f", after {count(task.record.attempts, 'attempt')}" if spent else ""
+        return Verdict(STATE_AFTER[policy.on_failure], f"{outcome}{tried}")
+    longest = min(policy.backoff * 2.0 ** min(spent, 60), max(policy.max_backoff, policy.backoff))
+    delay = longest * (1 + jitter() / 2)
+    pause = f" in {format_duration(delay)}" if delay else ""
+    reason = f"{outcome}; retry {spent + 1} of {retries}{pause}"
+    return Verdict(State.WAITING, reason, spends_retry=True, delay=delay)
+
+
+def _raise(task: Task, outcome: Outcome, name: str, most_memory: int | None) -> Verdict:
+    had = getattr(task.resources, name)
+    declared = getattr(task.declared, name, None) or had
+    cap = getattr(task.policy, f"max_{name}") or declared * DEFAULT_CAP
+    if name == "memory" and most_memory:
+        cap = min(cap, most_memory)
+    if had >= cap:
+        return Verdict(State.HELD, f"{outcome}; its {name} is at the cap")
+    amount = min(had * GROWTH, cap)
+    shown = format_size(amount) if name == "memory" else format_duration(amount)
+    return Verdict(State.WAITING, f"{outcome}; it starts again with {shown}", raised=(name, amount))

@@ -1,0 +1,377 @@
+"""The state machine of a run. Its public methods are the events; `take` has the instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from heapq import heappop, heappush
+from random import Random
+from typing import Final
+
+from jobyard.model.job import LOCAL, Job
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.policy import Action, Policy
+from jobyard.model.records import FINAL, IN_FLIGHT, JobRecord, State
+from jobyard.model.resources import Resources
+from jobyard.plan.graph import Graph
+from jobyard.schedule import exit_policy, overrides, periodic, ranking
+from jobyard.schedule.capacity import Capacity
+from jobyard.schedule.exit_policy import STATE_AFTER, Verdict
+from jobyard.schedule.selection import Selector
+from jobyard.schedule.tally import Tally
+from jobyard.schedule.task import LEGAL_MOVES, Check, Discard, Instruction, Moved, Start, Stop, Task
+from jobyard.schedule.temporary import Readers
+
+_AHEAD_SECONDS: Final = 0.2  # of short jobs, that a worker may hold for each core
+_AHEAD_JOBS: Final = 64  # for each core
+
+
+class Scheduler:
+    def __init__(
+        self, capacity: Capacity, *, keep_going: bool = False, serial: int = 0, seed: int = 0
+    ) -> None:
+        self.now = 0.0
+        self.tasks: dict[str, Task] = {}
+        self.capacity = capacity
+        self.selector = Selector(capacity.amounts())
+        self.tally = Tally()
+        self.readers = Readers(Graph([], {}, set()))
+        self.halted = ""  # why nothing new starts
+        self.in_flight: dict[Task, None] = {}
+        self._keep_going = keep_going
+        self._serial = serial
+        self._random = Random(seed)
+        self._instructions: list[Instruction] = []
+        self._timers: list[tuple[float, int, Task]] = []
+        self._timers_set = 0
+        self._sleeping: set[Task] = set()  # those that a timer will set going
+        self._free_gpus = list(capacity.gpus)
+
+    def take(self) -> list[Instruction]:
+        instructions, self._instructions = self._instructions, []
+        return instructions
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether anything more will happen without a person's help."""
+        if self._instructions or any(not task.stray for task in self.in_flight):
+            return True
+        return not self.halted and bool(self.selector.waiting or self._sleeping)
+
+    def time_left(self) -> float | None:
+        running = sum(task.resources.cores for task in self.in_flight if task.site != LOCAL)
+        return self.tally.time_left(self.in_flight, running or self.capacity.cores, self.now)
+
+    # The graph
+
+    def adopt(self, job: Job, record: JobRecord) -> Task:
+        """Know a job that is in no graph, so that it can be ended, held or released."""
+        if job.id not in self.tasks:
+            self.tasks[job.id] = Task(job, record, Policy(), stray=True)
+        return self.tasks[job.id]
+
+    def resume(self, task: Task, site: str, resources: Resources, gpus: Iterable[str]) -> None:
+        """An earlier controller had handed this job out."""
+        if task.record.state not in IN_FLIGHT:
+            self._reopen(task)
+            self._move(task, State.QUEUED)
+        task.site, task.resources, task.gpus = site, resources, tuple(gpus)
+        task.demand = self.capacity.demand(site, resources)
+        self._free_gpus = [gpu for gpu in self._free_gpus if gpu not in task.gpus]
+        self.selector.occupy(task)
+        self.in_flight[task] = None
+
+    def add(self, graph: Graph, tasks: Sequence[Task], typical: Mapping[str, float]) -> None:
+        """Take on the jobs of `graph` that may have to run, parents first."""
+        self.tasks = {task.job.id: task for task in (*self.in_flight, *tasks)}
+        self.tally, self.readers = Tally(), Readers(graph)
+        for task in tasks:
+            for parent in task.job.parents:
+                if blocker := self.tasks.get(parent.id):
+                    self._block(task, blocker)
+        ranking.rank(tasks, typical)
+        for task in self.tasks.values():
+            self.readers.add(task)
+        for task in tasks:
+            task.stray = False
+            self.tally.add(task)
+            if task.record.state in FINAL:
+                self._reopen(task)
+            self._advance(task)
+
+    def concede(self, task: Task) -> None:
+        """The plan found this job up to date, whatever its record says."""
+        self._reopen(task)
+        self._move(task, State.DONE)
+
+    def sweep(self, paths: Iterable[str]) -> None:
+        """Discard those of these temporary files that an earlier run left behind."""
+        self._instructions += (Discard(path) for path in paths if self.readers.is_spent(path))
+
+    # Answers to `Check`
+
+    def wants_answer(self, task: Task) -> bool:
+        """An earlier answer, or a person, may have held the job up since it was asked about."""
+        task.checking = task.record.state is State.WAITING and not task.blockers
+        return task.checking
+
+    def skip(self, task: Task) -> None:
+        task.checking = False
+        self._move(task, State.DONE)
+
+    def refuse(self, task: Task, reason: str) -> None:
+        task.checking = False
+        self._move(task, State.FAILED, reason)
+
+    def need(self, task: Task, producers: Iterable[Task]) -> None:
+        """These finished jobs must run again first, because their temporary outputs are gone."""
+        task.checking = False
+        for new in producers:
+            if known := self.tasks.get(new.job.id):
+                known.reason, new = new.reason, known
+                if new.record.state is not State.DONE:
+                    self._block(task, new)
+                    continue
+            else:
+                self.tasks[new.job.id] = new
+                self.tally.add(new)
+            new.priority, new.rank = task.priority, task.rank
+            self._revive(new)
+
+    def ready(
+        self, task: Task, declared: Callable[[int], Resources], freed: int, input_size: int
+    ) -> None:
+        """`declared` gives the workflow's resources for an attempt of that number."""
+        record = task.record
+        task.declared = resources = declared(record.next_attempt)
+        if record.overrides:
+            task.declared = declared(1)
+            resources = overrides.applied(record, task.declared, resources)
+        task.checking, task.resources = False, resources
+        task.demand = self.capacity.demand(task.site, resources)
+        if excess := self.selector.excess(task.demand):
+            self._move(task, State.HELD, f"it {self.capacity.shortage(*excess)}")
+            return
+        start = max(record.not_before, task.policy.not_before or 0)
+        if start > self.now:
+            record.reason = record.reason or f"it may not start before {periodic.moment(start)}"
+            self._instructions.append(
+                Moved(task, record.state, record.state, record.reason, None, False, False)
+            )
+            self._sleeping.add(task)
+            self._set_timer(task, start)
+            return
+        task.idle_since = task.idle_since or self.now
+        self.selector.add(task, freed, input_size)
+        self._review(task)
+
+    # Attempts
+
+    def dispatch(self) -> None:
+        if self.halted:
+            return
+        for task in self.selector.select(self.now, self._depth):
+            if task.site == LOCAL and (wanted := task.resources.gpus):
+                task.gpus, self._free_gpus[:wanted] = tuple(self._free_gpus[:wanted]), []
+            self.in_flight[task] = None
+            self._move(task, State.QUEUED)
+            task.record.attempts += 1
+            self._instructions.append(Start(task))
+
+    def started(self, task: Task, time: float, node: str) -> None:
+        record = task.record
+        task.began, task.idle_since = min(time, self.now), None
+        record.node, record.result, record.excused = node, None, task.policy.not_before is not None
+        if record.state is State.QUEUED:
+            self._move(task, State.RUNNING, record.reason if record.intent else "")
+
+    def returned(self, task: Task) -> None:
+        """The attempt never started, and does not count."""
+        record = task.record
+        record.attempts -= 1
+        self.vacate(task)
+        self._move(task, record.intent or State.WAITING, record.reason if record.intent else "")
+
+    def vacate(self, task: Task) -> None:
+        """Its processes are gone, though its ending may take longer."""
+        self.selector.vacate(task)
+        if task.gpus:
+            self._free_gpus += (gpu for gpu in task.gpus if gpu in self.capacity.gpus)
+            task.gpus = ()
+
+    def judge(self, task: Task, outcome: Outcome) -> Verdict:
+        """Changes nothing: a verdict of done still needs the outputs to be there."""
+        most_memory = self.capacity.memory if task.site == LOCAL else None
+        verdict = exit_policy.decide(task, outcome, most_memory, self._random.random)
+        if verdict.state is State.DONE:
+            return verdict
+        if task.record.intent:
+            return Verdict(task.record.intent, task.record.reason)
+        if verdict.state in (State.WAITING, State.HELD) and (hit := periodic.too_many_starts(task)):
+            return Verdict(STATE_AFTER[hit[0]], f"{outcome}; {hit[1]}")
+        return verdict
+
+    def end(self, task: Task, outcome: Outcome, verdict: Verdict) -> None:
+        record = task.record
+        self.vacate(task)
+        record.cause = outcome.cause
+        record.failures += verdict.spends_retry
+        record.not_before = self.now + verdict.delay if verdict.delay else 0.0
+        task.idle_since = None
+        if verdict.raised:
+            overrides.remember(record, *verdict.raised)
+        if verdict.state is State.DONE:
+            record.seconds = round(outcome.wall - outcome.suspended, 3)
+            if not task.stray:
+                self.tally.rules[record.rule].observe(record.seconds)
+        self._move(task, verdict.state, verdict.reason, outcome)
+
+    # People and policies
+
+    def stop(self, task: Task, state: State, reason: str, *, by_user: bool) -> bool:
+        """Hold or cancel a job. False if it has ended already, or is held already."""
+        record = task.record
+        if record.state in FINAL or record.state is state:
+            return False
+        record.by_user = by_user
+        if record.state in IN_FLIGHT:
+            record.intent, record.reason = state, reason
+            self._instructions.append(Stop(task))
+        else:
+            self._move(task, state, reason)
+        return True
+
+    def release(
+        self, task: Task, reason: str, changes: Mapping[str, float], *, by_user: bool
+    ) -> bool:
+        record = task.record
+        if record.state is not State.HELD:
+            return False
+        for name, amount in changes.items():
+            overrides.remember(record, name, amount)
+        record.failures, record.not_before, record.by_user = 0, 0.0, by_user
+        record.excused |= record.cause is Cause.MISSED_START
+        self._move(task, State.WAITING, reason)
+        return True
+
+    def halt(self, reason: str) -> None:
+        self.halted = self.halted or reason
+
+    def tick(self, now: float) -> None:
+        self.now = now
+        while self._timers and self._timers[0][0] <= now:
+            due, _, task = heappop(self._timers)
+            if task.due == due:
+                task.due = None
+                self._sleeping.discard(task)
+                self._advance(task)
+
+    # The one place where a job's state changes
+
+    def _move(
+        self, task: Task, state: State, reason: str = "", outcome: Outcome | None = None
+    ) -> None:
+        record = task.record
+        previous = record.state
+        assert state in LEGAL_MOVES[previous], f"{record.id}: {previous} to {state}"
+        opened = not record.in_series and state is not State.DONE and state is not State.WAITING
+        if opened:
+            record.serial = self._serial = self._serial + 1
+            record.attempts, record.failures, record.cause, record.in_series = 0, 0, None, True
+        self._instructions.append(
+            Moved(task, previous, state, reason, outcome, opened, record.in_series)
+        )
+        record.state, record.reason = state, reason
+        if not task.stray:
+            counts = self.tally.rules[record.rule].counts
+            counts[previous] -= 1
+            counts[state] += 1
+        if state not in IN_FLIGHT:
+            self._leave(task, state)
+        self._advance(task)
+
+    def _leave(self, task: Task, state: State) -> None:
+        """Keep the queues in step with a job that is no longer waiting its turn or in flight."""
+        record = task.record
+        self.in_flight.pop(task, None)
+        self.selector.remove(task)
+        self._sleeping.discard(task)
+        record.intent, task.due = None, None
+        if state is not State.WAITING:
+            task.idle_since = None
+        if state is State.HELD:
+            record.since = self.now
+        elif state in FINAL:
+            record.in_series = record.excused = False
+        if state is State.DONE:
+            self._instructions += map(Discard, self.readers.finish(task))
+            children, task.children = task.children or (), None
+            for child in children:
+                child.blockers -= 1
+                self._advance(child)
+        elif state is State.FAILED and not self._keep_going and not task.stray:
+            self.halt(f"{record.id} failed")
+
+    def _advance(self, task: Task) -> None:
+        if task.stray:
+            return
+        idle = task.record.state is State.WAITING and not task.blockers and not task.ticket
+        if idle and not task.checking and task not in self._sleeping:
+            task.checking = True
+            self._instructions.append(Check(task))
+        else:
+            self._review(task)
+
+    def _review(self, task: Task) -> None:
+        """Apply the periodic policy, or set a timer for when it applies."""
+        if not task.policy.periodic and task.policy.start_window is None:
+            return
+        deadline = None if task.record.intent else periodic.next_deadline(task)
+        if deadline is None:
+            return
+        if deadline.time > self.now:
+            self._set_timer(task, deadline.time)
+            if deadline.action is Action.RELEASE:
+                self._sleeping.add(task)
+        elif deadline.action is Action.RELEASE:
+            self.release(task, deadline.reason, {}, by_user=False)
+        else:
+            self.stop(task, STATE_AFTER[deadline.action], deadline.reason, by_user=False)
+            task.record.cause = deadline.cause or task.record.cause
+
+    def _set_timer(self, task: Task, due: float) -> None:
+        if task.due is None or due < task.due:
+            task.due = due
+            self._timers_set += 1
+            heappush(self._timers, (due, self._timers_set, task))
+
+    def _reopen(self, task: Task) -> None:
+        if task.record.state is not State.WAITING:
+            task.record.by_user = False
+            self._move(task, State.WAITING)
+
+    def _revive(self, producer: Task) -> None:
+        """Its outputs must not be rewritten under a reader, nor read while they are."""
+        for reader in self.readers.of(producer.job):
+            if reader in self.in_flight:
+                self._block(producer, reader)
+            else:
+                self._block(reader, producer)
+                self.selector.remove(reader)
+        self.readers.add(producer)
+        self._reopen(producer)
+
+    @staticmethod
+    def _block(task: Task, blocker: Task) -> None:
+        task.blockers += 1
+        if blocker.children is None:
+            blocker.children = []
+        blocker.children.append(task)
+
+    def _depth(self, task: Task) -> int:
+        """How many jobs a worker may hold when it is sent this one ahead of its turn."""
+        recent = self.tally.rules[task.record.rule].recent
+        if recent is None or max(recent, task.record.seconds or 0) >= ranking.SHORT:
+            return 0
+        if task.site != LOCAL or task.resources.gpus or task.resources.named:
+            return 0
+        return self.capacity.cores * min(_AHEAD_JOBS, int(_AHEAD_SECONDS / max(recent, 1e-4)))
