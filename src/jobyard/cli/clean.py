@@ -1,0 +1,88 @@
+"""`jobyard clean`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+import click
+
+from jobyard.cli import console
+from jobyard.cli.common import complete_jobs, folder_option
+from jobyard.control import clean as find
+from jobyard.control.choosing import choose_records
+from jobyard.control.view import View
+from jobyard.model.errors import JobyardError, abridge, count
+from jobyard.model.event import Notice
+from jobyard.model.files import STATE_FOLDER
+from jobyard.model.units import format_size
+from jobyard.store.lease import Lease
+from jobyard.store.store import Store
+from jobyard.worker.observe import measure
+from jobyard.worker.outputs import remove
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[JOB]...", shell_complete=complete_jobs)
+@folder_option
+@click.option("--outputs", is_flag=True, help="Also the outputs of every job.")
+@click.option("--logs", is_flag=True, help="Also the logs of workers that have ended.")
+@click.option("--checkpoints", is_flag=True, help="Also the saved state of unfinished jobs.")
+@click.option("--notices", is_flag=True, help="Also notices that could not be delivered.")
+@click.option("-n", "--dry-run", is_flag=True, help="List what would be deleted.")
+def clean(
+    names: tuple[str, ...],
+    outputs: bool,
+    logs: bool,
+    checkpoints: bool,
+    notices: bool,
+    dry_run: bool,
+) -> None:
+    """Delete the partial outputs of failed attempts; or, given jobs, their outputs.
+
+    Only what Jobyard made is deleted: never an adopted, edited or protected file.
+    """
+    if not os.path.isdir(STATE_FOLDER):
+        console.say("Nothing to delete: nothing has run in this folder.")
+        return
+    with contextlib.ExitStack() as stack:
+        lease = None
+        if (names or outputs or checkpoints or notices) and not dry_run:
+            lease = Lease.acquire(console.warn)  # a run may need these
+            stack.callback(lease.release)
+        view = stack.enter_context(View.open())
+        if lease and (running := view.open_attempts()):
+            problem = f"jobs are still running: {abridge(running)}"
+            raise JobyardError(problem, "Let them end, or use `jobyard cancel --all`.")
+        paths = [] if names else find.leftovers()
+        paths += find.logs_of(view.allocations().values()) if logs else []
+        paths += find.checkpoints() if checkpoints else []
+        if names or outputs:
+            records = choose_records(names, view.records()) if names else view.records()
+            made, spared = find.outputs_of(records)
+            paths += made
+            if spared:
+                console.warn(f"Kept as adopted, edited or protected: {abridge(spared)}.")
+        _delete(paths, dry_run)
+        if notices and lease:
+            console.say(f"Dropped {count(_drop_notices(lease), 'notice')}.")
+
+
+def _delete(paths: list[str], dry_run: bool) -> None:
+    size = format_size(sum((measure(path) or (0, 0))[0] for path in paths))
+    for path in paths:
+        console.say(path) if dry_run else remove(path)
+    if paths:
+        console.say(
+            f"{'Would delete' if dry_run else 'Deleted'} {count(len(paths), 'item')} ({size})."
+        )
+    else:
+        console.say("Nothing to delete. Outputs go only with --outputs, or when jobs are named.")
+
+
+def _drop_notices(lease: Lease) -> int:
+    with contextlib.closing(Store.open(lease)) as store:
+        numbers = [notice.number for notice in store.read("outbox", Notice)]
+        store.outbox.update(dict.fromkeys(numbers))
+        store.commit()
+    return len(numbers)

@@ -1,0 +1,33 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+
+def _change_folder(context: click.Context, _: click.Parameter, folder: str | None) -> None:
+    if folder and not context.resilient_parsing:
+        os.chdir(folder)
+        os.environ["PWD"] = os.getcwd()
+
+
+def complete_jobs(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from jobyard.control.view import View
+
+    with View.open() as view:
+        names = {name for job in view.statuses() for name in (job.id, job.rule)}
+    return sorted(name for name in names if name.startswith(start))[:500]
+
+
+folder_option = click.option(
+    "-C",
+    type=click.Path(exists=True, file_okay=False),
+    metavar="DIR",
+    callback=_change_folder,
+    expose_value=False,
+    is_eager=True,
+    help="Work in this folder.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

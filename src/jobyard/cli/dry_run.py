@@ -1,0 +1,82 @@
+"""Show what a run would do, changing nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec import Struct
+
+from jobyard.cli import console
+from jobyard.control import planning
+from jobyard.control.books import Books
+from jobyard.control.options import Options
+from jobyard.control.planning import Plan
+from jobyard.control.view import View
+from jobyard.model.errors import count
+from jobyard.model.job import Rule, Setting
+from jobyard.model.records import IN_FLIGHT, State
+from jobyard.plan.graph import Graph
+
+
+class Step(Struct, gc=False):
+    id: str
+    rule: str
+    reason: str
+    certain: bool  # false if it runs only when a job that it needs has a new result
+    command: str
+
+
+def dry_run(graph: Graph, options: Options, *, quiet: bool, as_json: bool) -> dict[str, int]:
+    with View.open() as view:
+        plan = view.plan(graph, options.force)
+        planning.check_plan(plan, planning.capacity_for(options))
+        for text in (*view.notices, *planning.notices_of(plan)):
+            console.warn(text)
+        pending = plan.assessment.pending
+        counts = {
+            State.WAITING.value: len(pending),
+            State.DONE.value: len(graph.jobs) - len(pending),
+        }
+        steps = _steps(plan, view.books)
+        if as_json:
+            console.print_json({"counts": counts, "jobs": list(steps)})
+            return counts
+        while not quiet and (batch := list(islice(steps, 2000))):
+            console.say("\n".join([_describe(step) for step in batch]))
+    if not pending:
+        console.say(f"Nothing to do: {count(len(graph.jobs), 'job')} up to date.")
+        return counts
+    by_rule = Counter([job.rule.name for job in pending])
+    if len(by_rule) < min(len(pending), 50):
+        console.say()
+        console.print_table(("rule", "jobs"), ((r, f"{n:,}") for r, n in by_rule.items()), " r")
+    certain = sum(map(bool, pending.values()))
+    others = ("more if their inputs change", len(pending) - certain), ("up to date", counts["done"])
+    rest = console.describe_counts(others)
+    console.say(f"\nWould run {count(certain, 'job')}{f'; {rest}' * bool(rest)}.")
+    return counts
+
+
+def _steps(plan: Plan, books: Books) -> Iterator[Step]:
+    assessment, records = plan.assessment, books.records
+    settings: dict[Rule, Setting] = {}
+    for job in plan.graph.jobs:
+        if (reason := assessment.pending.get(job)) is None:
+            continue
+        rule = job.rule
+        if rule.resources_vary or (setting := settings.get(rule)) is None:
+            resources = planning.foreseen_resources(plan, job)
+            setting = settings[rule] = Setting(resources, 1, "CHECKPOINT", "SCRATCH")
+        text = reason or assessment.reason(job)
+        if records and (record := records.get(job.id)):
+            if record.state in IN_FLIGHT:
+                text = f"it is {record.state} already"
+            elif record.state is State.HELD:
+                text += f", but it is held ({record.reason})"
+        yield Step(job.id, rule.name, text, bool(reason), rule.command(job, setting))
+
+
+def _describe(step: Step) -> str:
+    return f"{step.id}: {step.reason}\n    " + step.command.replace("\n", "\n    ")

@@ -1,0 +1,134 @@
+"""What `jobyard run` and `Workflow.run` have in common."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from jobyard.cli import console
+from jobyard.cli.progress import Lines
+from jobyard.control.options import Options
+from jobyard.formats.policy_settings import read_policy
+from jobyard.formats.resource_settings import memory_size, whole_number
+from jobyard.formats.settings import read_settings
+from jobyard.model.errors import JobyardError, abridge, count
+from jobyard.model.job import Blueprint
+from jobyard.model.records import Source
+from jobyard.model.units import parse_duration
+from jobyard.plan.graph import Graph
+from jobyard.plan.resolve import resolve
+
+
+def read_options(
+    *,
+    cores: object,
+    memory: object,
+    resources: Mapping[str, object],
+    force: Iterable[str],
+    policy: Mapping[str, object],
+    notify: Mapping[str, Any],
+    output_wait: object = None,
+    grace: object = None,
+    **switches: bool,
+) -> Options:
+    def read(flag: str, reader: Callable[[object], Any], value: object) -> Any:
+        try:
+            return None if value is None else reader(value)
+        except JobyardError as error:
+            raise error.at(flag) from None
+
+    durations = {"output_wait": output_wait, "grace": grace}
+    return Options(
+        cores=read("-j", lambda value: whole_number(value, 1), cores),
+        memory=read("--memory", memory_size, memory),
+        resources={
+            name: read(f"--resource {name}", memory_size if name == "memory" else whole_number, n)
+            for name, n in resources.items()
+        },
+        force=tuple(force),
+        policy=read_policy(policy),
+        notify={name: os.fspath(path) for name, path in notify.items() if path},
+        **{
+            name: read(f"--{name.replace('_', '-')}", parse_duration, value)
+            for name, value in durations.items()
+            if value is not None
+        },
+        **switches,
+    )
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """A graph is millions of objects and no garbage; collecting would walk it again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+def launch(
+    blueprint: Blueprint,
+    source: Source,
+    options: Options,
+    *,
+    dry_run: bool = False,
+    touch: bool = False,
+    quiet: bool = False,
+    as_json: bool = False,
+    live: bool = True,
+    on_begin: Callable[[], None] | None = None,
+) -> tuple[int, dict[str, int]]:
+    """The exit status, and the number of jobs in each state."""
+    settings = read_settings()
+    graph = resolve(blueprint, source.targets)
+    if not graph.jobs and blueprint.rules and not source.targets and not blueprint.default_paths:
+        raise JobyardError(
+            "every rule has wildcards, and no target says which files to make",
+            "Add wf.target(...), or name the files on the command line.",
+            blueprint.place,
+        )
+    if dry_run:
+        from jobyard.cli.dry_run import dry_run as show
+
+        return 0, show(graph, options, quiet=quiet, as_json=as_json)
+
+    from jobyard.cli.summary import print_summary
+    from jobyard.control.run import run
+    from jobyard.store.lease import LeaseLost
+    from jobyard.store.store import StoreError
+
+    try:
+        if touch:
+            return 0, _touch(graph, source, options)
+        with contextlib.closing(_reporter(quiet, live, on_begin)) as reporter:
+            summary = run(blueprint, graph, source, settings, options, reporter)
+    except (StoreError, LeaseLost) as error:
+        console.error(f"{error}\n  Running jobs go on. Run the same command again to adopt them.")
+        return 1, {}
+    print_summary(summary, quiet=quiet)
+    return summary.exit_status, {state.value: n for state, n in summary.counts.items()}
+
+
+def _reporter(quiet: bool, live: bool, on_begin: Callable[[], None] | None) -> Lines:
+    if live and not quiet and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+        from jobyard.cli.live import Display
+
+        return Display(on_begin)
+    return Lines(quiet=quiet, on_begin=on_begin)
+
+
+def _touch(graph: Graph, source: Source, options: Options) -> dict[str, int]:
+    from jobyard.control.run import touch
+
+    touched, plan = touch(graph, source, options, Lines(quiet=True))
+    console.say(f"Marked {count(touched, 'job')} as up to date.")
+    if left := plan.assessment.pending:
+        reasons = abridge(f"{job.id} ({reason})" for job, reason in left.items())
+        console.warn(f"Still to run: {reasons}.")
+    return {"waiting": len(left), "done": len(graph.jobs) - len(left)}

@@ -1,0 +1,83 @@
+"""`jobyard run`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from jobyard.cli import launch, sources
+from jobyard.cli.common import folder_option
+from jobyard.formats.config import split_setting
+from jobyard.model.layout import STDIN
+
+
+@click.command()
+@click.argument(
+    "arguments", nargs=-1, type=click.Path(readable=False), metavar="[FILE] [TARGET]..."
+)
+@folder_option
+@click.option("-j", "--cores", metavar="N", help="Cores to use on this machine.  [default: all]")
+@click.option("--memory", metavar="SIZE", help="Memory to use on this machine.  [default: all]")
+@click.option(
+    "--resource", multiple=True, metavar="NAME=N", help="Offer a named resource, or gpus."
+)
+@click.option("-n", "--dry-run", is_flag=True, help="Show what would run, and why.")
+@click.option("--touch", is_flag=True, help="Take existing outputs as up to date; run nothing.")
+@click.option("--force", multiple=True, metavar="RULE", help="Rerun a rule, job or pattern.")
+@click.option("-k", "--keep-going", is_flag=True, help="Go on past a failure with other jobs.")
+@click.option("--retries", metavar="N", help="Retries for rules that state none.")
+@click.option(
+    "--on-failure", metavar="ACTION", help="When retries are spent: fail, hold or remove."
+)
+@click.option("--enforce-memory", is_flag=True, help="End jobs that exceed their memory.")
+@click.option("--wait", is_flag=True, help="Wait for held jobs to be released.")
+@sources.config_options
+@click.option("--output-wait", metavar="TIME", help="How long outputs may be late.  [default: 5s]")
+@click.option("--grace", metavar="TIME", help="From TERM to KILL for a job.  [default: 5s]")
+@click.option("--user-log", type=click.Path(), metavar="FILE", help="Append an HTCondor user log.")
+@click.option("--events", type=click.Path(), metavar="FILE", help="Append events as JSON Lines.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only what goes wrong.")
+@click.option("--detach", is_flag=True, help="Go on in the background.")
+@click.option("--json", "as_json", is_flag=True, help="Print a dry run as JSON.")
+def run(arguments: tuple[str, ...], **given: Any) -> int:
+    """Run whatever is out of date.
+
+    FILE is a Python workflow (workflow.py by default), a list of commands with one a line, or -
+    for a list on standard input. A TARGET is a file, a rule or a job.
+    """
+    modes = [name for name in ("dry_run", "touch", "detach") if given[name]]
+    if len(modes) > 1:
+        flags = " and ".join("--" + name.replace("_", "-") for name in modes)
+        raise click.UsageError(f"{flags} do not go together.")
+    if given["as_json"] and not given["dry_run"]:
+        raise click.UsageError("--json goes with --dry-run. For a run, use --events FILE.")
+    options = launch.read_options(
+        resources=dict(split_setting(text, "--resource") for text in given["resource"]),
+        policy={name: given[name] or None for name in ("retries", "on_failure", "enforce_memory")},
+        notify={name: given[name] for name in ("user_log", "events")},
+        **{
+            name: given[name]
+            for name in ("cores", "memory", "force", "keep_going", "wait", "output_wait", "grace")
+        },
+    )
+    let_go = None
+    if given["detach"]:
+        from jobyard.cli.detach import detach
+
+        let_go = detach()
+
+    def on_begin() -> None:
+        if source.file == STDIN:
+            sources.keep_standard_input(blueprint)
+        if let_go:
+            let_go()
+
+    with launch.without_collection():
+        source, blueprint = sources.from_arguments(
+            arguments, given["settings"], given["config_files"]
+        )
+        switches = {name: given[name] for name in ("dry_run", "touch", "quiet", "as_json")}
+        return launch.launch(
+            blueprint, source, options, live=not let_go, on_begin=on_begin, **switches
+        )[0]

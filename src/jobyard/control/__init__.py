@@ -1,0 +1,1 @@
+"""Does what the scheduler decides. The only writer of the store."""

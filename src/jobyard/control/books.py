@@ -1,0 +1,271 @@
+"""Keep the records in step with what the workers' journals say."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Final
+
+from msgspec import Struct
+
+from jobyard.control import aftermath
+from jobyard.control.link import Link
+from jobyard.model import messages
+from jobyard.model.files import FileState
+from jobyard.model.job import LOCAL, Job, Rule
+from jobyard.model.messages import Order, Receipt
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.records import Attempt, JobRecord, Result, State
+from jobyard.schedule.exit_policy import Verdict
+from jobyard.schedule.scheduler import Scheduler
+from jobyard.schedule.task import Task
+from jobyard.store.store import Store
+from jobyard.worker import outputs
+
+_LOOK_AGAIN: Final = 0.2  # seconds between looks for a late output
+
+
+class _Ending(Struct, gc=False):
+    receipt: Receipt
+    deadline: float | None = None  # for its outputs to appear
+    next_look: float = 0.0
+
+
+class Books:
+    """With `read_only`, on a snapshot of the store, it changes no file."""
+
+    def __init__(
+        self,
+        store: Store,
+        records: dict[str, JobRecord],
+        scheduler: Scheduler,
+        notice: Callable[[str], None],
+        *,
+        read_only: bool = False,
+    ) -> None:
+        self.store = store
+        self.records = records
+        self.scheduler = scheduler
+        self.notice = notice
+        self.read_only = read_only
+        self.links: dict[str, Link] = {}
+        self.open: dict[int, Attempt] = {}
+        self.setbacks: dict[str, Attempt] = {}  # each job's last attempt, unless it succeeded
+        self.successes = 0
+        self.run = 0
+        self.output_wait = 0.0
+        # Until the workflow's policy is known, only an ending that needs none is settled.
+        self.judges_strays = read_only
+        self.on_done: Callable[[Task, Result], None] = lambda *_: None
+        self._endings: dict[int, _Ending] = {}
+        self._last_row = store.last_key("jobs")
+        self._last_token = store.last_key("attempts")
+
+    def record_for(self, job_id: str, rule: str) -> JobRecord:
+        if (record := self.records.get(job_id)) is None:
+            self._last_row += 1
+            record = self.records[job_id] = JobRecord(self._last_row, job_id, rule)
+            self.store.jobs[record.row] = record
+        return record
+
+    def task_for(self, record: JobRecord) -> Task:
+        job = Job(record.id, Rule(record.rule))
+        return self.scheduler.tasks.get(record.id) or self.scheduler.adopt(job, record)
+
+    def new_token(self) -> int:
+        """Taken from the clock, so that none repeats even if the store has been lost."""
+        self._last_token = max(self._last_token + 1, time.time_ns() // 1000)
+        return self._last_token
+
+    def begin(self, attempt: Attempt, link: Link) -> None:
+        order = attempt.order
+        record = self.records[order.job]
+        record.token, record.attempts = order.token, order.number
+        self.open[order.token] = self.store.attempts[order.token] = attempt
+        self.store.jobs[record.row] = record
+        link.tokens.add(order.token)
+
+    def resume(self, attempt: Attempt, link: Link) -> None:
+        """Take over an attempt that an earlier controller began."""
+        order = attempt.order
+        record = self.record_for(order.job, order.rule)
+        if record.token != order.token and record.token in self.open:
+            self._supersede(self.open[record.token])
+        task = self.task_for(record)
+        inputs = tuple(order.fingerprint.inputs) if order.fingerprint else ()
+        task.job = Job(order.job, task.job.rule, inputs, order.outputs)
+        self.scheduler.resume(task, link.allocation.site, order.resources, order.gpus or ())
+        self._last_token = max(self._last_token, order.token)
+        self.begin(attempt, link)
+
+    def read(self, link: Link) -> None:
+        for entry in link.journal.read():
+            self.enter(link, entry)
+        self.report_damage(link)
+
+    def enter(self, link: Link, entry: messages.Entry) -> None:
+        """Entries may be seen twice: those for settled attempts change nothing."""
+        if type(entry) is messages.Started:
+            if attempt := self.open.get(entry.token):
+                self._start(attempt, link, entry)
+        elif type(entry) is Receipt:
+            if attempt := self.open.get(entry.token):
+                if attempt.started is None:
+                    began = time.time() - entry.outcome.wall
+                    self._start(attempt, link, messages.Started(entry.token, began))
+                self._receive(entry)
+        elif type(entry) is messages.Returned:
+            for token in entry.tokens:
+                self.give_back(token)
+        elif type(entry) is messages.Joined:
+            link.node = entry.node
+        elif type(entry) is messages.Left:
+            self.lose(link, Outcome(Cause.NODE_LOST, detail="its receipt was damaged"))
+
+    def report_damage(self, link: Link) -> None:
+        journal = link.journal
+        if link.over and journal.torn:
+            journal.damage.append(journal.offset)
+            journal.torn = False
+        if journal.damage:
+            self.notice(
+                f"{journal.path} is damaged at byte {journal.damage[0]}. Its intact receipts "
+                "were kept; any job that is left without proof runs again."
+            )
+            journal.damage.clear()
+
+    def lose(self, link: Link, outcome: Outcome, *, blame_unstarted: bool = False) -> None:
+        """The allocation is over. What it has no receipt for ends with `outcome`."""
+        link.over = True
+        for token in sorted(link.tokens - self._endings.keys()):
+            started = self.open[token].started
+            if started is None and not (blame_unstarted and not self._task(token).record.intent):
+                self.give_back(token)
+            else:
+                wall = max(0.0, round(time.time() - started, 3)) if started else 0.0
+                self._receive(
+                    Receipt(token, Outcome(outcome.cause, detail=outcome.detail, wall=wall))
+                )
+        self._close_if_settled(link)
+
+    def give_back(self, token: int) -> None:
+        if (attempt := self.open.get(token)) and attempt.started is None:
+            self.scheduler.returned(self._task(token))
+            self._forget(attempt)
+            self.store.attempts[token] = None
+
+    def has_receipt(self, token: int) -> bool:
+        return token in self._endings
+
+    def settle(self) -> None:
+        now = time.monotonic()
+        for token, ending in list(self._endings.items()):
+            if ending.next_look <= now:
+                self._try_to_settle(self.open[token], ending, now)
+
+    def _start(self, attempt: Attempt, link: Link, entry: messages.Started) -> None:
+        if attempt.started is None:
+            for path, name in entry.kept:
+                self.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
+        attempt.started, attempt.node, attempt.slot = entry.time, link.node, entry.slot
+        self.store.attempts[entry.token] = attempt
+        self.scheduler.started(self._task(entry.token), entry.time, link.node)
+
+    def _receive(self, receipt: Receipt) -> None:
+        self.scheduler.vacate(self._task(receipt.token))
+        self._endings[receipt.token] = _Ending(receipt)
+
+    def _try_to_settle(self, attempt: Attempt, ending: _Ending, now: float) -> None:
+        order, outcome = attempt.order, ending.receipt.outcome
+        task = self.scheduler.tasks[order.job]
+        plain = outcome.cause is Cause.SUCCESS and ending.receipt.outputs is not None
+        needs_policy = (order.contested or not plain) and not task.record.intent
+        if task.stray and needs_policy and not self.judges_strays:
+            return
+        verdict = self.scheduler.judge(task, outcome)
+        made = None
+        if verdict.state is State.DONE and (made := self._outputs(attempt, ending)) is None:
+            if self.read_only or self._waits_for_outputs(task, order, ending, now):
+                return
+            outcome.cause = Cause.MISSING_OUTPUT
+            outcome.detail = "; ".join(outputs.faults(order)[:3]) or "it is not visible from here"
+            verdict = self.scheduler.judge(task, outcome)
+        attempt.log = ending.receipt.log
+        self._end(attempt, task, outcome, verdict, made)
+
+    def _outputs(self, attempt: Attempt, ending: _Ending) -> tuple[FileState, ...] | None:
+        seen = ending.receipt.outputs
+        if seen is None:
+            return None if self.read_only else outputs.collect(attempt.order)
+        elsewhere = self.links[attempt.allocation].allocation.site != LOCAL
+        if elsewhere and attempt.run == self.run and not aftermath.are_visible(seen):
+            return None
+        return seen
+
+    def _waits_for_outputs(self, task: Task, order: Order, ending: _Ending, now: float) -> bool:
+        if ending.deadline is None:
+            ending.deadline = now + self.output_wait
+            task.record.reason = "it has ended, and is waiting for its outputs to appear"
+            self.store.jobs[task.record.row] = task.record
+        outputs.refresh_folders(order)
+        ending.next_look = now + _LOOK_AGAIN
+        return now < ending.deadline
+
+    def _end(
+        self,
+        attempt: Attempt,
+        task: Task,
+        outcome: Outcome,
+        verdict: Verdict,
+        made: tuple[FileState, ...] | None,
+    ) -> None:
+        """Every step before the commit can be repeated from the receipt."""
+        order = attempt.order
+        if made is not None:
+            assert order.fingerprint
+            task.record.result = result = Result(order.fingerprint, made, order.token)
+            self.setbacks.pop(order.job, None)
+            self.successes += not task.stray
+            self.on_done(task, result)
+        else:
+            self.setbacks[order.job] = attempt
+        self.scheduler.end(task, outcome, verdict)
+        self._close(attempt, outcome, verdict.state)
+        if not self.read_only and (made is None or order.record_file or order.checkpoint_folder):
+            try:
+                aftermath.tidy(attempt)
+            except OSError as error:
+                self.notice(f"Could not tidy up after {order.job}: {error}")
+
+    def _supersede(self, attempt: Attempt) -> None:
+        """The store had missed its end. Its outputs belong to a later attempt by now."""
+        token = attempt.order.token
+        ending = self._endings.get(token)
+        outcome = ending.receipt.outcome if ending else Outcome(Cause.NODE_LOST)
+        attempt.log = ending.receipt.log if ending else None
+        self.scheduler.end(self._task(token), outcome, Verdict(State.WAITING))
+        self._close(attempt, outcome, State.WAITING)
+
+    def _close(self, attempt: Attempt, outcome: Outcome, verdict: State) -> None:
+        order = attempt.order
+        attempt.outcome, attempt.verdict = outcome, verdict
+        order.fingerprint, order.replaces, order.argument = None, (), b""
+        self.store.attempts[order.token] = attempt
+        self._endings.pop(order.token, None)
+        self._forget(attempt)
+
+    def _forget(self, attempt: Attempt) -> None:
+        link = self.links[attempt.allocation]
+        del self.open[attempt.order.token]
+        link.tokens.remove(attempt.order.token)
+        if link.over:
+            self._close_if_settled(link)
+
+    def _close_if_settled(self, link: Link) -> None:
+        if not link.tokens and link.allocation.name in self.links:
+            del self.links[link.allocation.name]
+            link.allocation.closed = True
+            self.store.allocations[link.allocation.name] = link.allocation
+
+    def _task(self, token: int) -> Task:
+        return self.scheduler.tasks[self.open[token].order.job]

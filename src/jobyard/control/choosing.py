@@ -1,0 +1,62 @@
+"""Pick jobs by what a person typed: an id, a rule, a pattern or an output."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import TypeVar
+
+from jobyard.model.errors import JobyardError, closest
+from jobyard.model.files import normal_path
+from jobyard.model.job import NOTHING
+from jobyard.model.records import Attempt, JobRecord
+
+T = TypeVar("T")
+
+
+def choose(
+    words: Iterable[str],
+    jobs: Collection[T],
+    names: Callable[[T], tuple[str, str]],
+    outputs: Callable[[T], Collection[str]] = lambda _: (),
+) -> list[T]:
+    """`names` gives a job's id and rule. In a pattern, only `*` and `?` are special."""
+    chosen: dict[int, T] = {}
+    for word in words:
+        found = [job for job in jobs if word in names(job)]
+        if not found and ("*" in word or "?" in word):
+            matches = _pattern(word)
+            found = [job for job in jobs if any(map(matches, names(job)))]
+        if not found and (path := normal_path(word)):
+            found = [job for job in jobs if path in outputs(job)]
+        if not found:
+            known = dict.fromkeys(name for job in jobs for name in names(job))
+            near = closest(word, list(known)[:20_000])
+            remedy = f"Did you mean '{near}'?" if near else "`jobyard status --all` lists the jobs."
+            raise JobyardError(f"no job, rule or output matches '{word}'", remedy)
+        chosen.update((id(job), job) for job in found)
+    return list(chosen.values())
+
+
+def choose_records(
+    words: Iterable[str], records: Collection[JobRecord], running: Mapping[str, Attempt] = NOTHING
+) -> list[JobRecord]:
+    """The latest run's jobs come first; others are found only by a word that matches none."""
+
+    def outputs(record: JobRecord) -> Collection[str]:
+        if record.id in running:
+            return running[record.id].order.outputs
+        return [state.path for state in record.result.outputs] if record.result else ()
+
+    try:
+        planned = [record for record in records if record.planned]
+        return choose(words, planned, lambda record: (record.id, record.rule), outputs)
+    except JobyardError:
+        return choose(words, records, lambda record: (record.id, record.rule), outputs)
+
+
+def _pattern(word: str) -> Callable[[str], object]:
+    first, *middle = (re.escape(part).replace(r"\?", ".") for part in word.split("*"))
+    # Atomic groups keep a pattern with many stars from taking exponential time.
+    rest = "".join(f"(?>.*?{part})" for part in middle[:-1]) + (f".*{middle[-1]}" if middle else "")
+    return re.compile(first + rest, re.DOTALL).fullmatch

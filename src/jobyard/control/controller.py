@@ -1,0 +1,291 @@
+"""The event loop. Nothing leaves the process until the store has it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Final
+
+from jobyard.control import recovery
+from jobyard.control.books import Books
+from jobyard.control.execution import Execution
+from jobyard.control.local_site import LocalSite
+from jobyard.control.notices import Notices
+from jobyard.control.options import Options, Reporter
+from jobyard.control.requests import Request, Tray
+from jobyard.control.site import Site
+from jobyard.control.wakeups import Wakeups
+from jobyard.model.errors import JobyardError
+from jobyard.model.files import STATE_FOLDER
+from jobyard.model.job import LOCAL
+from jobyard.model.messages import Terms
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.records import FINAL, Attempt, Run, State
+from jobyard.schedule.capacity import Capacity
+from jobyard.schedule.exit_policy import Verdict
+from jobyard.schedule.scheduler import Scheduler
+from jobyard.schedule.task import Check, Discard, Moved, Start, Stop, Task
+from jobyard.store.lease import Lease
+from jobyard.store.store import Store, StoreError
+from jobyard.worker.identity import ProcessId
+
+if TYPE_CHECKING:
+    from jobyard.notify.courier import Courier
+
+INTERRUPTED: Final = 130
+DRAINED: Final = 143
+STORE_PATIENCE: Final = 30.0  # seconds of failing to write, before the controller gives up
+_TICK: Final = 0.2
+_SYNC_INTERVAL: Final = 2.0
+
+
+class Controller:
+    def __init__(
+        self,
+        lease: Lease,
+        store: Store,
+        capacity: Capacity,
+        options: Options,
+        reporter: Reporter,
+        courier: Courier | None,
+    ) -> None:
+        self.store = store
+        self.reporter = reporter
+        self.wakeups = Wakeups()
+        records = recovery.load_records(store)
+        self.scheduler = Scheduler(
+            capacity,
+            keep_going=options.keep_going,
+            serial=max((record.serial for record in records.values()), default=0),
+            seed=time.time_ns(),
+        )
+        self.scheduler.tick(time.time())
+        self.books = Books(store, records, self.scheduler, reporter.notice)
+        self.books.output_wait = options.output_wait
+        self.books.run = store.last_key("runs")
+        self.notices = Notices(self.books, courier)
+        self.execution: Execution | None = None
+        self.run: Run | None = None
+        self.exit_status: int | None = None  # set by a signal
+        self.takes_requests = False
+        self.sites: dict[str, Site] = {}
+        self._lease = lease
+        self._terms = Terms(
+            controller=str(ProcessId.of(os.getpid())),
+            halt_on_failure=not options.keep_going,
+            grace=options.grace,
+            linger=options.output_wait,
+        )
+        self._tray = Tray()
+        self._spent: list[str] = []
+        self._wound_down = False
+        self._failing_since: float | None = None
+        self._killing = False
+        self._next_sync = 0.0
+        self._unsynced = False
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(
+        cls, capacity: Capacity, options: Options, reporter: Reporter, courier: Courier | None
+    ) -> Iterator[Controller]:
+        with contextlib.ExitStack() as stack:
+            try:
+                _make_state_folder()
+                lease = Lease.acquire(reporter.notice)
+                stack.callback(lease.release)
+                store = Store.open(lease)
+            except OSError as error:
+                raise JobyardError(
+                    f"cannot write to {os.path.abspath(STATE_FOLDER)}: {error.strerror}",
+                    "Make room there, or run in a folder of your own with -C.",
+                ) from None
+            stack.callback(store.close)
+            controller = cls(lease, store, capacity, options, reporter, courier)
+            stack.callback(controller._close)
+            recovery.recover(controller.books)
+            controller.sites[LOCAL] = LocalSite(
+                controller.books, controller.wakeups.wake, controller._terms
+            )
+            for task in controller.scheduler.in_flight:
+                if task.record.intent:  # repeated until it is confirmed
+                    controller._stop(task)
+            controller._obey()
+            yield controller
+
+    def pump(self, finished: Callable[[], bool]) -> None:
+        while True:
+            self.scheduler.tick(time.time())
+            while self.wakeups.signals:
+                self._signalled(self.wakeups.signals.pop(0))
+            if self.execution:
+                self.execution.plan.inventory.look_again()
+            for site in self.sites.values():
+                site.collect()
+            self.books.settle()
+            self._obey()
+            self._take_requests()
+            if self.scheduler.halted:
+                self.wind_down()
+            self.scheduler.dispatch()
+            self._obey()
+            stored = self.commit()
+            self.reporter.tick()
+            if stored and finished():
+                return
+            self.wakeups.wait(_TICK)
+
+    def commit(self, *, durable: bool = False) -> bool:
+        """Store what has changed, and then act on it. False if that must be tried again."""
+        store, now = self.store, time.monotonic()
+        self._unsynced |= bool(store.jobs)
+        try:
+            # A power cut must not leave an allocation running that the store never heard of.
+            store.commit(
+                durable=durable
+                or any(not one.native_id for one in store.allocations.values() if one)
+            )
+            for site in self.sites.values():
+                site.send()
+            if self._unsynced and now >= self._next_sync:
+                self._unsynced, self._next_sync = False, now + _SYNC_INTERVAL
+                store.sync()
+        except (StoreError, OSError) as error:
+            self._lease.check()
+            self._failed_to_write(error, now)
+            return False
+        if self._failing_since is not None:
+            self._failing_since = None
+            self.reporter.notice("The state folder can be written again.")
+        self.notices.committed()
+        self._tray.acknowledge()
+        while self._spent and self.execution:
+            self.execution.discard(self._spent.pop())
+        return True
+
+    def save(self) -> None:
+        """Commit durably, however many tries it takes."""
+        self._obey()
+        while not self.commit(durable=True):
+            self.wakeups.wait(_TICK)
+
+    @property
+    def has_idle_workers(self) -> bool:
+        return any(link.is_ours and not link.tokens for link in self.books.links.values())
+
+    def wind_down(self) -> None:
+        if not self._wound_down:
+            self._wound_down = True
+            for site in self.sites.values():
+                site.wind_down()
+            if self.run:
+                self.run.note = self.scheduler.halted
+                self.store.runs[self.run.number] = self.run
+
+    def _failed_to_write(self, error: Exception, now: float) -> None:
+        if self._failing_since is None:
+            self._failing_since = now
+            self.reporter.notice(
+                f"{error}. Nothing new starts until that works; running jobs go on."
+            )
+        if getattr(error, "damaged", False) or now - self._failing_since > STORE_PATIENCE:
+            raise StoreError(str(error))
+
+    def _obey(self) -> None:
+        while instructions := self.scheduler.take():
+            for instruction in instructions:
+                if type(instruction) is Moved:
+                    self._moved(instruction)
+                elif type(instruction) is Check:
+                    assert self.execution
+                    self.execution.check(instruction.task)
+                elif type(instruction) is Start:
+                    self._start(instruction.task)
+                elif type(instruction) is Stop:
+                    self._stop(instruction.task)
+                elif type(instruction) is Discard:
+                    self._spent.append(instruction.path)
+
+    def _moved(self, move: Moved) -> None:
+        record = move.task.record
+        self.store.jobs[record.row] = record
+        self.notices.job_moved(move)
+        self.reporter.moved(move)
+
+    def _start(self, task: Task) -> None:
+        assert self.execution
+        try:
+            order = self.execution.order(task)
+        except JobyardError as error:
+            outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {error}")
+            self.scheduler.end(task, outcome, Verdict(State.FAILED, str(outcome)))
+            return
+        link = self.sites[task.site].place(task, order)
+        self.books.begin(Attempt(order, link.allocation.name, self.books.run), link)
+
+    def _stop(self, task: Task, *, at_once: bool = False) -> None:
+        self.store.jobs[task.record.row] = task.record
+        if attempt := self.books.open.get(task.record.token):
+            link = self.books.links[attempt.allocation]
+            if not link.over:
+                self.sites[link.allocation.site].stop(link, attempt.order.token, at_once=at_once)
+
+    def _signalled(self, number: int) -> None:
+        if number == signal.SIGHUP:
+            self.reporter.hang_up()
+        elif number == signal.SIGTERM:
+            self.exit_status = self.exit_status or DRAINED
+            self.scheduler.halt("the run is draining")
+            self.reporter.notice("Draining: running jobs finish, and nothing new starts.")
+        elif self.exit_status != INTERRUPTED:
+            self.exit_status = INTERRUPTED
+            self.scheduler.halt("the run was interrupted")
+            self.reporter.notice("Cancelling the running jobs. Ctrl-C again kills them at once.")
+            self.wind_down()
+            for task in list(self.scheduler.in_flight):
+                if not task.record.intent:
+                    self.scheduler.stop(task, State.CANCELLED, "interrupted", by_user=True)
+        elif self._killing:
+            raise KeyboardInterrupt
+        else:
+            self._killing = True
+            self.reporter.notice("Killing them. Ctrl-C once more leaves without waiting.")
+            for task in self.scheduler.in_flight:
+                self._stop(task, at_once=True)
+
+    def _take_requests(self) -> None:
+        if not self.takes_requests:
+            return
+        for request in self._tray.take():
+            self._grant(request)
+            self._obey()
+
+    def _grant(self, request: Request) -> None:
+        for name in request.jobs:
+            record = self.books.records.get(name)
+            if record is None or record.state in FINAL:
+                continue
+            task = self.books.task_for(record)
+            if request.action == "release":
+                self.scheduler.release(task, request.reason, request.changes, by_user=True)
+                continue
+            state = State.HELD if request.action == "hold" else State.CANCELLED
+            self.scheduler.stop(task, state, request.reason, by_user=True)
+            if request.assume_dead and (attempt := self.books.open.get(record.token)):
+                outcome = Outcome(Cause.NODE_LOST, detail="it was assumed dead")
+                self.books.lose(self.books.links[attempt.allocation], outcome)
+
+    def _close(self) -> None:
+        for site in self.sites.values():
+            site.close()
+        self.wakeups.close()
+
+
+def _make_state_folder() -> None:
+    if not os.path.isdir(STATE_FOLDER):
+        os.makedirs(STATE_FOLDER, exist_ok=True)
+        with open(f"{STATE_FOLDER}/.gitignore", "w") as file:
+            file.write("*\n")

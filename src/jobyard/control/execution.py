@@ -1,0 +1,196 @@
+"""Carry out the scheduler's instructions that need the plan: check, order and discard."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from hashlib import sha256
+
+import msgspec
+
+from jobyard.control import planning
+from jobyard.control.books import Books
+from jobyard.control.planning import Plan
+from jobyard.model import layout
+from jobyard.model.errors import JobyardError
+from jobyard.model.job import LOCAL, Job, Rule, Setting
+from jobyard.model.messages import Order
+from jobyard.model.policy import Checkpoint, Policy
+from jobyard.model.records import IN_FLIGHT, Result, State
+from jobyard.schedule import ranking
+from jobyard.schedule.task import Task
+from jobyard.worker import outputs
+from jobyard.worker.observe import is_unchanged
+
+
+class Execution:
+    def __init__(self, plan: Plan, books: Books, policy: Policy, *, keeps_temporary: bool) -> None:
+        self.plan = plan
+        # A rebuilt temporary file came out different, so some finished jobs are stale now.
+        self.needs_another_pass = False
+        self.keeps_temporary = keeps_temporary
+        self._books = books
+        self._scheduler = books.scheduler
+        self._default_policy = policy
+        self._policies: dict[Rule, Policy] = {}
+        self._functions: dict[bytes, str] = {}
+        self._revived: set[Job] = set()
+        self._hides_gpus = False
+        books.on_done = self._done
+
+    def record_plan(self) -> None:
+        """Bring the records into line with the plan."""
+        books, plan = self._books, self.plan
+        pending, inventory = plan.assessment.pending, plan.inventory
+        unplanned = {name for name, record in books.records.items() if record.planned}
+        for job in plan.graph.jobs:
+            record = books.record_for(job.id, job.rule.name)
+            unplanned.discard(job.id)
+            if not record.planned or job in inventory.unsaved:
+                record.planned, record.result = True, inventory.unsaved.get(job, record.result)
+                books.store.jobs[record.row] = record
+            if record.state is not State.DONE and job not in pending:
+                self._scheduler.concede(books.task_for(record))
+        for name in unplanned:
+            record = books.records[name]
+            record.planned = record.state in IN_FLIGHT
+            books.store.jobs[record.row] = record
+        inventory.unsaved.clear()
+
+    def begin(self) -> None:
+        """Hand the plan's jobs to the scheduler."""
+        books, plan, pending = self._books, self.plan, self.plan.assessment.pending
+        self.record_plan()
+        tasks = [self._task(job, pending[job]) for job in plan.graph.jobs if job in pending]
+        self._hides_gpus = any(task.resources.gpus for task in tasks)
+        typical = ranking.typical_times(books.records.values()) if tasks else {}
+        self._scheduler.add(plan.graph, tasks, typical)
+        self.sweep()
+        for text in planning.notices_of(plan):
+            books.notice(text)
+
+    def sweep(self) -> None:
+        inventory = self.plan.inventory
+        self._scheduler.sweep(
+            (self.plan.graph.temporary & inventory.made.keys()) - inventory.absent
+        )
+
+    def check(self, task: Task) -> None:
+        job, scheduler, inventory = task.job, self._scheduler, self.plan.inventory
+        if not scheduler.wants_answer(task):
+            return
+        try:
+            if not task.reason and (result := task.record.result):
+                task.reason = inventory.fingerprint(job).change_since(result.fingerprint)
+                if not task.reason:
+                    scheduler.skip(task)
+                    return
+            if inventory.absent and (absent := inventory.absent_producers(job)):
+                self._revived.update(absent)
+                needed = f"{job.id} needs its temporary output, which was deleted"
+                scheduler.need(task, [self._task(producer, needed) for producer in absent])
+            elif job.rule.marks and (problem := planning.protection_problem(job)):
+                scheduler.refuse(task, f"{problem}; make it writable to let it be replaced")
+            else:
+                size = freed = 0.0
+                for path in job.inputs:
+                    size += (one := inventory.size_and_time(path)[0])
+                    freed += one * scheduler.readers.share(path)
+                declared = partial(job.rule.resources_for, job, int(size))
+                scheduler.ready(task, declared, int(freed), int(size))
+        except JobyardError as error:
+            scheduler.refuse(task, str(error))
+
+    def order(self, task: Task) -> Order:
+        """Raises `JobyardError` if the job's own values cannot be put into its command."""
+        job, rule, record, policy = task.job, task.job.rule, task.record, task.policy
+        token = self._books.new_token()
+        fingerprint = self.plan.inventory.fingerprint(job)
+        folder = ""
+        if policy.checkpoint:  # saved state is only good for the very same work
+            names = _digest(job.id.encode()), _digest(msgspec.json.encode(fingerprint))
+            folder = os.path.join(layout.CHECKPOINTS, *names)
+        scratch = f"{layout.SCRATCH}/{token}" if rule.uses_scratch else ""
+        setting = Setting(task.resources, record.attempts, folder, scratch)
+        call = rule.call(job, setting)
+        return Order(
+            token,
+            job.id,
+            rule.name,
+            record.attempts,
+            rule.command(job, setting),
+            task.resources,
+            task.reason,
+            fingerprint,
+            job.outputs,
+            rule.marks,
+            record.result.outputs if record.result and record.result.token else (),
+            task.gpus if task.gpus or (self._hides_gpus and task.site == LOCAL) else None,
+            self._function_file(call.function) if call else "",
+            call.argument if call else b"",
+            policy.enforce_memory,
+            policy.checkpoint,
+            folder,
+            scratch,
+            rule.record_path(job) or "",
+            bool(policy.on_exit),
+        )
+
+    def discard(self, path: str) -> None:
+        inventory, scheduler = self.plan.inventory, self._scheduler
+        record = self._books.records[self.plan.graph.producers[path].id]
+        if self.keeps_temporary or path in inventory.absent or not scheduler.readers.is_spent(path):
+            return
+        if record.state is not State.DONE or not record.result or not record.result.token:
+            return
+        if any(state.path == path and is_unchanged(state) for state in record.result.outputs):
+            try:
+                outputs.remove(path)
+            except OSError as error:
+                self._books.notice(f"Could not delete the temporary {path}: {error.strerror}.")
+            else:
+                inventory.absent.add(path)
+
+    def _task(self, job: Job, reason: str) -> Task:
+        rule = job.rule
+        if (policy := self._policies.get(rule)) is None:
+            policy = self._default_policy.overridden_by(rule.policy)
+            if rule.uses_checkpoint and not policy.checkpoint:
+                policy = msgspec.structs.replace(policy, checkpoint=Checkpoint())
+            if rule.policy or rule.uses_checkpoint:
+                self._policies[rule] = policy
+        record = self._books.records[job.id]
+        if record.state in IN_FLIGHT:
+            task = self._scheduler.tasks[job.id]
+            if task.stray:
+                task.job, task.policy, task.reason = job, policy, reason
+                task.declared = planning.foreseen_resources(self.plan, job)
+            return task
+        resources = planning.foreseen_resources(self.plan, job)
+        return Task(job, record, policy, rule.site or LOCAL, reason=reason, resources=resources)
+
+    def _done(self, task: Task, result: Result) -> None:
+        inventory = self.plan.inventory
+        if task.job in self._revived and any(
+            (old := inventory.made.get(state.path)) and old.digest != state.digest
+            for state in result.outputs
+        ):
+            self.needs_another_pass = self.keeps_temporary = True
+        inventory.add(result.outputs)
+
+    def _function_file(self, function: bytes) -> str:
+        if (path := self._functions.get(function)) is None:
+            path = f"{layout.FUNCTIONS}/{_digest(function)}"
+            try:
+                os.makedirs(layout.FUNCTIONS, exist_ok=True)
+                with open(path + ".part", "wb") as file:
+                    file.write(function)
+                os.replace(path + ".part", path)
+            except OSError as error:
+                raise JobyardError(f"cannot write {path}: {error.strerror}") from None
+            self._functions[function] = path
+        return path
+
+
+def _digest(data: bytes) -> str:
+    return sha256(data).hexdigest()[:20]

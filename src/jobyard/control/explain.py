@@ -1,0 +1,110 @@
+"""Say in words why a job will run, or what it waits for."""
+
+from __future__ import annotations
+
+import time
+
+from msgspec import Struct
+
+from jobyard.control.planning import Plan, foreseen_resources
+from jobyard.control.view import View
+from jobyard.model.errors import abridge
+from jobyard.model.job import Job
+from jobyard.model.records import IN_FLIGHT, JobRecord, State
+from jobyard.model.resources import describe_amount
+from jobyard.model.units import format_duration
+from jobyard.schedule.periodic import moment
+
+
+class Explanation(Struct):
+    id: str
+    state: State
+    will_run: bool
+    reason: str  # why it must run, or that it need not
+    waits_for: list[str]  # ids of jobs
+    wait: str  # what is happening to it now
+
+
+class Explainer:
+    def __init__(self, view: View, plan: Plan) -> None:
+        self._view = view
+        self._plan = plan
+        self._books = view.books
+
+    def explain(self, job: Job) -> Explanation:
+        pending, record = self._plan.assessment.pending, self._books.records.get(job.id)
+        if job not in pending:
+            return Explanation(job.id, State.DONE, False, self._up_to_date(job, record), [], "")
+        blockers = [parent for parent in job.parents if parent in pending]
+        state = record.state if record and record.state is not State.DONE else State.WAITING
+        reason = self._plan.assessment.reason(job)
+        wait = self._wait(job, record, blockers)
+        return Explanation(job.id, state, True, reason, [one.id for one in blockers], wait)
+
+    def _up_to_date(self, job: Job, record: JobRecord | None) -> str:
+        text = "it is up to date"
+        if absent := [path for path in job.outputs if path in self._plan.inventory.absent]:
+            text += f"; its temporary {abridge(absent)} was deleted, and nothing needs it"
+        if not record or not record.result or not record.result.token:
+            return text + "; its outputs were adopted, not made"
+        for attempt in self._view.attempts(job.id):
+            if attempt.order.token == record.result.token and attempt.started:
+                because = f", because {attempt.order.reason}" if attempt.order.reason else ""
+                text += f"; it last ran at {moment(attempt.started)}{because}".replace(
+                    "it has never run", "it had never run"
+                )
+        return text
+
+    def _wait(self, job: Job, record: JobRecord | None, blockers: list[Job]) -> str:
+        if record and record.state in IN_FLIGHT:
+            return self._in_flight(record)
+        if record and record.state is State.HELD:
+            return f"it is held ({record.reason}); `jobyard release` lets it go"
+        if record and record.state in (State.FAILED, State.CANCELLED):
+            ended = "failed" if record.state is State.FAILED else "was cancelled"
+            return f"it {ended} ({record.reason}); the next run starts it again"
+        if blockers:
+            return f"it waits for {abridge(map(self._with_state, blockers), 5)}"
+        run = self._view.run
+        if not self._view.controller or not run or not record or not record.planned:
+            return "it waits for `jobyard run`"
+        if record.state is State.DONE:
+            return "it waits for the next `jobyard run`"
+        if run.note:
+            return f"nothing new starts, because {run.note}"
+        if record.not_before > time.time() or record.reason.startswith("it may not start"):
+            return record.reason
+        return self._shortage(job, run.capacity)
+
+    def _in_flight(self, record: JobRecord) -> str:
+        attempt = self._books.open[record.token]
+        allocation = self._books.links[attempt.allocation].allocation
+        if attempt.started:
+            elapsed = format_duration(max(0, time.time() - attempt.started))
+            text = f"attempt {record.attempts} has been running on {attempt.node} for {elapsed}"
+        elif allocation.site == "local":
+            text = "it is next in line at its worker"
+        else:
+            text = f"it is queued on {allocation.site} as {allocation.native_id or 'a new job'}"
+        stopping = f"it is being stopped ({record.reason})" if record.intent else record.reason
+        return "; ".join(filter(None, (text, stopping, allocation.reason)))
+
+    def _with_state(self, job: Job) -> str:
+        record = self._books.records.get(job.id)
+        known = record and record.state is not State.DONE
+        return f"{job.id} ({record.state if record and known else State.WAITING})"
+
+    def _shortage(self, job: Job, capacity: dict[str, int]) -> str:
+        scheduler = self._books.scheduler
+        for name, amount in scheduler.capacity.demand(
+            job.rule.site or "local", foreseen_resources(self._plan, job)
+        ):
+            holders = [task for task in scheduler.in_flight if name in dict(task.demand)]
+            used = sum(dict(task.demand)[name] for task in holders)
+            if used + amount > capacity.get(name, 0):
+                return (
+                    f"it waits for resources: it needs {describe_amount(name, amount)}, and of the "
+                    f"run's {describe_amount(name, capacity.get(name, 0))} too much is taken by "
+                    f"{abridge(task.job.id for task in holders)}"
+                )
+        return "it waits its turn: the free resources are kept for a job that comes before it"

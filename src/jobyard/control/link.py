@@ -1,0 +1,32 @@
+"""The controller's end of one allocation's inbox and journal."""
+
+from __future__ import annotations
+
+import os
+
+from jobyard.model import messages
+from jobyard.model.layout import Spool
+from jobyard.model.records import Allocation
+from jobyard.worker.identity import ProcessId
+from jobyard.worker.mailbox import Reader, Writer
+
+
+class Link:
+    def __init__(self, allocation: Allocation) -> None:
+        self.allocation = allocation
+        self.spool = Spool(allocation.name)
+        self.inbox = Writer(self.spool.inbox)
+        self.journal: Reader[messages.Entry] = Reader(self.spool.journal, messages.Entry)
+        self.tokens: set[int] = set()  # of its attempts that are not settled
+        self.node = ""
+        self.over = False  # no process of it is left, and none will start
+        self.is_ours = False  # this controller made it
+
+    def send(self) -> None:
+        """Deliver what has been added to the inbox. Raises `OSError`, and may then be repeated."""
+        size = self.inbox.size
+        if not size:
+            os.makedirs(self.spool.folder, exist_ok=True)
+        self.inbox.flush()
+        if self.inbox.size != size and (worker := ProcessId.parse(self.allocation.native_id)):
+            worker.ring()

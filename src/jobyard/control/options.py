@@ -1,0 +1,56 @@
+"""How to run a workflow, and how a run reports back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from jobyard.model.records import Attempt, JobRecord, State
+
+if TYPE_CHECKING:
+    from jobyard.schedule.scheduler import Scheduler
+    from jobyard.schedule.task import Moved
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    cores: int | None = None
+    memory: int | None = None
+    resources: Mapping[str, int] = {}
+    force: tuple[str, ...] = ()
+    keep_going: bool = False
+    wait: bool = False
+    policy: Mapping[str, Any] = {}  # fields of `Policy`
+    output_wait: float = 5.0
+    grace: float = 5.0
+    notify: Mapping[str, str] = {}  # overrides for the [notify] table
+
+
+class Summary(Struct):
+    exit_status: int
+    seconds: float
+    counts: dict[State, int]  # of every job in the graph
+    ran: int  # of those that are done, how many needed an attempt
+    halted: str
+    troubled: list[tuple[JobRecord, Attempt | None]]  # failed, held or cancelled
+
+
+class Reporter:
+    """This one says nothing."""
+
+    def notice(self, text: str) -> None:
+        """Something that the user should know, even with `-q`."""
+
+    def begin(self, scheduler: Scheduler, total: int) -> None:
+        """The plan is accepted and stored, and jobs are about to start."""
+
+    def moved(self, move: Moved) -> None: ...
+
+    def tick(self) -> None: ...
+
+    def pause(self) -> None:
+        """Something else is about to write to the terminal."""
+
+    def hang_up(self) -> None:
+        """The terminal has gone."""

@@ -1,0 +1,159 @@
+"""Set a graph against the books: what must run, and whether it can."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from jobyard.control.books import Books
+from jobyard.control.choosing import choose
+from jobyard.control.options import Options
+from jobyard.model.errors import JobyardError, abridge, count
+from jobyard.model.files import PROTECTED, FileState
+from jobyard.model.job import LOCAL, Job, Rule, Setting
+from jobyard.model.records import State
+from jobyard.model.resources import Resources
+from jobyard.plan.graph import Graph
+from jobyard.plan.inventory import Inventory
+from jobyard.plan.staleness import Assessment, Assessor
+from jobyard.schedule.capacity import Capacity
+from jobyard.schedule.task import Task
+from jobyard.worker import machine, outputs
+
+FORCED = "it was forced"
+_REMEDIES = {"cores": "-j", "memory": "--memory"}
+
+
+class Plan(Struct):
+    graph: Graph
+    inventory: Inventory
+    assessment: Assessment
+
+
+def capacity_for(options: Options) -> Capacity:
+    named = dict(options.resources)
+    gpus = machine.gpus()
+    if (wanted := named.pop("gpus", None)) is not None:
+        gpus = gpus[:wanted] if len(gpus) >= wanted else tuple(map(str, range(wanted)))
+    cores, memory = named.pop("cores", options.cores), named.pop("memory", options.memory)
+    return Capacity(cores or machine.cores(), memory or machine.memory(), gpus, named)
+
+
+def make_plan(
+    graph: Graph, books: Books, force: Iterable[str] = (), *, may_adopt: bool, touch: bool = False
+) -> Plan:
+    forced = choose(force, graph.jobs, lambda job: (job.id, job.rule.name), lambda job: job.outputs)
+    given = dict.fromkeys(forced, FORCED)
+    if in_flight := {attempt.order.job: attempt.order for attempt in books.open.values()}:
+        given |= {
+            job: in_flight[job.id].reason or FORCED for job in graph.jobs if job.id in in_flight
+        }
+    sources = {state.path: state for state in books.store.read("sources", FileState)}
+    inventory = Inventory(graph, books.records, sources, books.store.sources)
+    assessor = Assessor(
+        graph, books.records, inventory, given=given, may_adopt=may_adopt, touch=touch
+    )
+    return Plan(graph, inventory, assessor.assess())
+
+
+def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
+    """Attempts of an earlier run that this one can neither adopt nor run beside."""
+    if not books.open:
+        return []
+    pending, producers = plan.assessment.pending, plan.graph.producers
+    jobs = {job.id: job for job in pending}
+    found = []
+    for attempt in books.open.values():
+        order = attempt.order
+        task = books.scheduler.tasks[order.job]
+        assert order.fingerprint
+        if task.record.intent is State.CANCELLED:
+            reason = task.record.reason
+        elif job := jobs.get(order.job):
+            if any(
+                parent in pending and parent.id not in books.scheduler.tasks
+                for parent in job.parents
+            ):
+                reason = "a job that it needs must run again"
+            elif job.outputs != order.outputs:
+                reason = "its outputs changed"
+            else:
+                reason = plan.inventory.fingerprint(job, pending).change_since(order.fingerprint)
+        elif any(path in producers for path in order.outputs):
+            reason = "another job now makes its outputs"
+        elif any(producers.get(path) in pending for path in order.fingerprint.inputs):
+            reason = "its inputs must be made again"
+        else:
+            written = set(order.outputs)
+            reads = any(not written.isdisjoint(job.inputs) for job in plan.graph.jobs)
+            reason = "the workflow now takes its outputs for sources" if reads else ""
+        if reason:
+            found.append((task, reason))
+    return found
+
+
+def check_plan(plan: Plan, capacity: Capacity) -> None:
+    """Refuse, before anything starts, what could only fail later."""
+    checked: dict[Rule, object] = {}
+    for job, reason in plan.assessment.pending.items():
+        rule = job.rule
+        if rule.marks and reason and (problem := protection_problem(job)):
+            remedy = "To let it be replaced, make it writable (chmod u+w) or move it away."
+            raise JobyardError(f"{job.id} must run ({reason}), but {problem}", remedy, rule.place)
+        if rule in checked and not rule.resources_vary and not rule.inputs_vary:
+            continue
+        resources = foreseen_resources(plan, job)
+        if rule not in checked or rule.inputs_vary:
+            rule.command(job, Setting(resources))
+        if rule not in checked:
+            rule.call(job, Setting(resources))
+        checked[rule] = job
+        amounts = capacity.amounts()
+        for name, amount in capacity.demand(rule.site or LOCAL, resources):
+            if amount > amounts.get(name, 0):
+                flag = _REMEDIES.get(name, f"--resource {name}=N")
+                raise JobyardError(
+                    f"{job.id} can never start: it {capacity.shortage(name, amount)}",
+                    f"Ask for less, or give the run more with {flag}.",
+                    rule.place_of(job),
+                )
+
+
+def foreseen_resources(plan: Plan, job: Job) -> Resources:
+    """For a first attempt, counting only the inputs that are there already."""
+    rule = job.rule
+    if not rule.resources_vary:
+        return rule.resources
+    try:
+        return rule.resources_for(job, input_size(plan.inventory, job), 1)
+    except JobyardError:
+        if any(parent in plan.assessment.pending for parent in job.parents):
+            return rule.resources  # the function may well cope once the inputs exist
+        raise
+
+
+def input_size(inventory: Inventory, job: Job) -> int:
+    return sum([inventory.size_and_time(path)[0] for path in job.inputs])
+
+
+def protection_problem(job: Job) -> str:
+    for path, mark in zip(job.outputs, job.rule.marks, strict=False):
+        if mark & PROTECTED and outputs.is_protected(path):
+            return f"its output {path} is protected"
+    return ""
+
+
+def notices_of(plan: Plan) -> list[str]:
+    found = []
+    if adopted := [path for job in plan.assessment.adopted for path in job.outputs]:
+        found.append(
+            f"Adopted {count(len(adopted), 'output')} that Jobyard had no record of, since none is "
+            f"older than an input: {abridge(adopted)}. To make them again, use --force."
+        )
+    if edited := plan.assessment.edited:
+        found.append(
+            f"Keeping {count(len(edited), 'output')} changed since Jobyard's last run: "
+            f"{abridge(edited)}. To make them again, use --force."
+        )
+    return found

@@ -1,0 +1,195 @@
+"""A run from start to end: plan, refuse what cannot work, execute, and sum up."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from typing import Final
+
+from jobyard.control import planning
+from jobyard.control.controller import INTERRUPTED, Controller
+from jobyard.control.execution import Execution
+from jobyard.control.hooks import run_hooks
+from jobyard.control.notices import courier_for
+from jobyard.control.options import Options, Reporter, Summary
+from jobyard.control.planning import Plan
+from jobyard.formats.settings import Settings
+from jobyard.model.event import EventKind
+from jobyard.model.job import Blueprint, Hook
+from jobyard.model.policy import Policy
+from jobyard.model.records import IN_FLIGHT, Run, Source, State
+from jobyard.model.tables import Table
+from jobyard.plan.graph import Graph
+
+_LEAVING: Final = 5.0  # seconds to wait for an idle worker to say goodbye
+
+
+def run(
+    blueprint: Blueprint,
+    graph: Graph,
+    source: Source,
+    settings: Settings,
+    options: Options,
+    reporter: Reporter,
+) -> Summary:
+    notify = settings.notify.overridden_by(Table(options.notify))
+    courier = courier_for(notify) if notify else None
+    with Controller.open(planning.capacity_for(options), options, reporter, courier) as controller:
+        return _Run(controller, blueprint, graph, settings, options).go(source)
+
+
+def touch(graph: Graph, source: Source, options: Options, reporter: Reporter) -> tuple[int, Plan]:
+    """Record existing outputs as up to date. Returns how many jobs that changed."""
+    with Controller.open(planning.capacity_for(options), options, reporter, None) as controller:
+        books = controller.books
+        books.judges_strays = True
+        books.settle()
+        plan = planning.make_plan(graph, books, may_adopt=True, touch=True)
+        touched = len(plan.inventory.unsaved)
+        Execution(plan, books, Policy(), keeps_temporary=True).record_plan()
+        now = time.time()
+        number = controller.store.last_key("runs") + 1
+        controller.store.runs[number] = Run(number, now, source, ended=now, exit_status=0)
+        controller.save()
+        return touched, plan
+
+
+class _Run:
+    def __init__(
+        self,
+        controller: Controller,
+        blueprint: Blueprint,
+        graph: Graph,
+        settings: Settings,
+        options: Options,
+    ) -> None:
+        self._controller = controller
+        self._scheduler = controller.scheduler
+        self._books = controller.books
+        self._blueprint = blueprint
+        self._graph = graph
+        self._settings = settings
+        self._options = options
+        self._policy = Policy()
+        for layer in settings.policy, blueprint.policy, options.policy:
+            self._policy = self._policy.overridden_by(layer)
+        self._said_it_waits = False
+
+    def go(self, source: Source) -> Summary:
+        controller, store, began = self._controller, self._controller.store, time.monotonic()
+        previous = store.last_run()
+        cut_short = previous is not None and previous.ended is None
+        plan = self._plan(self._options.force, may_adopt=not cut_short and not store.damage)
+        planning.check_plan(plan, self._scheduler.capacity)
+        self._books.run = number = store.last_key("runs") + 1
+        controller.run = store.runs[number] = record = Run(
+            number,
+            time.time(),
+            source,
+            self._scheduler.capacity.amounts(),
+            dict(self._options.notify),
+        )
+        has_work = bool(plan.assessment.pending) or cut_short
+        execution = self._begin(plan, keeps_temporary=False)
+        if has_work:
+            controller.notices.run_event(EventKind.RUN_STARTED, self._counts())
+        controller.save()
+        controller.reporter.begin(self._scheduler, len(self._graph.jobs))
+        problem = self._hooks("start") if has_work else ""
+        if problem:
+            self._scheduler.halt(problem)
+        self._execute(execution)
+
+        counts = self._counts()
+        succeeded = counts[State.DONE] == len(self._graph.jobs) and not problem
+        controller.wakeups.stop_listening()
+        if has_work and not controller.exit_status:
+            problem = self._hooks("success" if succeeded else "failure") or problem
+        status = controller.exit_status or (0 if succeeded and not problem else 1)
+        if has_work:
+            kind = EventKind.RUN_FAILED if status else EventKind.RUN_SUCCEEDED
+            controller.notices.run_event(kind, counts, self._scheduler.halted or problem)
+        record.ended, record.exit_status = time.time(), status
+        store.runs[number] = record
+        controller.save()
+        controller.notices.close()
+        controller.commit()
+        return self._summary(status, counts, time.monotonic() - began)
+
+    def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
+        while True:
+            plan = planning.make_plan(self._graph, self._books, force, may_adopt=may_adopt)
+            obsolete = planning.obsolete_attempts(plan, self._books)
+            if not obsolete:
+                return plan
+            planning.check_plan(plan, self._scheduler.capacity)  # a refused run stops nothing
+            for task, reason in obsolete:
+                if not task.record.intent and not self._books.has_receipt(task.record.token):
+                    self._books.notice(f"Stopping {task.job.id} of the last run: {reason}.")
+                self._scheduler.stop(task, State.CANCELLED, reason, by_user=False)
+            self._controller.takes_requests = True
+            self._controller.pump(
+                lambda: all(task.record.state not in IN_FLIGHT for task, _ in obsolete)  # noqa: B023
+            )
+
+    def _begin(self, plan: Plan, *, keeps_temporary: bool) -> Execution:
+        execution = Execution(plan, self._books, self._policy, keeps_temporary=keeps_temporary)
+        self._controller.execution = execution
+        execution.begin()
+        self._books.judges_strays = self._controller.takes_requests = True
+        return execution
+
+    def _execute(self, execution: Execution) -> None:
+        controller = self._controller
+        controller.wakeups.listen()
+        controller.pump(self._is_over)
+        while execution.needs_another_pass and self._counts()[State.DONE] == len(self._graph.jobs):
+            self._books.notice(
+                "A temporary file came out different when it was made again, so the jobs that "
+                "read the earlier one are checked again."
+            )
+            execution = self._begin(self._plan((), may_adopt=True), keeps_temporary=True)
+            controller.pump(self._is_over)
+        if execution.keeps_temporary and not execution.needs_another_pass:
+            execution.keeps_temporary = False
+            execution.sweep()
+        controller.wind_down()
+        deadline = time.monotonic() + _LEAVING
+        controller.pump(lambda: time.monotonic() > deadline or not controller.has_idle_workers)
+
+    def _is_over(self) -> bool:
+        scheduler = self._scheduler
+        if scheduler.is_busy or (
+            self._controller.exit_status == INTERRUPTED and scheduler.in_flight
+        ):
+            self._said_it_waits = False
+            return False
+        if not self._options.wait or scheduler.halted or not self._counts()[State.HELD]:
+            return True
+        if not self._said_it_waits:
+            self._said_it_waits = True
+            self._books.notice("Only held jobs remain. Waiting for `jobyard release`.")
+        return False
+
+    def _hooks(self, moment: str) -> str:
+        hooks: list[Hook] = list(self._blueprint.hooks.get(moment, ()))
+        if command := self._settings.hooks.get(moment):
+            hooks.append(command)
+        self._controller.reporter.pause()
+        if problem := run_hooks(moment, hooks, self._counts()):
+            self._books.notice(f"{problem[0].upper()}{problem[1:]}.")
+        return problem
+
+    def _counts(self) -> Counter[State]:
+        counts = self._scheduler.tally.counts()
+        counts[State.DONE] += len(self._graph.jobs) - counts.total()
+        return counts
+
+    def _summary(self, status: int, counts: Counter[State], seconds: float) -> Summary:
+        troubled = [
+            (task.record, self._books.setbacks.get(task.job.id))
+            for task in (self._scheduler.tasks.values() if status else ())
+            if not task.stray and task.record.state in (State.FAILED, State.HELD, State.CANCELLED)
+        ]
+        ran = self._books.successes
+        return Summary(status, seconds, dict(+counts), ran, self._scheduler.halted, troubled)

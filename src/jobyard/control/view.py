@@ -1,0 +1,124 @@
+"""A consistent look at the state folder, for commands that only read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from jobyard.model.errors import JobyardError
+from jobyard.model.layout import Spool
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.records import Allocation, Attempt, JobRecord, State
+from jobyard.store.lease import Lease
+from jobyard.store.store import Store
+
+if TYPE_CHECKING:
+    from jobyard.control.books import Books
+    from jobyard.control.planning import Plan
+    from jobyard.plan.graph import Graph
+
+
+class JobStatus(Struct, gc=False):
+    """The part of a job's record that `status` shows."""
+
+    id: str
+    rule: str
+    state: State = State.WAITING
+    attempts: int = 0
+    node: str | None = None
+    cause: Cause | None = None
+    reason: str = ""
+    planned: bool = True
+
+
+class View:
+    """With no controller running, it includes what the workers have done since."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.notices: list[str] = []
+        self.controller = Lease.holder()
+        self.run = store.last_run()
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls) -> Iterator[View]:
+        with Store.snapshot() as store:
+            view = cls(store)
+            if not view.controller and store.unclosed_allocations():
+                view.books.store.commit()
+            yield view
+
+    @cached_property
+    def books(self) -> Books:
+        import time
+
+        from jobyard.control import recovery
+        from jobyard.control.books import Books
+        from jobyard.model.job import LOCAL
+        from jobyard.schedule.capacity import Capacity
+        from jobyard.schedule.scheduler import Scheduler
+        from jobyard.schedule.task import Moved
+        from jobyard.worker import claim
+        from jobyard.worker.identity import ProcessId
+
+        scheduler = Scheduler(Capacity())
+        scheduler.tick(time.time())
+        records = recovery.load_records(self.store)
+        notice = (lambda _: None) if self.controller else self.notices.append
+        books = Books(self.store, records, scheduler, notice, read_only=True)
+        recovery.recover(books)
+        for link in list(books.links.values()):
+            worker = ProcessId.parse(claim.owner(link.spool))
+            if link.allocation.site == LOCAL and worker and worker.is_alive() is False:
+                books.read(link)
+                books.lose(link, Outcome(Cause.NODE_LOST, detail="its worker died"))
+        books.settle()
+        for instruction in scheduler.take():
+            if type(instruction) is Moved:
+                self.store.jobs[instruction.task.record.row] = instruction.task.record
+        return books
+
+    def plan(self, graph: Graph, force: Iterable[str] = ()) -> Plan:
+        from jobyard.control.planning import make_plan
+
+        books = self.books
+        cut_short = self.store.damage or (self.run and self.run.ended is None)
+        return make_plan(graph, books, force, may_adopt=not cut_short)
+
+    def has_ended(self, attempt: Attempt) -> bool:
+        """By the journal, which may be ahead of this view."""
+        from jobyard.model.messages import Entry, Receipt
+        from jobyard.worker.mailbox import Reader
+
+        journal: Reader[Entry] = Reader(Spool(attempt.allocation).journal, Entry)
+        token = attempt.order.token
+        return any(type(entry) is Receipt and entry.token == token for entry in journal.read_tail())
+
+    def statuses(self) -> list[JobStatus]:
+        jobs = [job for job in self.store.read("jobs", JobStatus) if job.planned]
+        if self.store.damage and "books" not in vars(self):
+            self.books.store.commit()
+            return self.statuses()
+        return jobs
+
+    def records(self) -> list[JobRecord]:
+        records = list(self.store.read("jobs", JobRecord))
+        if not records:
+            raise JobyardError("nothing has run in this folder", "Start with `jobyard run`.")
+        return records
+
+    def attempts(self, job: str | None = None) -> Iterator[Attempt]:
+        if job is None:
+            return self.store.read("attempts", Attempt)
+        return self.store.read("attempts", Attempt, "WHERE job = ?", job)
+
+    def open_attempts(self) -> dict[str, Attempt]:
+        return {one.order.job: one for one in self.store.read("attempts", Attempt, "WHERE open")}
+
+    def allocations(self) -> dict[str, Allocation]:
+        return {one.name: one for one in self.store.read("allocations", Allocation)}
