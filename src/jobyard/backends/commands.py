@@ -1,0 +1,110 @@
+"""What the back ends that drive a system through its commands have in common."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from jobyard.backends.base import Backend, OptionsT, Submission, Unavailable
+from jobyard.backends.transport import NoAnswer, Reply
+from jobyard.model.errors import JobyardError
+
+T = TypeVar("T")
+
+_MISSING = "missing:"  # marks our lines among those that a login script prints
+_LIST_MISSING = f'for name do command -v "$name" >/dev/null || echo "{_MISSING}$name"; done'
+
+
+class CommandBackend(Backend[OptionsT]):
+    commands: tuple[str, ...] = ()  # those without which the site cannot work
+
+    def check(self) -> None:
+        if missing := self.missing_commands(self.commands):
+            raise JobyardError(
+                f"cannot find {', '.join(missing)}",
+                "Put the scheduler's commands on PATH, or set `host` to a machine that has them.",
+            )
+
+    def missing_commands(self, names: Iterable[str]) -> list[str]:
+        lines = self.output(["sh", "-c", _LIST_MISSING, "sh", *names]).splitlines()
+        return [line.removeprefix(_MISSING) for line in lines if line.startswith(_MISSING)]
+
+    def run(self, argv: Sequence[str], *, stdin: str = "", timeout: float = 180) -> Reply:
+        """A command's reply, whatever its status. Raises `Unavailable` if there is none."""
+        try:
+            return self.transport.run(argv, stdin=stdin, timeout=timeout)
+        except NoAnswer as error:
+            raise Unavailable(str(error)) from None
+
+    def output(self, argv: Sequence[str], *, stdin: str = "", timeout: float = 180) -> str:
+        """What a command prints. Raises `Unavailable` unless it succeeds."""
+        reply = self.run(argv, stdin=stdin, timeout=timeout)
+        if reply.status != 0:
+            raise Unavailable(f"{argv[0]} failed: {complaint(reply)}")
+        return reply.stdout
+
+    def write(self, path: str, text: str, *, executable: bool = False) -> None:
+        try:
+            self.transport.write(path, text, executable=executable)
+        except NoAnswer as error:
+            raise Unavailable(str(error)) from None
+
+    def write_script(self, submission: Submission[OptionsT], index: str = "0") -> str:
+        """Put the `job_script` in the spool, and return its path."""
+        path = script_path(submission)
+        self.write(path, job_script(submission, index), executable=True)
+        return path
+
+
+def script_path(submission: Submission[Any]) -> str:
+    return f"{submission.spool}/{submission.token}.sh"
+
+
+def job_script(submission: Submission[Any], index: str = "0") -> str:
+    """The whole script for a node that shares our files. `index` is a shell word, such as `$1`.
+
+    It sets its own folder and output, because schedulers give meanings to characters in such
+    paths, and some fall back silently to another folder.
+    """
+    return (
+        "#!/bin/sh\n"
+        f"JOBYARD_INDEX={index}\n"
+        "export JOBYARD_INDEX\n"
+        f'exec >>{shlex.quote(submission.spool)}/"$JOBYARD_INDEX".out 2>&1\n'
+        f"cd {shlex.quote(submission.folder)} || exit 1\n"
+        f"{submission.script}\n"
+    )
+
+
+def safe_name(text: str, longest: int = 40) -> str:
+    """Letters, digits, `_` and `-`, starting with a letter: every scheduler takes that."""
+    unaccented = "".join(
+        char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char)
+    )
+    name = "-".join(re.findall(r"\w+", unaccented, re.ASCII))
+    return (name if name[:1].isalpha() else f"job-{name}")[:longest].rstrip("-")
+
+
+def job_name(submission: Submission[Any]) -> str:
+    """A name that people can read and `token_in` can undo, such as `count-book-isles.k3x9`."""
+    return f"{safe_name(submission.name)}.{submission.token}"
+
+
+def token_in(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def complaint(reply: Reply) -> str:
+    """A failed command's own words, on one line."""
+    lines = (reply.stderr.strip() or reply.stdout).splitlines()
+    text = "; ".join(dict.fromkeys(filter(None, map(str.strip, lines))))
+    return text or f"exit code {reply.status}"
+
+
+def chunks(items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
+    """Pieces short enough for one command line: Linux limits an argument to 128 KiB."""
+    whole = list(items)
+    return (whole[start : start + size] for start in range(0, len(whole), size))

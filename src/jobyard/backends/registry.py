@@ -1,0 +1,45 @@
+"""Finds a back end by its name. Only the one that is asked for is imported."""
+
+from __future__ import annotations
+
+from pkgutil import resolve_name
+from typing import Any
+
+from jobyard.backends.base import Backend
+from jobyard.model.errors import JobyardError, suggest
+
+_BUILT_IN = {
+    "cluster": "jobyard.backends.cluster:ClusterBackend",
+    "drmaa": "jobyard.backends.drmaa:DrmaaBackend",
+    "htcondor": "jobyard.backends.htcondor:HTCondorBackend",
+    "local": "jobyard.backends.local:LocalBackend",
+    "oar": "jobyard.backends.oar:OarBackend",
+    "slurm": "jobyard.backends.slurm:SlurmBackend",
+    "ssh": "jobyard.backends.ssh:SshBackend",
+}
+
+
+def backend_names() -> list[str]:
+    return sorted({*_BUILT_IN, *_plugins()})
+
+
+def backend_class(name: str) -> type[Backend[Any]]:
+    """A built-in name cannot be taken over by another package."""
+    target = _BUILT_IN.get(name) or _plugins().get(name)
+    if target is None:
+        raise JobyardError(f"unknown back end '{name}'", suggest(name, backend_names()))
+    remedy = "Reinstall or upgrade the package that provides it."
+    try:
+        found = resolve_name(target)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise JobyardError(f"cannot load the back end '{name}': {error}", remedy) from None
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise JobyardError(f"the back end '{name}' is {target}, which is not a Backend", remedy)
+    return found
+
+
+def _plugins() -> dict[str, str]:
+    from importlib.metadata import entry_points  # slow to import and to scan
+
+    points = entry_points(group="jobyard.backends")
+    return {point.name: f"{point.module}:{point.attr or ''}" for point in points}

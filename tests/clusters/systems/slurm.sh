@@ -1,0 +1,2 @@
+user=tbuser
+workers=8
