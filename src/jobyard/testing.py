@@ -1,14 +1,4 @@
-"""The tests that every back end must pass, against its real system. Needs pytest.
-
-class TestMine(BackendConformance):
-    @pytest.fixture
-    def make_backend(self):
-        return lambda: MyBackend(MyOptions(), LocalTransport())
-
-    @pytest.fixture
-    def work_folder(self, tmp_path):
-        return str(tmp_path)
-"""
+"""The tests that every back end must pass, against its real system. Needs pytest."""
 
 from __future__ import annotations
 
@@ -136,7 +126,8 @@ class BackendConformance:
     """Subclass it under a name that starts with `Test`, and override the first two fixtures."""
 
     remembers_ended = True  # False where the system forgets a job as soon as it ends
-    names_nodes = True  # False where it does not tell where jobs run or what nodes it has
+    names_nodes = True  # False where it does not tell where a job runs
+    lists_nodes = True  # False where its survey has no nodes
 
     @pytest.fixture
     def make_backend(self) -> Callable[[], Backend[Any]]:
@@ -274,4 +265,5 @@ class BackendConformance:
         driver.wait(driver.submit(driver.gated()), Phase.RUNNING)
         survey = driver.backend.survey()
         assert survey.running is None or survey.running >= 1, survey
-        assert any(node.usable for node in survey.nodes) or not self.names_nodes, survey
+        if self.lists_nodes and self.names_nodes:
+            assert any(node.usable for node in survey.nodes), survey

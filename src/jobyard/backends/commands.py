@@ -46,6 +46,10 @@ class CommandBackend(Backend[OptionsT]):
             raise Unavailable(f"{argv[0]} failed: {complaint(reply)}")
         return reply.stdout
 
+    def read(self, path: str) -> str:
+        """A small file's text, or nothing if there is no such file."""
+        return self.output(["sh", "-c", '[ ! -e "$1" ] || cat "$1"', "sh", path])
+
     def write(self, path: str, text: str, *, executable: bool = False) -> None:
         try:
             self.transport.write(path, text, executable=executable)
@@ -57,6 +61,11 @@ class CommandBackend(Backend[OptionsT]):
         path = script_path(submission)
         self.write(path, job_script(submission, index), executable=True)
         return path
+
+
+def bash(command: str) -> list[str]:
+    """With pipefail, or a `qstat | awk` that failed would pass for an empty queue."""
+    return ["bash", "-o", "pipefail", "-c", command]
 
 
 def script_path(submission: Submission[Any]) -> str:

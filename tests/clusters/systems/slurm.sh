@@ -1,2 +1,45 @@
 user=tbuser
 workers=8
+export SLURM_TESTBED_CPUS=16 SLURM_TESTBED_NODE_SETTINGS="Features=fast Gres=gpu:tiny:2"
+
+before_up() {
+    local etc=$TESTBED_DIR/slurm/etc
+    rm -rf "$TESTBED_DIR"/slurm/{state,db,log}
+    mkdir -p "$etc"
+    # Slurm wants a device file for each GPU, and never opens it.
+    printf 'Name=gpu Type=tiny File=/dev/%s\n' null zero >"$etc/gres.conf"
+    cat >"$etc/base.conf" <<END
+GresTypes=gpu
+AccountingStorageEnforce=limits,qos
+PreemptType=preempt/partition_prio
+PreemptMode=CANCEL
+SchedulerParameters=batch_sched_delay=0,bf_interval=2,sched_interval=2
+PartitionName=short Nodes=n1,n2 MaxTime=5
+PartitionName=hidden Nodes=ALL Hidden=YES
+PartitionName=urgent Nodes=ALL PriorityTier=2
+END
+    cp "$etc/base.conf" "$etc/extra.conf"
+}
+
+after_up() {
+    {
+        sacctmgr -i add qos one-job MaxSubmitJobsPerUser=1
+        sacctmgr -i add qos brief MaxWall=5
+        sacctmgr -i add account lab,other
+        sacctmgr -i add user "$user" Account=lab,other DefaultAccount=lab QOS=normal,one-job,brief
+    } >/dev/null
+}
+
+# up | crash NAME | pause slurmctld | resume slurmctld | configure [SETTING...]
+as_root() {
+    local cluster=$TESTBED_DIR/slurm pid
+    case $1 in
+    pause | resume)
+        read -r pid _ <"$cluster/run/$2.id"
+        kill "-$([[ $1 == pause ]] && echo STOP || echo CONT)" "$pid" ;;
+    configure)
+        { cat "$cluster/etc/base.conf"; printf '%s\n' "${@:2}"; } >"$cluster/etc/extra.conf"
+        scontrol reconfigure ;;
+    *) testbed slurm "$@" ;;
+    esac
+}

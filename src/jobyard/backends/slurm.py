@@ -1,0 +1,231 @@
+"""Slurm, through sbatch, squeue and scancel, and through sacct where there is one."""
+
+from __future__ import annotations
+
+import math
+import re
+import time
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from jobyard.backends.base import (
+    Busy,
+    Phase,
+    Refused,
+    Report,
+    Submission,
+    Survey,
+    Ticket,
+    Unavailable,
+)
+from jobyard.backends.commands import CommandBackend, chunks, complaint, job_name
+from jobyard.backends.slurm_listing import (
+    SACCT_FORMAT,
+    SINFO_FORMAT,
+    SQUEUE_FORMAT,
+    Listing,
+    read_sacct,
+    read_sinfo,
+    read_squeue,
+)
+from jobyard.backends.transport import Reply
+from jobyard.model.errors import JobyardError
+from jobyard.model.resources import Resources
+from jobyard.model.units import MIB
+
+_NO_ANSWER = re.compile(
+    r"timed out|unable to contact|zero bytes|connection|communicat|unexpected message"
+    r"|transport endpoint|standby mode|authentication|munge",
+    re.IGNORECASE,
+)
+_LIMIT = re.compile(
+    r"(Max|Grp)SubmitJob|temporarily un|inactive or drain|submissions disabled|I/O error writing"
+)
+_ALREADY_OVER = re.compile(r"Invalid job id|already (completing|finished)")
+# With these, a job would be lost to us or would run a second time.
+_RESERVED = re.compile(
+    r"(--(array|clusters?|job-name|output|requeue|test-only|wait|wrap)(=.*)?|-[aJMoW].*|:)"
+)
+# A user's own defaults, which would hide our jobs from the command.
+_FILTERS = {
+    "squeue": "ACCOUNT LICENSES NAMES PARTITION QOS STATES USERS",
+    "scancel": "ACCOUNT BATCH FULL INTERACTIVE NAME PARTITION QOS STATE USER WCKEY",
+}
+# From 22.05 on, srun does not take this over from sbatch.
+_SHARE_CORES = 'export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
+_CLOCK_MARGIN = 3600  # seconds by which Slurm's clock may lag ours
+_MOST_PARENTS = 5000  # in one argument
+
+
+class SlurmOptions(Struct, frozen=True):
+    partition: str = ""
+    account: str = ""
+    qos: str = ""
+    constraint: str = ""
+    reservation: str = ""
+    gpu_type: str = ""
+    accounting: bool = True
+    extra: tuple[str, ...] = ()
+
+
+class SlurmBackend(CommandBackend[SlurmOptions]):
+    options_type = SlurmOptions
+    has_dependencies = True
+    commands = ("sbatch", "squeue", "scancel", "scontrol")
+    _largest_array = 0
+
+    def check_request(self, resources: Resources, options: SlurmOptions) -> None:
+        for argument in filter(_RESERVED.fullmatch, options.extra):
+            raise JobyardError(
+                f"extra cannot hold '{argument}'", "Remove it: Jobyard could not follow the job."
+            )
+        for part in (resources, *resources.components):
+            if part.cores % part.tasks:
+                raise JobyardError(
+                    f"{part.tasks} tasks cannot share cores={part.cores} evenly",
+                    "Make `cores`, the number on each node, a multiple of `tasks`.",
+                )
+
+    def largest_submission(self) -> int:
+        if not self._largest_array:
+            try:
+                config = self.output(["scontrol", "show", "config"])
+            except Unavailable:
+                return 1
+            limits = re.findall(r"\b(?:MaxArraySize|max_array_tasks) *= *(\d+)", config)
+            self._largest_array = max(1, min(map(int, limits), default=1))
+        return self._largest_array
+
+    def submit(self, submission: Submission[SlurmOptions]) -> list[str]:
+        is_array = submission.size > 1
+        if is_array and submission.resources.components:
+            raise Refused("Slurm has no arrays of heterogeneous jobs")
+        if not submission.resources.components:
+            submission = replace(submission, script=f"{_SHARE_CORES}\n{submission.script}")
+        script = self.write_script(submission, "$SLURM_ARRAY_TASK_ID" if is_array else "0")
+        reply = self.run(["sbatch", "--parsable", *_arguments(submission), script])
+        ids = re.findall(r"^(\d+)(?:;\S+)?$", reply.stdout, re.MULTILINE)
+        if reply.status != 0 or not ids:
+            raise self._failure(reply, submission.token)
+        return [f"{ids[-1]}_{index}" for index in range(submission.size)] if is_array else ids[-1:]
+
+    def _failure(self, reply: Reply, token: str) -> Exception:
+        words = complaint(reply).replace("sbatch: error: ", "")
+        if reply.status not in (1, 255) or _NO_ANSWER.search(words.rpartition("; ")[2]):
+            return Unavailable(f"sbatch gave no job id: {words}")
+        if _LIMIT.search(words):
+            return Busy(words)
+        # Sites word their own errors, so make sure that this one was a refusal.
+        if any(report.phase is not Phase.ENDED for report in self._queue().of(token).values()):
+            return Unavailable(f"sbatch failed, yet the job is queued: {words}")
+        return Refused(words)
+
+    def poll(self, tickets: Sequence[Ticket]) -> Mapping[Ticket, Report]:
+        queue, history = self._queue(), Listing()
+        forgotten = {_job_id(ticket.native_id) for ticket in tickets if not queue.get(ticket)}
+        for ids in chunks(sorted(forgotten)):
+            history.update(self._history(f"--jobs={','.join(ids)}"))
+        absent = Report(Phase.ABSENT)
+        return {ticket: queue.get(ticket) or history.get(ticket) or absent for ticket in tickets}
+
+    def cancel(self, tickets: Sequence[Ticket]) -> None:
+        queue = self._queue()  # an id may have passed to another job
+        live = (t.native_id for t in tickets if (r := queue.get(t)) and r.phase is not Phase.ENDED)
+        for ids in chunks(live):
+            reply = self._unfiltered("scancel", *ids)
+            if reply.status != 0 and not _ALREADY_OVER.search(reply.stderr):
+                raise Unavailable(f"scancel failed: {complaint(reply)}")
+
+    def find(self, token: str, submitted: float, spool: str) -> Mapping[int, str]:
+        queue = self._queue()
+        age = max(0, round(time.time() - submitted)) + _CLOCK_MARGIN
+        reports = self._history(f"--starttime=now-{age}seconds").of(token) | queue.of(token)
+        # A rejected submission can leave a failed job of the same name: prefer live, then recent.
+        ids = sorted(reports, key=lambda id: (reports[id].phase != Phase.ENDED, int(_job_id(id))))
+        return {int(id.partition("_")[2] or 0): id for id in ids}
+
+    def survey(self) -> Survey:
+        nodes = read_sinfo(self.output(["sinfo", "-hN", f"--Format={SINFO_FORMAT}"]))
+        states = self._squeue("--states=PENDING,RUNNING", "--format=%T").split()
+        return Survey(tuple(nodes), states.count("PENDING"), states.count("RUNNING"))
+
+    def _queue(self) -> Listing:
+        # By user, because a list of ids makes squeue fail when it holds one forgotten job.
+        return read_squeue(self._squeue("--me", "--states=all", f"--format={SQUEUE_FORMAT}"))
+
+    def _squeue(self, *arguments: str) -> str:
+        reply = self._unfiltered("squeue", "--all", "--array", *arguments)
+        if reply.status != 0:
+            raise Unavailable(f"squeue failed: {complaint(reply)}")
+        if "STATE" not in reply.stdout:  # the heading tells an empty queue from a mute command
+            raise Unavailable("squeue printed no table")
+        return reply.stdout
+
+    def _history(self, selection: str) -> Listing:
+        """Ended jobs. It only adds causes to what squeue proves, so it may come back empty."""
+        if not self.options.accounting:
+            return Listing()
+        argv = ["sacct", "-nPX", "--duplicates", f"--format={SACCT_FORMAT}", selection]
+        try:
+            return read_sacct(self.output(argv, timeout=60))
+        except Unavailable:
+            return Listing()
+
+    def _unfiltered(self, command: str, *arguments: str) -> Reply:
+        unset = [f"-u{command.upper()}_{name}" for name in _FILTERS[command].split()]
+        return self.run(["env", *unset, command, *arguments])
+
+
+def _job_id(native_id: str) -> str:
+    return native_id.partition("_")[0]
+
+
+def _arguments(submission: Submission[SlurmOptions]) -> list[str]:
+    """Each component of a heterogeneous job takes its own options, after a colon."""
+    first, *others = (submission.resources, *submission.resources.components)
+    common = [
+        *submission.options.extra,
+        f"--job-name={job_name(submission)}",
+        f"--chdir={submission.folder}",
+        f"--output={_output_pattern(submission)}",
+        "--open-mode=append",
+        "--no-requeue",
+    ]
+    arguments = [*_request(first, first.time, submission.options), *common]
+    if submission.size > 1:
+        arguments.append(f"--array=0-{submission.size - 1}")
+    if parents := submission.after:
+        if len(parents) > _MOST_PARENTS:
+            parents = tuple(dict.fromkeys(map(_job_id, parents)))  # wait for whole arrays
+        arguments.append(f"--dependency=afterany:{':'.join(parents)}")
+    for part in others:
+        arguments += [":", *_request(part, part.time or first.time, submission.options), *common]
+    return arguments
+
+
+def _request(resources: Resources, seconds: float | None, options: SlurmOptions) -> list[str]:
+    gpu = f"gpu:{options.gpu_type}" if options.gpu_type else "gpu"
+    values = {
+        "nodes": resources.nodes,
+        "ntasks": resources.nodes * resources.tasks,
+        "ntasks-per-node": resources.tasks,
+        "cpus-per-task": resources.cores // resources.tasks,
+        "mem": resources.memory and f"{math.ceil(resources.memory / MIB)}M",
+        "time": seconds and math.ceil(seconds / 60),
+        "gres": resources.gpus and f"{gpu}:{resources.gpus}",
+        "partition": options.partition,
+        "account": options.account,
+        "qos": options.qos,
+        "constraint": options.constraint,
+        "reservation": options.reservation,
+    }
+    return [f"--{name}={value}" for name, value in values.items() if value]
+
+
+def _output_pattern(submission: Submission[SlurmOptions]) -> str:
+    """The file that the script appends to, so that Slurm's own last words land there too."""
+    if "\\" in submission.spool:  # it switches Slurm's patterns off, and cannot be escaped
+        return "/dev/null"
+    return f"{submission.spool.replace('%', '%%')}/{'%a' if submission.size > 1 else 0}.out"

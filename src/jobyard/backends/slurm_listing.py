@@ -1,0 +1,124 @@
+"""Reads the tables that squeue, sacct and sinfo print."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from jobyard.backends.base import Node, Phase, Report, Ticket
+from jobyard.backends.commands import token_in
+from jobyard.model.outcome import Cause
+from jobyard.model.units import MIB
+
+# Slurm escapes no `|`. Our names hold none, and free text comes last.
+SQUEUE_FORMAT = "%i|%T|%N|%Q|%P|%j|%r"
+SACCT_FORMAT = "JobID,State,NodeList,JobName"
+SINFO_FORMAT = "NodeList:|,StateLong:|,CPUs:|,Memory:|,Gres:"
+
+_ID = re.compile(r"(\d+)(?:\+\d+|_(\d+)|_\[([\d,-]+)(?:%\d+)?\])?")
+_ENDINGS = {
+    "COMPLETED": Cause.SUCCESS,
+    "FAILED": None,  # the script, or its launch
+    "CANCELLED": Cause.CANCELLED,
+    "TIMEOUT": Cause.OUT_OF_TIME,
+    "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
+    "NODE_FAIL": Cause.NODE_LOST,
+    "BOOT_FAIL": Cause.NODE_LOST,
+    "PREEMPTED": Cause.PREEMPTED,
+    "DEADLINE": Cause.MISSED_START,
+}
+_WAITING = {"PENDING", "REQUEUED", "REQUEUE_FED"}
+_HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
+# Slurm accepts these requests and leaves them pending for ever. InvalidAccount is not among
+# them, because clusters without accounting can show it for jobs that then run.
+_IMPOSSIBLE = re.compile(
+    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|MaxMemPerLimit|DependencyNeverSatisfied"
+    r"|InvalidQOS|(Account|QOS)NotAllowed|QOSMin.*|(QOS|Assoc)Max.*Per(Job|Node)(Limit)?"
+)
+# Of the components of a heterogeneous job, the one that speaks for all comes first.
+_PRECEDENCE = (Phase.RUNNING, Phase.HELD, Phase.QUEUED, Phase.ENDED)
+_USABLE = re.compile(r"(idle|mixed|allocated|completing|planned)[+~#%!-]?")
+
+
+class Listing:
+    """Reports by token and native id."""
+
+    def __init__(self) -> None:
+        self._reports: dict[str, dict[str, Report]] = {}
+
+    def get(self, ticket: Ticket) -> Report | None:
+        return self.of(ticket.token).get(ticket.native_id)
+
+    def of(self, token: str) -> dict[str, Report]:
+        return self._reports.get(token, {})
+
+    def update(self, other: Listing) -> None:
+        for token, reports in other._reports.items():
+            self._reports.setdefault(token, {}).update(reports)
+
+    def add(self, printed_id: str, name: str, report: Report) -> None:
+        reports = self._reports.setdefault(token_in(name), {})
+        for native_id in _members(printed_id):
+            rival = reports.get(native_id, report) if "+" in printed_id else report
+            reports[native_id] = min(rival, report, key=_rank)
+
+
+def read_squeue(text: str) -> Listing:
+    listing = Listing()
+    for printed_id, state, nodes, priority, partitions, name, reason in _rows(text, 7):
+        reason = "" if reason == "None" else reason
+        if state in _ENDINGS:
+            words = f"{state} ({reason})" if reason else state
+            report = Report(Phase.ENDED, nodes, words, _ENDINGS[state])
+        elif state in _HELD:
+            report = Report(Phase.HELD, reason=reason or state)
+        elif state in _WAITING:
+            # With several partitions, the reason is that of whichever Slurm tried last.
+            hopeless = _IMPOSSIBLE.fullmatch(reason) and "," not in partitions
+            held = hopeless or priority == "0"
+            report = Report(Phase.HELD if held else Phase.QUEUED, reason=reason)
+        else:  # in any other state, also one that a later Slurm adds, processes may exist
+            report = Report(Phase.RUNNING, nodes, "" if state == "RUNNING" else state)
+        listing.add(printed_id, name, report)
+    return listing
+
+
+def read_sacct(text: str) -> Listing:
+    """Only endings: a job that slurmctld has lost stays RUNNING in the database for ever."""
+    listing = Listing()
+    for printed_id, words, nodes, name in _rows(text, 4):
+        if (state := words.partition(" ")[0]) in _ENDINGS:  # as in "CANCELLED by 1001"
+            node = "" if nodes == "None assigned" else nodes
+            listing.add(printed_id, name, Report(Phase.ENDED, node, words, _ENDINGS[state]))
+    return listing
+
+
+def read_sinfo(text: str) -> list[Node]:
+    nodes = {}  # a node has a row for each of its partitions
+    for name, state, cores, memory, gres in _rows(text, 5):
+        if cores.isdigit() and memory.isdigit():
+            gpus = sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)*:(\d+)(?=[,(]|$)", gres)))
+            usable = bool(_USABLE.fullmatch(state))
+            nodes[name] = Node(name, state, usable, int(cores), int(memory) * MIB, gpus)
+    return list(nodes.values())
+
+
+def _rows(text: str, width: int) -> Iterator[list[str]]:
+    rows = (line.split("|", width - 1) for line in text.splitlines())
+    return ([field.strip() for field in row] for row in rows if len(row) == width)
+
+
+def _members(printed_id: str) -> list[str]:
+    """Native ids from `7`, `7+1` (a component), `7_3` or `7_[0-5,9%2]`."""
+    if not (match := _ID.fullmatch(printed_id)):
+        return []
+    job, task, ranges = match.groups()
+    if not (tasks := task or ranges):
+        return [job]
+    spans = re.findall(r"(\d+)(?:-(\d+))?", tasks)
+    return [f"{job}_{n}" for low, high in spans for n in range(int(low), int(high or low) + 1)]
+
+
+def _rank(report: Report) -> tuple[int, bool]:
+    # When one component ends, Slurm completes or cancels the others.
+    return _PRECEDENCE.index(report.phase), report.cause in (Cause.SUCCESS, Cause.CANCELLED)
