@@ -74,3 +74,7 @@ class LocalTransport(Transport):
 
 def clean_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not _INHERITED.fullmatch(name)}
+
+
+def is_inherited(name: str) -> bool:
+    return bool(_INHERITED.fullmatch(name))
