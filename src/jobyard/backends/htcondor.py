@@ -1,0 +1,265 @@
+"""HTCondor, through its command-line tools."""
+
+from __future__ import annotations
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from jobyard.backends import htcondor_submit
+from jobyard.backends.base import (
+    Busy,
+    Node,
+    Phase,
+    Refused,
+    Report,
+    Submission,
+    Survey,
+    Ticket,
+    Unavailable,
+)
+from jobyard.backends.commands import CommandBackend, chunks, complaint, script_path
+from jobyard.backends.htcondor_submit import HTCondorOptions
+from jobyard.model.outcome import Cause, signal_name
+from jobyard.model.resources import Resources
+from jobyard.model.units import MIB
+
+Ad = dict[str, Any]
+
+_IDLE, _COMPLETED, _HELD = 1, 4, 5
+_JOB_ATTRIBUTES = (
+    "JobyardToken,ClusterId,ProcId,JobStatus,NumShadowStarts,RemoteHost,LastRemoteHost,ExitCode,"
+    "ExitBySignal,ExitSignal,HoldReason,HoldReasonCode,RemoveReason,LastVacateTime,"
+    "LastRejMatchReason,RequestCpus,RequestMemory,RequestGPUs"
+)
+_HOLD_CAUSES = {
+    12: Cause.MISSING_OUTPUT,
+    20: Cause.MISSED_START,
+    46: Cause.OUT_OF_TIME,
+    47: Cause.OUT_OF_TIME,
+}
+_POLICY_HOLDS = (3, 21, 26, 34)  # the job's, the machine's, the pool's, and out of resources
+_LIMIT = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)")
+_NONE_LEFT = re.compile(r"Couldn't find/remove all jobs")
+_DOWN = re.compile(
+    r"connect|can't find address|communicat|time(d )?out|SECMAN|CEDAR|AUTHENTICATE"
+    r"|Failed to commit job submission into the queue\.\s*$",
+    re.I,
+)
+_KEY = 'strcat(JobyardToken, "/", ClusterId, ".", ProcId)'
+_BATCH = 2000  # names in one constraint, which is one argument
+# Prints the paths that lead through, or contain, a link to a folder. HTCondor holds their jobs.
+_LINKED_FOLDERS = """
+cd "$1" || exit
+while IFS= read -r path; do
+    part=./${path%/}
+    until [ "$part" = . ] || [ -h "$part" -a -d "$part" ]; do part=${part%/*}; done
+    if [ "$part" != . ] || { [ -d "./$path" ] && [ -n "$(find "./$path" -type l)" ]; }; then
+        printf '%s\\n' "$path"
+    fi
+done
+"""
+
+
+class HTCondorBackend(CommandBackend[HTCondorOptions]):
+    options_type = HTCondorOptions
+    commands = ("condor_submit", "condor_q", "condor_history", "condor_rm", "condor_status")
+
+    @cached_property
+    def carries_files(self) -> bool:  # type: ignore[override]
+        if self.options.transfer_files is not None:
+            return self.options.transfer_files
+        ours = self.output(["condor_config_val", "FILESYSTEM_DOMAIN"])
+        theirs = self.output(["condor_status", "-af", "FileSystemDomain"])
+        return set(theirs.lower().split()) != {ours.strip().lower()}
+
+    def check_request(self, resources: Resources, options: HTCondorOptions) -> None:
+        super().check_request(resources, options)
+        htcondor_submit.check_options(options)
+
+    def largest_submission(self) -> int:
+        return self._largest_submission
+
+    @cached_property
+    def _largest_submission(self) -> int:
+        """A submission above either limit could never be accepted."""
+        reply = self.run(["condor_config_val", "MAX_JOBS_PER_SUBMISSION", "MAX_JOBS_PER_OWNER"])
+        return min([5000, *map(int, re.findall(r"^[1-9]\d*$", reply.stdout, re.M))])
+
+    def submit(self, submission: Submission[HTCondorOptions]) -> list[str]:
+        carries = self.carries_files
+        bundled = self._bundle_awkward_inputs(submission) if carries else set()
+        script = htcondor_submit.script(submission, carries)
+        self.write(script_path(submission), script, executable=True)
+        # Starting there keeps the folder's name, which may be any text, out of the description.
+        folder = submission.folder if carries else submission.spool
+        reply = self.run(
+            ["sh", "-c", 'cd "$1" && exec condor_submit -terse -', "sh", folder],
+            stdin=htcondor_submit.description(submission, carries, bundled),
+        )
+        queued = re.search(rf"^(\d+)\.0 - \1\.{submission.size - 1}$", reply.stdout, re.M)
+        if queued and reply.status == 0:
+            return [f"{queued[1]}.{index}" for index in range(submission.size)]
+        said = complaint(reply)
+        if _LIMIT.search(said):
+            raise Busy(said)
+        if "Please visit" in reply.stdout:  # to grant an OAuth token
+            raise Refused(" ".join(reply.stdout.split()))
+        if queued or reply.status != 1 or _DOWN.search(said):
+            raise Unavailable(said)
+        raise Refused(said)
+
+    def poll(self, tickets: Sequence[Ticket]) -> Mapping[Ticket, Report]:
+        by_key = {f"{ticket.token}/{ticket.native_id}": ticket for ticket in tickets}
+        reports = {}
+        for tokens in chunks({ticket.token for ticket in tickets}, _BATCH):
+            for ad in self._jobs("condor_q", _among("JobyardToken", tokens)):
+                reports[_key(ad)] = _report(ad, in_queue=True)
+        # The history comes second, so a job that moves between the two is not missed.
+        for keys in chunks(by_key.keys() - reports.keys(), _BATCH):
+            with suppress(Unavailable):  # these stay unknown; the queue's answer still holds
+                for ad in self._history(_among(_KEY, keys), "-match", str(len(keys))):
+                    reports[_key(ad)] = _report(ad, in_queue=False)
+                if absent := set(keys) - reports.keys():
+                    self._prove_that_the_queue_answers()
+                    reports |= dict.fromkeys(absent, Report(Phase.ABSENT))
+        return {ticket: reports[key] for key, ticket in by_key.items() if key in reports}
+
+    def cancel(self, tickets: Sequence[Ticket]) -> None:
+        for keys in chunks((f"{ticket.token}/{ticket.native_id}" for ticket in tickets), _BATCH):
+            reply = self.run(["condor_rm", "-constraint", _among(_KEY, keys)])
+            if reply.status != 0 and not _NONE_LEFT.search(reply.stderr):
+                raise Unavailable(complaint(reply))
+
+    def find(self, token: str, submitted: float, spool: str) -> Mapping[int, str]:
+        constraint = _among("JobyardToken", [token])
+        ads = self._jobs("condor_q", constraint) + self._history(constraint)
+        if not ads:
+            self._prove_that_the_queue_answers()
+        ads.sort(key=lambda ad: -ad["ClusterId"])  # of two submissions, the first wins
+        return {ad["ProcId"]: _id(ad) for ad in ads}
+
+    def survey(self) -> Survey:
+        attributes = "Machine,State,TotalCpus,TotalMemory,TotalGPUs"
+        slots = self._ads(["condor_status", "-json", "-attributes", attributes])
+        nodes = (_node(slot) for slot in slots)
+        by_name = {node.name: node for node in sorted(nodes, key=lambda node: node.usable)}
+        totals = "TotalIdleJobs,TotalRunningJobs"
+        queues = self._ads(["condor_status", "-schedd", "-json", "-attributes", totals])
+        waiting, running = (sum(ad.get(name, 0) for ad in queues) for name in totals.split(","))
+        # The collector's totals lag by minutes, so count at least the slots that are taken.
+        running = max(running, sum(slot.get("State") == "Claimed" for slot in slots))
+        return Survey(tuple(by_name[name] for name in sorted(by_name)), waiting, running)
+
+    def _bundle_awkward_inputs(self, submission: Submission[HTCondorOptions]) -> set[str]:
+        """Pack the inputs that HTCondor cannot carry into one archive a member, and name them."""
+        paths = {path for transfer in submission.transfers for path in transfer.inputs}
+        plain = set(filter(htcondor_submit.is_plain, paths))
+        listing = "".join(f"{path}\n" for path in plain)
+        linked = self.output(["sh", "-c", _LINKED_FOLDERS, "sh", submission.folder], stdin=listing)
+        bundled = paths - plain | set(linked.splitlines())
+        commands = [
+            shlex.join(["tar", "-chf", f"{submission.spool}/{index}.tar", *own])
+            for index, transfer in enumerate(submission.transfers)
+            if (own := [f"./{path}" for path in transfer.inputs if path in bundled])
+        ]
+        if commands:
+            script = "\n".join([shlex.join(["cd", submission.folder]), *commands, ""])
+            reply = self.run(["sh", "-e"], stdin=script, timeout=3600)
+            if reply.status != 0:
+                raise Refused(f"cannot pack the inputs: {complaint(reply)}")
+        return bundled
+
+    def _prove_that_the_queue_answers(self) -> None:
+        """A query that matches nothing prints nothing, and so may one that is broken."""
+        if "Total" not in self.output(["condor_q", "-totals"]):
+            raise Unavailable("condor_q answered with nothing")
+
+    def _history(self, constraint: str, *flags: str) -> list[Ad]:
+        try:
+            return self._jobs("condor_history", constraint, *flags)
+        except Unavailable as error:
+            if re.search("HISTORY is unset|No history file", str(error)):  # the pool keeps none
+                return []
+            raise
+
+    def _jobs(self, command: str, constraint: str, *flags: str) -> list[Ad]:
+        query = ["-json", "-attributes", _JOB_ATTRIBUTES, "-constraint", constraint]
+        return self._ads([command, *query, *flags])
+
+    def _ads(self, argv: list[str]) -> list[Ad]:
+        text = self.output(argv)
+        try:
+            return list(json.loads(text.strip() or "[]"))
+        except ValueError:
+            raise Unavailable(f"cannot read the answer of {argv[0]}: {text[:80]!r}") from None
+
+
+def _id(ad: Ad) -> str:
+    return f"{ad['ClusterId']}.{ad['ProcId']}"
+
+
+def _key(ad: Ad) -> str:
+    return f"{ad['JobyardToken']}/{_id(ad)}"
+
+
+def _among(expression: str, values: Iterable[str]) -> str:
+    listed = ",".join(map(json.dumps, values))
+    return f"JobyardToken =!= undefined && member({expression}, {{{listed}}})"
+
+
+def _report(ad: Ad, in_queue: bool) -> Report:
+    """The status comes first: the other attributes may be left over from an earlier state."""
+    status = ad["JobStatus"]
+    node = (ad.get("RemoteHost") or ad.get("LastRemoteHost") or "").rpartition("@")[2]
+    if status == _COMPLETED:
+        if ad.get("ExitBySignal"):
+            signal = signal_name(ad.get("ExitSignal", 0))
+            return Report(Phase.ENDED, node, f"killed by {signal}", Cause.SIGNAL)
+        code = ad.get("ExitCode")
+        return Report(Phase.ENDED, node, f"exit code {code}", Cause.EXIT_CODE if code else None)
+    if not in_queue:
+        reason = ad.get("RemoveReason", "")
+        if "NumShadowStarts" not in reason:
+            cause = _cause_in(reason) if "PERIODIC_REMOVE" in reason else Cause.CANCELLED
+            return Report(Phase.ENDED, node, reason, cause)
+        if ad.get("LastVacateTime"):
+            return Report(Phase.ENDED, node, "evicted from its machine", Cause.PREEMPTED)
+        return Report(Phase.ENDED, node, "lost contact with its machine", Cause.NODE_LOST)
+    if status == _HELD and not ad.get("RemoteHost"):  # with one, it is still being stopped
+        reason, code = ad.get("HoldReason", ""), ad.get("HoldReasonCode", 0)
+        cause = _cause_in(reason) if code in _POLICY_HOLDS else _HOLD_CAUSES.get(code)
+        return Report(Phase.HELD, node, reason, cause)
+    if status == _IDLE and not ad.get("NumShadowStarts"):
+        return Report(Phase.QUEUED, reason=_why_idle(ad))
+    return Report(Phase.RUNNING, node)
+
+
+def _cause_in(reason: str) -> Cause | None:
+    """Pools write their own policies, and only the words tell which limit was passed."""
+    if re.search(r"memory|\bOOM\b", reason, re.I):
+        return Cause.OUT_OF_MEMORY
+    if re.search(r"(wall|run)\W?(clock)?\W?time|time limit", reason, re.I):
+        return Cause.OUT_OF_TIME
+    return None
+
+
+def _why_idle(ad: Ad) -> str:
+    rejection = ad.get("LastRejMatchReason", "").strip()
+    if not rejection:
+        return "waiting for the negotiator to find it a machine"
+    cores, memory, gpus = (ad.get(f"Request{name}") for name in ("Cpus", "Memory", "GPUs"))
+    cores, memory, gpus = (n if isinstance(n, int) else 0 for n in (cores, memory, gpus))
+    wanted = Resources(cores, memory * MIB, gpus)
+    return f"{rejection} for {wanted}; `condor_q -better-analyze {_id(ad)}` says more"
+
+
+def _node(slot: Ad) -> Node:
+    state = slot.get("State", "")
+    cores, memory, gpus = (int(slot.get(f"Total{name}", 0)) for name in ("Cpus", "Memory", "GPUs"))
+    usable = state not in ("Owner", "Drained")
+    return Node(slot["Machine"], state, usable, cores, memory * MIB, gpus)
