@@ -1,0 +1,13 @@
+user=oartest
+workers=3
+
+as_root() {
+    case $1 in
+        spoil-launches) chmod 0 "$TESTBED_DIR/oar/run" ;;
+        repair)
+            chmod 755 "$TESTBED_DIR/oar/run"
+            for node in $TESTBED_OAR_NODES; do oarnodesetting -s Alive -h "$node"; done
+            ;;
+        *) testbed oar "$@" ;;
+    esac
+}
