@@ -1,0 +1,159 @@
+"""A folder with a workflow in it, driven through the real command line."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+JOBYARD = [sys.executable, "-P", "-m", "jobyard"]
+HEADER = "from jobyard import *; wf = Workflow()\n"
+
+
+def until(condition, seconds=60):
+    """The first true value of `condition`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return value
+
+
+@dataclass
+class Reply:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def text(self):
+        return self.stdout + self.stderr
+
+
+class Background:
+    """A `jobyard` command that is still running, in a session of its own."""
+
+    def __init__(self, process, log):
+        self.process = process
+        self.pid = process.pid
+        self._log = log
+
+    @property
+    def text(self):
+        return self._log.read_text(errors="replace")
+
+    def signal(self, number):
+        self.process.send_signal(number)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def finish(self, expect=0, seconds=120):
+        status = self.process.wait(seconds)
+        assert status == expect and "Traceback" not in self.text, f"{status}\n{self.text}"
+        return self.text
+
+
+class Project:
+    def __init__(self, root):
+        self.path = Path(root, "project")
+        self.path.mkdir()
+        self.env = os.environ | {"XDG_CONFIG_HOME": str(Path(root, "config"))}
+        self.env.pop("CUDA_VISIBLE_DEVICES", None)
+        self._started = []
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def write(self, name, text=""):
+        (self / name).parent.mkdir(parents=True, exist_ok=True)
+        (self / name).write_text(text)
+
+    def read(self, name):
+        return (self / name).read_text()
+
+    def lines(self, name):
+        """Of a file that jobs append to, and that may not exist yet."""
+        return self.read(name).splitlines() if (self / name).exists() else []
+
+    def workflow(self, body, name="workflow.py"):
+        """Line 1 makes `wf`, so the body starts on line 2."""
+        self.write(name, HEADER + textwrap.dedent(body).lstrip("\n"))
+
+    def jobyard(self, *arguments, expect=0, stdin="", seconds=180):
+        done = subprocess.run(
+            [*JOBYARD, *map(str, arguments)],
+            cwd=self.path,
+            env=self.env,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=seconds,
+        )
+        reply = Reply(done.returncode, done.stdout, done.stderr)
+        assert expect in (None, reply.status), f"{reply.status}\n{reply.text}"
+        assert not any(line.startswith("Traceback") for line in reply.text.splitlines()), reply.text
+        return reply
+
+    def run(self, *arguments, **options):
+        return self.jobyard("run", *arguments, **options)
+
+    def json(self, *arguments):
+        return json.loads(self.jobyard(*arguments, "--json").stdout)
+
+    def jobs(self):
+        return {job["id"]: job for job in self.json("status")["jobs"]}
+
+    def states(self):
+        return {name: job["state"] for name, job in self.jobs().items()}
+
+    def history(self, *arguments):
+        return self.json("history", *arguments)["attempts"]
+
+    def start(self, *arguments, command="run"):
+        log = self.path.parent / f"background-{len(self._started)}.log"
+        with open(log, "wb") as output:
+            process = subprocess.Popen(
+                [*JOBYARD, command, *map(str, arguments)],
+                cwd=self.path,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._started.append(process)
+        return Background(process, log)
+
+    def processes(self):
+        """The live workers that runs in this folder started on this machine, and their jobs."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.cwd() == str(self.path) and "JOBYARD_WORKER" in process.environ():
+                    found.append(process)
+        return found
+
+    def workers(self):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if os.getsid(process.pid) == process.pid and "jobyard.worker" in process.cmdline():
+                    found.append(process)
+        return found
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
