@@ -93,7 +93,8 @@ def _request(
             if every
             else choose_records(names, records, view.open_attempts())
         )
-    jobs = [record.id for record in chosen if record.state in _APPLIES_TO[action]]
+    # A job that is being stopped counts as being where it is going.
+    jobs = [r.id for r in chosen if not _APPLIES_TO[action].isdisjoint((r.state, r.intent))]
     if not jobs:
         states = abridge(f"{record.id} is {record.state}" for record in chosen if names)
         console.say(f"Nothing to {action}{f': {states}' * bool(states)}.")

@@ -113,12 +113,14 @@ def summarise(accounts: Iterable[Account]) -> list[RuleAccount]:
 
 
 def _summarise_rule(rule: str, accounts: list[Account]) -> RuleAccount:
-    """Suggestions rest on the attempts that finished: one that was cut off needed more."""
+    """Suggestions rest on attempts that finished, and on those that needed more than they had."""
     done = [one for one in accounts if one.state is State.DONE]
     sample = done or accounts
     latest = max(accounts, key=lambda one: (one.run, -one.attempt))
-    peak = max(one.peak_memory for one in sample)
-    longest = max(one.wall - one.suspended for one in sample)
+    too_large = [one for one in accounts if one.cause is Cause.OUT_OF_MEMORY]
+    too_long = [one for one in accounts if one.cause is Cause.OUT_OF_TIME]
+    peak = max(one.peak_memory for one in sample + too_large)
+    longest = max(one.wall - one.suspended for one in sample + too_long)
     ran = sum(one.wall - one.suspended for one in sample)
     used_cores = sum(one.cpu for one in sample) / ran if ran else 0.0
     memory = _round_up(max(peak * MEMORY_MARGIN, 64 * MIB) / MIB) * MIB

@@ -11,6 +11,7 @@ from jobyard.control import logs
 from jobyard.control.books import Books
 from jobyard.model.errors import JobyardError
 from jobyard.model.event import Event, EventKind, Notice
+from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import State
 from jobyard.model.tables import Table, read_table
 from jobyard.schedule.task import Moved
@@ -36,6 +37,15 @@ def courier_for(table: Table) -> Courier:
         return Courier(read_table(table, NotifySettings), os.path.basename(os.getcwd()))
     except JobyardError as error:
         raise error.at(table.place) from None
+
+
+def _time_of(move: Moved) -> float:
+    """An attempt may have started or ended long before a controller heard of it."""
+    if move.state is State.RUNNING:
+        return move.task.began
+    if move.previous is State.RUNNING and move.outcome:
+        return min(time.time(), move.task.began + move.outcome.wall)
+    return time.time()
 
 
 class Notices:
@@ -91,7 +101,7 @@ class Notices:
         event = Event(
             f"{record.token if of_attempt else self._books.new_token()}-{kind}",
             kind,
-            time.time(),
+            _time_of(move) if of_attempt else time.time(),
             self._books.run,
             record.id,
             record.rule,
@@ -100,6 +110,8 @@ class Notices:
         if kind is not EventKind.SUBMITTED:
             event.attempt, event.node = record.attempts, record.node or ""
             event.outcome, event.reason = move.outcome, move.reason
+            if record.cause is Cause.MISSED_START and not move.outcome:
+                event.outcome = Outcome(Cause.MISSED_START)
             event.by_user = record.by_user and kind in (
                 EventKind.HELD,
                 EventKind.RELEASED,

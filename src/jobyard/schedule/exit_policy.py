@@ -16,6 +16,7 @@ from jobyard.schedule.task import Task
 
 GROWTH: Final = 2  # by which a resource that ran out is raised
 DEFAULT_CAP: Final = 4  # times the declared amount
+_JITTER: Final = 0.5  # the largest share by which a back-off is lengthened
 
 STATE_AFTER: Final = {
     Action.DONE: State.DONE,
@@ -46,13 +47,17 @@ def decide(
     if cause is Cause.SUCCESS and not policy.on_exit:
         return _DONE
     code = outcome.exit_code if cause is Cause.EXIT_CODE else None
-    if policy.checkpoint and code == policy.checkpoint.exit_code:
+    if cause is Cause.CANCELLED and task.record.intent:  # no clause may make this a success
+        return Verdict(task.record.intent, task.record.reason)
+    saved = policy.checkpoint and outcome.exit_code == policy.checkpoint.exit_code
+    if saved and cause in (Cause.EXIT_CODE, Cause.OUT_OF_TIME):
         return Verdict(State.WAITING, "it saved a checkpoint")
     try:
         action = _chosen_action(policy, outcome, task.record.attempts)
     except Exception as error:
         return Verdict(State.HELD, f"{outcome}; its on_exit predicate raised {error!r}")
-    if action is Action.DONE and cause is Cause.MISSING_OUTPUT:
+    made_nothing = cause is Cause.MISSING_OUTPUT or task.record.state is State.QUEUED
+    if action is Action.DONE and made_nothing:
         action = None
     if action is Action.DONE or (
         action is None and (cause is Cause.SUCCESS or code in policy.success_codes)
@@ -67,12 +72,16 @@ def decide(
     if code in policy.stop_codes:
         return Verdict(STATE_AFTER[policy.on_failure], f"{outcome}, which stops retries")
     if cause in _NOT_ITS_FAULT:
-        if task.record.attempts < policy.max_starts:
+        if has_starts_left(task):
             return Verdict(State.WAITING, f"{outcome}; it starts again, spending no retry")
         return Verdict(State.HELD, f"{outcome}, after {count(task.record.attempts, 'start')}")
     if cause in _RAISES and getattr(task.resources, _RAISES[cause]):
         return _raise(task, outcome, _RAISES[cause], most_memory)
     return _retry(task, outcome, policy.retries, jitter)
+
+
+def has_starts_left(task: Task) -> bool:
+    return task.record.attempts < task.policy.max_starts
 
 
 def _chosen_action(policy: Policy, outcome: Outcome, attempt: int) -> Action | None:
@@ -95,8 +104,8 @@ def _retry(task: Task, outcome: Outcome, retries: int, jitter: Callable[[], floa
     if spent >= retries:
         tried = f", after {count(task.record.attempts, 'attempt')}" if spent else ""
         return Verdict(STATE_AFTER[policy.on_failure], f"{outcome}{tried}")
-    longest = min(policy.backoff * 2.0 ** min(spent, 60), max(policy.max_backoff, policy.backoff))
-    delay = longest * (1 + jitter() / 2)
+    ceiling = max(policy.max_backoff / (1 + _JITTER), policy.backoff)
+    delay = min(policy.backoff * 2.0 ** min(spent, 60), ceiling) * (1 + jitter() * _JITTER)
     pause = f" in {format_duration(delay)}" if delay else ""
     reason = f"{outcome}; retry {spent + 1} of {retries}{pause}"
     return Verdict(State.WAITING, reason, spends_retry=True, delay=delay)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
+from typing import Final
 
 from msgspec import Struct
 
@@ -12,7 +13,10 @@ from jobyard.model.outcome import Cause
 from jobyard.model.policy import Action
 from jobyard.model.records import State
 from jobyard.model.units import format_duration
+from jobyard.schedule.exit_policy import has_starts_left
 from jobyard.schedule.task import Task
+
+_SHORTEST_HOLD: Final = 0.1  # seconds; a hold and a release cannot chase each other in one instant
 
 
 class Deadline(Struct, frozen=True):
@@ -50,12 +54,23 @@ def _deadlines(task: Task) -> Iterator[Deadline]:
     }
     for clause in policy.periodic:
         start = since.get(clause.measure)
-        if start is not None and not (clause.action is Action.RELEASE and record.by_user):
-            reason = f"it was {clause.measure} for {format_duration(clause.limit)}"
-            yield Deadline(start + clause.limit, clause.action, reason)
+        if start is None or (clause.action is Action.RELEASE and not _may_release(task)):
+            continue
+        limit = max(clause.limit, _SHORTEST_HOLD) if clause.measure == "held" else clause.limit
+        reason = f"it was {clause.measure} for {format_duration(clause.limit)}"
+        yield Deadline(start + limit, clause.action, reason)
     if policy.not_before is None or policy.start_window is None or record.excused:
         return
     if task.idle_since is not None:
         closes = policy.not_before + policy.start_window
         reason = f"missed start: its window closed at {moment(closes)}"
-        yield Deadline(closes, Action.HOLD, reason, Cause.MISSED_START)
+        chosen = (one.action for one in policy.on_exit if one.when is Cause.MISSED_START)
+        action = next(chosen, None)
+        if action is not Action.REMOVE and action is not Action.FAIL:
+            action = Action.HOLD
+        yield Deadline(closes, action, reason, Cause.MISSED_START)
+
+
+def _may_release(task: Task) -> bool:
+    """A person's hold stands, and a job that always fails must not go round for ever."""
+    return not task.record.by_user and has_starts_left(task)

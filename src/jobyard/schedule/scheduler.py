@@ -23,6 +23,7 @@ from jobyard.schedule.temporary import Readers
 
 _AHEAD_SECONDS: Final = 0.2  # of short jobs, that a worker may hold for each core
 _AHEAD_JOBS: Final = 64  # for each core
+_DEFERRED: Final = "it may not start before"
 
 
 class Scheduler:
@@ -44,7 +45,6 @@ class Scheduler:
         self._timers: list[tuple[float, int, Task]] = []
         self._timers_set = 0
         self._sleeping: set[Task] = set()  # those that a timer will set going
-        self._free_gpus = list(capacity.gpus)
 
     def take(self) -> list[Instruction]:
         instructions, self._instructions = self._instructions, []
@@ -76,7 +76,7 @@ class Scheduler:
             self._move(task, State.QUEUED)
         task.site, task.resources, task.gpus = site, resources, tuple(gpus)
         task.demand = self.capacity.demand(site, resources)
-        self._free_gpus = [gpu for gpu in self._free_gpus if gpu not in task.gpus]
+        task.idle_since = self.now if task.record.state is State.QUEUED else None
         self.selector.occupy(task)
         self.in_flight[task] = None
 
@@ -149,17 +149,17 @@ class Scheduler:
         task.checking, task.resources = False, resources
         task.demand = self.capacity.demand(task.site, resources)
         if excess := self.selector.excess(task.demand):
-            self._move(task, State.HELD, f"it {self.capacity.shortage(*excess)}")
+            self.stop(task, State.HELD, f"it {self.capacity.shortage(*excess)}", by_user=False)
             return
         start = max(record.not_before, task.policy.not_before or 0)
         if start > self.now:
-            record.reason = record.reason or f"it may not start before {periodic.moment(start)}"
-            self._instructions.append(
-                Moved(task, record.state, record.state, record.reason, None, False, False)
-            )
+            if start > record.not_before:  # a back-off has said why already
+                self._explain(task, f"{_DEFERRED} {periodic.moment(start)}")
             self._sleeping.add(task)
             self._set_timer(task, start)
             return
+        if record.reason and record.reason.startswith(_DEFERRED):
+            self._explain(task, "")
         task.idle_since = task.idle_since or self.now
         self.selector.add(task, freed, input_size)
         self._review(task)
@@ -171,7 +171,8 @@ class Scheduler:
             return
         for task in self.selector.select(self.now, self._depth):
             if task.site == LOCAL and (wanted := task.resources.gpus):
-                task.gpus, self._free_gpus[:wanted] = tuple(self._free_gpus[:wanted]), []
+                taken = {gpu for holder in self.selector.holders for gpu in holder.gpus}
+                task.gpus = tuple([gpu for gpu in self.capacity.gpus if gpu not in taken][:wanted])
             self.in_flight[task] = None
             self._move(task, State.QUEUED)
             task.record.attempts += 1
@@ -180,7 +181,7 @@ class Scheduler:
     def started(self, task: Task, time: float, node: str) -> None:
         record = task.record
         task.began, task.idle_since = min(time, self.now), None
-        record.node, record.result, record.excused = node, None, task.policy.not_before is not None
+        record.node, record.result, record.excused = node, None, True
         if record.state is State.QUEUED:
             self._move(task, State.RUNNING, record.reason if record.intent else "")
 
@@ -194,18 +195,17 @@ class Scheduler:
     def vacate(self, task: Task) -> None:
         """Its processes are gone, though its ending may take longer."""
         self.selector.vacate(task)
-        if task.gpus:
-            self._free_gpus += (gpu for gpu in task.gpus if gpu in self.capacity.gpus)
-            task.gpus = ()
+        task.gpus = ()
 
     def judge(self, task: Task, outcome: Outcome) -> Verdict:
         """Changes nothing: a verdict of done still needs the outputs to be there."""
+        record = task.record
         most_memory = self.capacity.memory if task.site == LOCAL else None
         verdict = exit_policy.decide(task, outcome, most_memory, self._random.random)
         if verdict.state is State.DONE:
             return verdict
-        if task.record.intent:
-            return Verdict(task.record.intent, task.record.reason)
+        if record.intent:
+            return Verdict(record.intent, record.reason)
         if verdict.state in (State.WAITING, State.HELD) and (hit := periodic.too_many_starts(task)):
             return Verdict(STATE_AFTER[hit[0]], f"{outcome}; {hit[1]}")
         return verdict
@@ -214,6 +214,7 @@ class Scheduler:
         record = task.record
         self.vacate(task)
         record.cause = outcome.cause
+        record.by_user &= record.intent is verdict.state
         record.failures += verdict.spends_retry
         record.not_before = self.now + verdict.delay if verdict.delay else 0.0
         task.idle_since = None
@@ -228,9 +229,12 @@ class Scheduler:
     # People and policies
 
     def stop(self, task: Task, state: State, reason: str, *, by_user: bool) -> bool:
-        """Hold or cancel a job. False if it has ended already, or is held already."""
+        """Hold or cancel a job. False if it has ended, is held, or is being stopped already."""
         record = task.record
         if record.state in FINAL or record.state is state:
+            return False
+        overrules = by_user and state is State.CANCELLED
+        if record.intent not in (None, State.WAITING) and not overrules:
             return False
         record.by_user = by_user
         if record.state in IN_FLIGHT:
@@ -243,14 +247,20 @@ class Scheduler:
     def release(
         self, task: Task, reason: str, changes: Mapping[str, float], *, by_user: bool
     ) -> bool:
+        """A job that is still being stopped for its hold starts again once it has stopped."""
         record = task.record
-        if record.state is not State.HELD:
+        if State.HELD not in (record.state, record.intent):
             return False
         for name, amount in changes.items():
             overrides.remember(record, name, amount)
         record.failures, record.not_before, record.by_user = 0, 0.0, by_user
-        record.excused |= record.cause is Cause.MISSED_START
-        self._move(task, State.WAITING, reason)
+        if record.cause is Cause.MISSED_START:
+            record.excused, record.cause = True, None
+        if record.intent:
+            record.intent, record.reason = State.WAITING, reason
+            self._instructions.append(Stop(task))
+        else:
+            self._move(task, State.WAITING, reason)
         return True
 
     def halt(self, reason: str) -> None:
@@ -289,6 +299,11 @@ class Scheduler:
             self._leave(task, state)
         self._advance(task)
 
+    def _explain(self, task: Task, reason: str) -> None:
+        """Change why a job waits, which is no event."""
+        state, task.record.reason = task.record.state, reason
+        self._instructions.append(Moved(task, state, state, reason, None, False, False))
+
     def _leave(self, task: Task, state: State) -> None:
         """Keep the queues in step with a job that is no longer waiting its turn or in flight."""
         record = task.record
@@ -301,7 +316,9 @@ class Scheduler:
         if state is State.HELD:
             record.since = self.now
         elif state in FINAL:
-            record.in_series = record.excused = False
+            record.in_series, record.excused, record.not_before = False, False, 0.0
+        if task.delays:
+            self._give_way(task)
         if state is State.DONE:
             self._instructions += map(Discard, self.readers.finish(task))
             children, task.children = task.children or (), None
@@ -328,6 +345,8 @@ class Scheduler:
         deadline = None if task.record.intent else periodic.next_deadline(task)
         if deadline is None:
             return
+        if deadline.action is Action.RELEASE and self.selector.excess(task.demand):
+            return  # it would only be held again
         if deadline.time > self.now:
             self._set_timer(task, deadline.time)
             if deadline.action is Action.RELEASE:
@@ -353,12 +372,26 @@ class Scheduler:
         """Its outputs must not be rewritten under a reader, nor read while they are."""
         for reader in self.readers.of(producer.job):
             if reader in self.in_flight:
-                self._block(producer, reader)
+                reader.delays += (producer,)
+                producer.blockers += 1
             else:
                 self._block(reader, producer)
                 self.selector.remove(reader)
+                reader.idle_since = None
+        for parent in producer.job.parents:  # one may be being made again too
+            if (known := self.tasks.get(parent.id)) and known.record.state is not State.DONE:
+                self._block(producer, known)
         self.readers.add(producer)
         self._reopen(producer)
+
+    def _give_way(self, reader: Task) -> None:
+        """Its attempt is over. The producers that waited for that go before any other."""
+        producers, reader.delays, reader.idle_since = reader.delays, (), None
+        for producer in producers:
+            if reader.record.state is not State.DONE:
+                self._block(reader, producer)
+            producer.blockers -= 1
+            self._advance(producer)
 
     @staticmethod
     def _block(task: Task, blocker: Task) -> None:

@@ -18,7 +18,7 @@ class RuleTally:
         self.estimate = task.estimate
         self.runs = 0
         self.seconds = 0.0
-        self.recent: float | None = None  # rises at once with a long job, and decays slowly
+        self.recent: float | None = None  # a moving average
 
     def observe(self, seconds: float) -> None:
         self.runs += 1

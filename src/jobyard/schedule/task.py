@@ -39,6 +39,7 @@ class Task(Struct, eq=False, gc=False):
     reason: str = ""  # why it must run; empty if that depends on its parents' results
     blockers: int = 0
     children: list[Task] | None = None
+    delays: tuple[Task, ...] = ()  # producers that wait for its attempt to stop reading their files
 
     priority: int = 0
     estimate: float | None = None  # seconds
