@@ -1,27 +1,68 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN = $(VENV)/bin
+BIN = $(abspath $(VENV))/bin
+PIP = $(BIN)/pip --quiet --disable-pip-version-check
 
-.PHONY: test lint format demo bench
+.PHONY: help install dev demo test test-install test-clusters lint format bench
 
-test: $(VENV)/.dev
+help:
+	@echo 'make demo           count the words in the Python library, twice'
+	@echo 'make install        set up $(VENV)/bin/jobyard'
+	@echo 'make test           run the tests; ARGS goes to pytest'
+	@echo 'make test-install   install from a wheel and from git, and run elsewhere'
+	@echo 'make test-clusters  test on real schedulers, as root on a disposable Debian 12'
+	@echo 'make lint           check style, types and layers; make format mends the style'
+	@echo 'make bench          compare with ninja and make; ARGS=--help lists the options'
+
+# pip compiles no editable source, and under PYTHONDONTWRITEBYTECODE every start would.
+install: $(VENV)/.base
+	@$(BIN)/python -m compileall -q src
+
+dev: $(VENV)/.dev install
+
+LIBRARY = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')
+DEMO = $(BIN)/jobyard run -C build/demo ../../examples/wordcount/workflow.py \
+	--set "data=$(LIBRARY)" --set suffix=.py
+
+demo: install
+	@rm -rf build/demo && mkdir -p build/demo
+	@echo "== Counting the words in $(LIBRARY)/*.py"
+	@$(DEMO)
+	@echo; echo '== The commonest, from build/demo/top.tsv'
+	@head -n 5 build/demo/top.tsv
+	@echo; echo '== The same command again'
+	@$(DEMO)
+	@echo; echo "Next: $(VENV)/bin/jobyard -C build/demo status, or docs/tutorial.md"
+
+test: dev
 	$(BIN)/pytest -n 4 $(ARGS)
 
-lint: $(VENV)/.dev
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install
+
+test-clusters:
+	tests/clusters/run $(ARGS)
+
+lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: $(VENV)/.dev
+format: dev
 	$(BIN)/ruff check --fix --quiet --exit-zero
 	$(BIN)/ruff format
 
+bench: install
+	$(BIN)/python -m bench $(ARGS)
+
 $(VENV)/.base: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'Jobyard needs Python 3.11 or later: make PYTHON=/path/to/python' >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable .
-	touch $@
+	$(PIP) install --editable .
+	@touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+	$(PIP) install --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,40 @@
+"""The benchmark works and notices wrong outputs. Nothing here judges a time."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark needs Linux")
+
+
+def test_every_row_is_reported():
+    if absent := [tool for tool in ("ninja", "make", "time") if not shutil.which(tool)]:
+        pytest.skip(f"not installed: {', '.join(absent)}")
+    sizes = ["--flat=8", "--small=7", "--large=13", "--huge=31"]
+    command = [sys.executable, "-m", "bench", "--rounds=1", *sizes]
+    report = subprocess.check_output(command, cwd=CHECKOUT, text=True)
+    rows = [line for line in report.splitlines() if line.startswith("|")][2:]
+    assert len(rows) == 11
+    assert all("meets the" in row or "MISSES THE BAR" in row for row in rows)
+
+
+def test_wrong_outputs_are_refused(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT)
+    from bench.harness import BenchError
+    from bench.workloads import REDIRECT, Workload
+
+    work = Workload(2, command=REDIRECT)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "log").write_text("echo out/0 > out/0\n")
+    with pytest.raises(BenchError, match="left out 1"):
+        work.check_listed(tmp_path)
+    (tmp_path / "out/0").write_text("out/0\n")
+    with pytest.raises(BenchError, match="1 outputs, not 2"):
+        work.check_made(tmp_path)
+    (tmp_path / "out/1").touch()
+    with pytest.raises(BenchError, match="out/1 is wrong"):
+        work.check_made(tmp_path)
