@@ -46,6 +46,7 @@ class LocalBackend(Backend[LocalOptions]):
 
     def submit(self, submission: Submission[LocalOptions]) -> list[str]:
         environment = processes.inherited_environment()
+        environment.pop(b"JOBYARD_SMTP_PASSWORD", None)
         environment[b"JOBYARD_INDEX"] = b"0"
         environment[processes.WORKER_MARK.encode()] = f"{submission.token}/0".encode()
         try:
@@ -68,7 +69,9 @@ class LocalBackend(Backend[LocalOptions]):
         self._children = [child for child in self._children if child.poll() is None]
         reports = {}
         for ticket in tickets:
-            worker = ProcessId.parse(ticket.native_id)
+            worker = ProcessId.parse(ticket.native_id) or ProcessId.parse(
+                claim.owner(Spool(f"{ticket.token}/{ticket.index}"))  # found while it was empty
+            )
             alive = worker.is_alive() if worker else False
             if alive or (alive is False and self._kill_survivors(ticket)):
                 reports[ticket] = Report(Phase.RUNNING)

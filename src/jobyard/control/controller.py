@@ -118,6 +118,7 @@ class Controller:
 
     def pump(self, finished: Callable[[], bool]) -> None:
         while True:
+            self._lease.check()
             self.scheduler.tick(time.time())
             while self.wakeups.signals:
                 self._signalled(self.wakeups.signals.pop(0))

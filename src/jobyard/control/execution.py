@@ -160,6 +160,9 @@ class Execution:
             if rule.policy or rule.uses_checkpoint:
                 self._policies[rule] = policy
         record = self._books.records[job.id]
+        if (path := rule.record_path(job) or "") != record.record_file:
+            record.record_file = path
+            self._books.store.jobs[record.row] = record
         if record.state in IN_FLIGHT:
             task = self._scheduler.tasks[job.id]
             if task.stray:

@@ -96,6 +96,7 @@ class Started(Message):
     time: float
     slot: int = 0
     kept: tuple[tuple[str, str], ...] = ()  # files in the way of outputs, and their new names
+    job: str = ""  # for when both the store and the inbox have lost its order
 
 
 class Receipt(Message):

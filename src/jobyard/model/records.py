@@ -66,6 +66,8 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     overrides: dict[str, Override] | None = None
     serial: int = 0  # see `Event.serial`
     in_series: bool = False
+    forgiven: int = 0  # attempts before its last progress or release, which `max_starts` ignores
+    record_file: str = ""  # see `Rule.record_path`
 
     @property
     def next_attempt(self) -> int:

@@ -158,7 +158,7 @@ class Worker:
             self._refill_at = 0
         try:
             kept = outputs.make_room(order)
-            self._journal.add(Started(order.token, round(time.time(), 3), slot, kept))
+            self._journal.add(Started(order.token, round(time.time(), 3), slot, kept, order.job))
             self._journal.flush()  # nothing runs unless it is known to have started
             now = time.monotonic()
             output = self._capture.descriptor(slot)
