@@ -64,8 +64,8 @@ ENDINGS = [
     *[(Cause(name), None) for name in ("missing_output", "node_lost", "preempted")],
 ]
 SETTINGS = settings(
-    max_examples=400,
-    stateful_step_count=40,
+    max_examples=500,
+    stateful_step_count=20,
     derandomize=True,
     database=None,
     deadline=None,
@@ -90,42 +90,43 @@ class World(RuleBasedStateMachine):
         self.stopping = set()
         self.persons = set()  # jobs that a person is stopping, or has held
         self.disk = set()
-        plain = random.random() < 0.5
-        for number in range(random.randint(1, 12)):
-            self.add_job(self.new_rule(f"r{number}", plain), f"j{number}", reads=3)
-        if random.random() < 0.25:  # enough short jobs of one rule for some to be sent ahead
-            short = self.new_rule("short", plain)
-            short.resources, self.sites[short] = Resources(), LOCAL
+        # Each world has a bent, since rare situations need several like choices together.
+        revives = random.random() < 0.5
+        self.temporary, self.finished = (0.9, 0.8) if revives else (0.4, random.choice([0, 0.5]))
+        policies = POLICIES[:2] if revives else random.sample(POLICIES, 2)
+        for number in range(random.randint(8, 20) if revives else random.randint(1, 8)):
+            self.add_job(self.new_rule(f"r{number}", policies), f"j{number}", reads=2)
+        if not revives and random.random() < 0.3:  # enough short jobs for some to be sent ahead
+            short = self.new_rule("short", policies)
             for number in range(30):
                 self.add_job(short, f"s{number}", reads=0)
         self.begin()
 
-    def new_rule(self, name, plain):
+    def new_rule(self, name, policies):
         made, choice = Rule(name), self.random.choice
         made.resources = choice(SHAPES[:1] * 4 + SHAPES)
         made.priority = choice([None, None, 0, 1, -1])
-        self.policies[made] = choice(POLICIES[:2] if plain else POLICIES)
+        self.policies[made] = choice(policies)
         self.sites[made] = choice([LOCAL] * 5 + ["far"])
         return made
 
     def add_job(self, its_rule, name, reads):
         graph, random = self.graph, self.random
-        known = list(graph.producers)
-        inputs = random.sample(known, min(len(known), random.randint(0, reads)))
+        known = list(graph.producers)[:12]
+        inputs = random.sample(known, min(len(known), random.randint(reads // 2, reads)))
         job = Job(name, its_rule, tuple(inputs), (f"{name}.a", f"{name}.b"))
         job.parents = tuple(dict.fromkeys(graph.producers[path] for path in inputs))
         graph.jobs.append(job)
         graph.producers.update(dict.fromkeys(job.outputs, job))
-        graph.temporary.update(path for path in job.outputs if random.random() < 0.5)
+        graph.temporary.update(path for path in job.outputs if random.random() < self.temporary)
         self.records[name] = JobRecord(len(graph.jobs), name, its_rule.name)
 
     def begin(self):
         """An earlier run finished some jobs, deleted some files and left some attempts going."""
         scheduler, random, tasks = self.scheduler, self.random, []
-        finished = random.choice([0, 0.5, 0.8])
         for job in self.graph.jobs:
             record = self.records[job.id]
-            if self.parents_are_done(job) and random.random() < finished:
+            if self.parents_are_done(job) and random.random() < self.finished:
                 record.state = State.DONE
                 kept = self.graph.temporary.__contains__
                 self.disk.update(p for p in job.outputs if not kept(p) or random.random() < 0.4)
@@ -327,14 +328,33 @@ class World(RuleBasedStateMachine):
             assert not was_cancelling or task.record.intent is State.CANCELLED
             self.turn()
 
-    @rule(number=picks, changes=st.sampled_from([{}, {}, {"cores": 2}, {"memory": 99}]))
-    def release_a_job(self, number, changes):
+    @rule(number=picks)
+    def release_a_job(self, number):
+        changes = [{}, {}, {}, {}, {"cores": 2}, {"memory": 2}, {"memory": 99}][number % 7]
         tasks = self.scheduler.tasks.values()
         held = [task for task in tasks if State.HELD in (task.record.state, task.record.intent)]
         if task := self.pick(held, number):
             self.persons.discard(task.job.id)
             assert self.scheduler.release(task, "by hand", changes, by_user=True)
             self.turn()
+
+    @rule(random=st.randoms(use_true_random=True))
+    def much_happens(self, random):
+        """Some faults take a longer story than Hypothesis tells by single steps."""
+        choice = random.choice
+        steps = [
+            self.an_attempt_starts,
+            self.an_attempt_is_returned,
+            self.an_attempt_succeeds,
+            self.release_a_job,
+            lambda n: self.an_attempt_ends(n, choice(ENDINGS), n % 3 > 0, n % 5 == 0),
+            lambda n: self.stop_a_job(n, State.HELD),
+            lambda n: self.time_passes(n / 20),
+        ]
+        for step in random.choices(steps, [1, 1, 1, 2, 3, 1, 1], k=15):
+            step(random.randrange(50))
+            self.the_books_agree()
+            self.nothing_is_overbooked()
 
     # What must always hold
 
@@ -352,6 +372,7 @@ class World(RuleBasedStateMachine):
         ready = [task for task in tasks if task.ticket]
         assert selector.waiting == len(ready)
         assert all(task.record.state is State.WAITING and not task.blockers for task in ready)
+        assert all(self.parents_are_done(task.job) for task in ready)
         assert all(task.record.attempts >= 1 for task in flying)
 
     @invariant()
@@ -380,7 +401,7 @@ class World(RuleBasedStateMachine):
         for job in self.graph.jobs:
             state = self.records[job.id].state
             if state is State.WAITING:
-                assert self.scheduler.halted or not self.parents_are_done(job)
+                assert self.scheduler.halted or not self.parents_are_done(job), "it is stuck"
             for path in job.outputs if state is State.DONE else ():
                 if path not in self.graph.temporary:
                     assert path in self.disk
