@@ -136,9 +136,10 @@ def test_mail_goes_over_starttls_with_a_password_from_the_environment(project, t
     with MailServer(server_certificate(authority), "secret") as smtp:
         project.env |= {"SSL_CERT_FILE": str(authority), "JOBYARD_SMTP_PASSWORD": "secret"}
         configure(project, smtp, smtp_user="me")
-        project.workflow('wf.job("bad", shell="echo last words | rev; exit 7")')
+        project.workflow('wf.job("bad", shell="env > env; echo last words | tr a-z A-Z; exit 7")')
         project.run(expect=1)
-    assert "exit code 7" in bodies(smtp)[0] and "sdrow tsal" in bodies(smtp)[0]
+    assert "exit code 7" in bodies(smtp)[0] and "LAST WORDS" in bodies(smtp)[0]
+    assert "JOBYARD_SMTP_PASSWORD" not in project.read("env")
 
 
 def test_many_failures_make_a_digest(project, smtp):

@@ -132,3 +132,21 @@ def test_a_record_that_cannot_be_written_fails_no_job(project):
     project.workflow('wf.job("fine", shell="true", record="records/fine.json")')
     assert "records" in project.run().stderr
     assert project.states() == {"fine": "done"}
+
+
+def test_a_job_that_ends_without_an_attempt_has_a_record_too(project):
+    project.workflow("""
+        wf.job("held", shell="false", on_failure="hold", record="held.json")
+        wf.job("waiting", shell="true", after="held", record="waiting.json")
+        wf.job("missed", shell="true", record="missed.json", not_before=0, start_window=1,
+               on_exit={"missed_start": "fail"})
+    """)
+    project.run("-k", expect=1)
+    project.jobyard("cancel", "--all", "--reason=given up")
+    records = [json.loads(project.read(f"{job}.json")) for job in ("held", "waiting", "missed")]
+    assert column(records, "state", "cause", "attempt") == [
+        ("cancelled", "cancelled", 1),
+        ("cancelled", "cancelled", 0),
+        ("failed", "missed_start", 0),
+    ]
+    assert records[0]["detail"] == "given up"

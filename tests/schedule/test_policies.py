@@ -163,3 +163,19 @@ def test_the_window_binds_only_the_first_start():
     job.wait(1000)
     assert job.end("exit_code", 1) is State.QUEUED
     assert job.record.intent is None
+
+
+def test_starts_are_counted_from_the_last_checkpoint_or_release():
+    job = Life(checkpoint=True, max_starts=2)
+    for _ in range(5):
+        job.attempt("exit_code", 85)
+    assert job.attempt("preempted") is State.QUEUED
+    assert job.attempt("preempted", saved_after=3600) is State.QUEUED
+    assert [job.attempt("preempted"), job.attempt("preempted")] == [State.QUEUED, State.HELD]
+    job.release()
+    assert job.attempt("preempted") is State.QUEUED
+
+
+def test_a_hold_and_a_release_with_no_delay_let_time_pass():
+    job = Life(periodic={"hold": {"idle": 0}, "release": {"held": 0}})
+    assert job.wait(1) is State.HELD

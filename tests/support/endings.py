@@ -5,7 +5,6 @@ import shlex
 import sys
 
 import psutil
-
 from support.project import until
 
 GATED = "echo $JOBYARD_JOB >> started; until [ -e go ]; do sleep 0.05; done"

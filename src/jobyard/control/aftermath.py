@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
 
 import msgspec
 
-from jobyard.control.accounting import account
+from jobyard.control.accounting import Account, account
 from jobyard.model.files import FileState
 from jobyard.model.layout import ASIDE
+from jobyard.model.messages import Order
+from jobyard.model.outcome import Cause
 from jobyard.model.records import FINAL, Attempt, State
+from jobyard.schedule.task import Moved
 from jobyard.worker import outputs
 from jobyard.worker.observe import measure
 
@@ -25,12 +29,34 @@ def tidy(attempt: Attempt) -> None:
     if attempt.verdict is not State.DONE and attempt.started is not None:
         _set_aside(attempt)
     if order.record_file and attempt.verdict in FINAL:
-        os.makedirs(os.path.dirname(order.record_file) or ".", exist_ok=True)
-        with open(draft := f"{order.record_file}.{order.token}.part", "wb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(account(attempt))) + b"\n")
-        os.replace(draft, order.record_file)
+        _write_record(order.record_file, account(attempt))
     if order.checkpoint_folder and attempt.verdict is State.DONE:
         outputs.remove(os.path.dirname(order.checkpoint_folder))
+
+
+def record_without_attempt(move: Moved, run: int, notice: Callable[[str], None]) -> None:
+    """Write the record of a job that was cancelled or refused while it was waiting or held."""
+    if move.state not in (State.FAILED, State.CANCELLED):
+        return
+    task, record = move.task, move.task.record
+    order = Order(0, record.id, record.rule, record.attempts, "", task.resources)
+    final = account(Attempt(order, "", run, verdict=move.state))
+    final.detail = move.reason
+    if record.cause is Cause.MISSED_START:
+        final.cause = record.cause
+    elif move.state is State.CANCELLED:
+        final.cause = Cause.CANCELLED
+    try:
+        _write_record(record.record_file, final)
+    except OSError as error:
+        notice(f"Could not write the record of {record.id}: {error}")
+
+
+def _write_record(path: str, final: Account) -> None:
+    os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+    with open(draft := f"{path}.part", "wb") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(final)) + b"\n")
+    os.replace(draft, path)
 
 
 def _set_aside(attempt: Attempt) -> None:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Final
 
-from jobyard.control import recovery
+from jobyard.control import aftermath, recovery
 from jobyard.control.books import Books
 from jobyard.control.execution import Execution
 from jobyard.control.local_site import LocalSite
@@ -215,6 +215,8 @@ class Controller:
         self.store.jobs[record.row] = record
         self.notices.job_moved(move)
         self.reporter.moved(move)
+        if record.record_file and not move.outcome:
+            aftermath.record_without_attempt(move, self.books.run, self.reporter.notice)
 
     def _start(self, task: Task) -> None:
         assert self.execution

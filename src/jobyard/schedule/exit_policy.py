@@ -72,7 +72,7 @@ def decide(
     if code in policy.stop_codes:
         return Verdict(STATE_AFTER[policy.on_failure], f"{outcome}, which stops retries")
     if cause in _NOT_ITS_FAULT:
-        if has_starts_left(task):
+        if has_starts_left(task) or made_progress(task, outcome):
             return Verdict(State.WAITING, f"{outcome}; it starts again, spending no retry")
         return Verdict(State.HELD, f"{outcome}, after {count(task.record.attempts, 'start')}")
     if cause in _RAISES and getattr(task.resources, _RAISES[cause]):
@@ -81,7 +81,12 @@ def decide(
 
 
 def has_starts_left(task: Task) -> bool:
-    return task.record.attempts < task.policy.max_starts
+    return task.record.attempts - task.record.forgiven < task.policy.max_starts
+
+
+def made_progress(task: Task, outcome: Outcome) -> bool:
+    checkpoint = task.policy.checkpoint
+    return bool(checkpoint and (outcome.saved_after or outcome.exit_code == checkpoint.exit_code))
 
 
 def _chosen_action(policy: Policy, outcome: Outcome, attempt: int) -> Action | None:

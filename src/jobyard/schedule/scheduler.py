@@ -216,6 +216,8 @@ class Scheduler:
         record.cause = outcome.cause
         record.by_user &= record.intent is verdict.state
         record.failures += verdict.spends_retry
+        if verdict.state is State.WAITING and exit_policy.made_progress(task, outcome):
+            record.forgiven = record.attempts
         record.not_before = self.now + verdict.delay if verdict.delay else 0.0
         task.idle_since = None
         if verdict.raised:
@@ -254,6 +256,8 @@ class Scheduler:
         for name, amount in changes.items():
             overrides.remember(record, name, amount)
         record.failures, record.not_before, record.by_user = 0, 0.0, by_user
+        if by_user:
+            record.forgiven = record.attempts
         if record.cause is Cause.MISSED_START:
             record.excused, record.cause = True, None
         if record.intent:
@@ -286,7 +290,8 @@ class Scheduler:
         opened = not record.in_series and state is not State.DONE and state is not State.WAITING
         if opened:
             record.serial = self._serial = self._serial + 1
-            record.attempts, record.failures, record.cause, record.in_series = 0, 0, None, True
+            record.attempts = record.failures = record.forgiven = 0
+            record.cause, record.in_series = None, True
         self._instructions.append(
             Moved(task, previous, state, reason, outcome, opened, record.in_series)
         )
