@@ -102,6 +102,9 @@ class Survey(Struct, frozen=True):
 class Backend(ABC, Generic[OptionsT]):
     options_type: ClassVar[type[Struct]]
     has_dependencies = False  # it honours `Submission.after`
+    has_queue = True  # so being `Busy` is unusual, and worth a word to the user
+    poll_interval = 60.0  # the default for a site's `poll`
+    submit_rate = 2.0  # and for its `submit_rate`
     carries_files = False  # nodes share no files with the submitting host; see `Transfer`
 
     def __init__(self, options: OptionsT, transport: Transport) -> None:

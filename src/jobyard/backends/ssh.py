@@ -57,6 +57,9 @@ class SshBackend(CommandBackend[SshOptions]):
     """A native id is `HOST:TOKEN`."""
 
     options_type = SshOptions
+    has_queue = False
+    poll_interval = 2.0
+    submit_rate = 20.0
 
     def __init__(self, options: SshOptions, transport: Transport) -> None:
         super().__init__(options, transport)

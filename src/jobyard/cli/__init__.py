@@ -22,6 +22,8 @@ _HOMES = {
     "release": "steer",
     "cancel": "steer",
     "clean": "clean",
+    "sites": "sites",
+    "doctor": "sites",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 import click
 
@@ -31,3 +32,15 @@ folder_option = click.option(
     help="Work in this folder.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def read_site_options(settings: tuple[str, ...]) -> dict[str, object]:
+    """Lists and tables are written as in TOML. A key that is repeated makes a list."""
+    from jobyard.formats.config import parse_toml, split_setting
+
+    given: dict[str, list[object]] = {}
+    for key, text in (split_setting(setting, "-o") for setting in settings):
+        structured = text.startswith(('["', "['", "[{", "[]", "{ ")) or re.match(r"\{\w+ *=", text)
+        value = parse_toml(f"value = {text}", f"-o {key}")["value"] if structured else text
+        given.setdefault(key, []).append(value)
+    return {key: values[0] if len(values) == 1 else values for key, values in given.items()}

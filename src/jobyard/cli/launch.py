@@ -12,11 +12,12 @@ from typing import Any
 from jobyard.cli import console
 from jobyard.cli.progress import Lines
 from jobyard.control.options import Options
+from jobyard.control.run_sites import sites_of, unknown_rules
 from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.resource_settings import memory_size, whole_number
 from jobyard.formats.settings import read_settings
 from jobyard.model.errors import JobyardError, abridge, count
-from jobyard.model.job import Blueprint
+from jobyard.model.job import LOCAL, Blueprint
 from jobyard.model.records import Source
 from jobyard.model.units import parse_duration
 from jobyard.plan.graph import Graph
@@ -33,6 +34,9 @@ def read_options(
     notify: Mapping[str, Any],
     output_wait: object = None,
     grace: object = None,
+    on: str | None = None,
+    site_options: Mapping[str, object] | None = None,
+    local_cores: object = None,
     **switches: bool,
 ) -> Options:
     def read(flag: str, reader: Callable[[object], Any], value: object) -> Any:
@@ -50,6 +54,9 @@ def read_options(
             for name, n in resources.items()
         },
         force=tuple(force),
+        on=on or LOCAL,
+        site_options=dict(site_options or {}),
+        local_cores=read("--local-cores", lambda value: whole_number(value, 1), local_cores),
         policy=read_policy(policy),
         notify={name: os.fspath(path) for name, path in notify.items() if path},
         **{
@@ -86,6 +93,13 @@ def launch(
 ) -> tuple[int, dict[str, int]]:
     """The exit status, and the number of jobs in each state."""
     settings = read_settings()
+    sites = sites_of(blueprint, settings.sites, options)
+    for text in unknown_rules(blueprint, sites) if sites else ():
+        console.warn(text)
+    if options.cores and options.on != LOCAL:
+        console.warn(
+            "-j is for local runs. Here, -o max_queued=N and --local-cores set the limits."
+        )
     graph = resolve(blueprint, source.targets)
     if not graph.jobs and blueprint.rules and not source.targets and not blueprint.default_paths:
         raise JobyardError(
@@ -107,7 +121,7 @@ def launch(
         if touch:
             return 0, _touch(graph, source, options)
         with contextlib.closing(_reporter(quiet, live, on_begin)) as reporter:
-            summary = run(blueprint, graph, source, settings, options, reporter)
+            summary = run(blueprint, graph, source, settings, sites, options, reporter)
     except (StoreError, LeaseLost) as error:
         console.error(f"{error}\n  Running jobs go on. Run the same command again to adopt them.")
         return 1, {}

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from jobyard.cli import launch, sources
-from jobyard.cli.common import folder_option
+from jobyard.cli.common import folder_option, read_site_options
 from jobyard.formats.config import split_setting
 from jobyard.model.layout import STDIN
 
@@ -22,6 +22,10 @@ from jobyard.model.layout import STDIN
 @click.option(
     "--resource", multiple=True, metavar="NAME=N", help="Offer a named resource, or gpus."
 )
+@click.option("--on", metavar="SITE", help="A back end, such as slurm, or a site of jobyard.toml.")
+@click.option("-o", "site_options", multiple=True, metavar="KEY=VALUE", help="Set a site option.")
+@click.option("--local-cores", metavar="N", help="With --on, cores for local rules.  [default: 1]")
+@click.option("--submit-all", is_flag=True, help="Hand the whole graph to the scheduler, and exit.")
 @click.option("-n", "--dry-run", is_flag=True, help="Show what would run, and why.")
 @click.option("--touch", is_flag=True, help="Take existing outputs as up to date; run nothing.")
 @click.option("--force", multiple=True, metavar="RULE", help="Rerun a rule, job or pattern.")
@@ -54,6 +58,10 @@ def run(arguments: tuple[str, ...], **given: Any) -> int:
         raise click.UsageError("--json goes with --dry-run. For a run, use --events FILE.")
     options = launch.read_options(
         resources=dict(split_setting(text, "--resource") for text in given["resource"]),
+        site_options=read_site_options(given["site_options"]),
+        on=given["on"],
+        local_cores=given["local_cores"],
+        submit_all=given["submit_all"],
         policy={name: given[name] or None for name in ("retries", "on_failure", "enforce_memory")},
         notify={name: given[name] for name in ("user_log", "events")},
         **{

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from typing import Final
 
 from msgspec import Struct
 
-from jobyard.control import aftermath
+from jobyard.control import aftermath, receipts
+from jobyard.control.archive import Archive
 from jobyard.control.link import Link
 from jobyard.model import messages
 from jobyard.model.files import FileState
 from jobyard.model.job import LOCAL, Job, Rule
 from jobyard.model.messages import Order, Receipt
 from jobyard.model.outcome import Cause, Outcome
-from jobyard.model.records import Attempt, JobRecord, Result, State
+from jobyard.model.records import Allocation, Attempt, JobRecord, Result, Run, State
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.scheduler import Scheduler
 from jobyard.schedule.task import Task
@@ -53,6 +55,8 @@ class Books:
         self.setbacks: dict[str, Attempt] = {}  # each job's last attempt, unless it succeeded
         self.successes = 0
         self.run = 0
+        self.run_record: Run | None = None
+        self.archive = Archive(self._new_archive)
         self.output_wait = 0.0
         # Until the workflow's policy is known, only an ending that needs none is settled.
         self.judges_strays = read_only
@@ -77,10 +81,31 @@ class Books:
         self._last_token = max(self._last_token + 1, time.time_ns() // 1000)
         return self._last_token
 
+    def new_allocation_token(self) -> str:
+        """Tokens sort by age, and differ between folders that share a cluster."""
+        return f"{self.new_token():013x}{os.urandom(2).hex()}"
+
+    def save(self, link: Link) -> None:
+        self.store.allocations[link.allocation.name] = link.allocation
+
+    def identify(self, link: Link, native_id: str) -> None:
+        link.allocation.native_id = native_id
+        self.save(link)
+        for task in self.tasks_of(link) if link.allocation.site != LOCAL else ():
+            task.record.native_id = self.open[task.record.token].native_id = native_id
+            self.store.jobs[task.record.row] = task.record
+            self.store.attempts[task.record.token] = self.open[task.record.token]
+
+    def tasks_of(self, link: Link) -> list[Task]:
+        return [self._task(token) for token in link.tokens]
+
     def begin(self, attempt: Attempt, link: Link) -> None:
         order = attempt.order
         record = self.records[order.job]
         record.token, record.attempts = order.token, order.number
+        record.native_id = attempt.native_id = (
+            link.allocation.native_id or None if link.allocation.site != LOCAL else None
+        )
         self.open[order.token] = self.store.attempts[order.token] = attempt
         self.store.jobs[record.row] = record
         link.tokens.add(order.token)
@@ -113,13 +138,15 @@ class Books:
                 if attempt.started is None:
                     began = time.time() - entry.outcome.wall
                     self._start(attempt, link, messages.Started(entry.token, began))
+                doubt = link.allocation.direct and receipts.is_doubtful(attempt.order, entry)
+                link.awaits_verdict = doubt and not self.read_only
                 self._receive(entry)
         elif type(entry) is messages.Returned:
             for token in entry.tokens:
                 self.give_back(token)
         elif type(entry) is messages.Joined:
             link.node = entry.node
-        elif type(entry) is messages.Left:
+        elif type(entry) is messages.Left and not link.awaits_verdict:
             self.lose(link, Outcome(Cause.NODE_LOST, detail="its receipt was damaged"))
 
     def report_damage(self, link: Link) -> None:
@@ -136,7 +163,7 @@ class Books:
 
     def lose(self, link: Link, outcome: Outcome, *, blame_unstarted: bool = False) -> None:
         """The allocation is over. What it has no receipt for ends with `outcome`."""
-        link.over = True
+        link.over, link.awaits_verdict = True, False
         for token in sorted(link.tokens - self._endings.keys()):
             started = self.open[token].started
             if started is None and not (blame_unstarted and not self._task(token).record.intent):
@@ -147,6 +174,13 @@ class Books:
                     Receipt(token, Outcome(outcome.cause, detail=outcome.detail, wall=wall))
                 )
         self._close_if_settled(link)
+
+    def overrule(self, link: Link, cause: Cause | None, words: str) -> None:
+        """Let the system's verdict on an allocation correct the receipt that was waiting for it."""
+        for token in link.tokens & self._endings.keys() if cause else ():
+            outcome = self._endings[token].receipt.outcome
+            if cause and receipts.is_overruled(outcome, cause):
+                outcome.cause, outcome.detail = cause, words
 
     def give_back(self, token: int) -> None:
         if (attempt := self.open.get(token)) and attempt.started is None:
@@ -178,6 +212,9 @@ class Books:
     def _try_to_settle(self, attempt: Attempt, ending: _Ending, now: float) -> None:
         order, outcome = attempt.order, ending.receipt.outcome
         task = self.scheduler.tasks[order.job]
+        link = self.links[attempt.allocation]
+        if link.awaits_verdict or any(parent.token in self.open for parent in order.parents):
+            return
         plain = outcome.cause is Cause.SUCCESS and ending.receipt.outputs is not None
         needs_policy = (order.contested or not plain) and not task.record.intent
         if task.stray and needs_policy and not self.judges_strays:
@@ -191,13 +228,19 @@ class Books:
             outcome.detail = "; ".join(outputs.faults(order)[:3]) or "it is not visible from here"
             verdict = self.scheduler.judge(task, outcome)
         attempt.log = ending.receipt.log
+        if order.parents:
+            receipts.complete_fingerprint(order, self.records)
+        if link.allocation.direct and not self.read_only:
+            self.archive.add(attempt, Receipt(order.token, outcome, made))
         self._end(attempt, task, outcome, verdict, made)
 
     def _outputs(self, attempt: Attempt, ending: _Ending) -> tuple[FileState, ...] | None:
-        seen = ending.receipt.outputs
-        if seen is None:
-            return None if self.read_only else outputs.collect(attempt.order)
-        elsewhere = self.links[attempt.allocation].allocation.site != LOCAL
+        seen, allocation = ending.receipt.outputs, self.links[attempt.allocation].allocation
+        if seen is None or allocation.staged:  # a copy has stamps of its own
+            return outputs.collect(
+                receipts.unprotected(attempt.order) if self.read_only else attempt.order
+            )
+        elsewhere = allocation.site != LOCAL
         if elsewhere and attempt.run == self.run and not aftermath.are_visible(seen):
             return None
         return seen
@@ -265,7 +308,12 @@ class Books:
         if not link.tokens and link.allocation.name in self.links:
             del self.links[link.allocation.name]
             link.allocation.closed = True
-            self.store.allocations[link.allocation.name] = link.allocation
+            self.save(link)
+
+    def _new_archive(self) -> Allocation:
+        allocation = Allocation(self.new_allocation_token(), 0, LOCAL, time.time(), closed=True)
+        self.store.allocations[allocation.name] = allocation
+        return allocation
 
     def _task(self, token: int) -> Task:
         return self.scheduler.tasks[self.open[token].order.job]

@@ -6,8 +6,8 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Final
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Final
 
 from jobyard.control import aftermath, recovery
 from jobyard.control.books import Books
@@ -20,10 +20,10 @@ from jobyard.control.site import Site
 from jobyard.control.wakeups import Wakeups
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER
-from jobyard.model.job import LOCAL
-from jobyard.model.messages import Terms
+from jobyard.model.job import LOCAL, NOTHING
+from jobyard.model.messages import Parent, Terms
 from jobyard.model.outcome import Cause, Outcome
-from jobyard.model.records import FINAL, Attempt, Run, State
+from jobyard.model.records import FINAL, Attempt, State
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.scheduler import Scheduler
@@ -33,6 +33,7 @@ from jobyard.store.store import Store, StoreError
 from jobyard.worker.identity import ProcessId
 
 if TYPE_CHECKING:
+    from jobyard.control.site_settings import SiteSettings
     from jobyard.notify.courier import Courier
 
 INTERRUPTED: Final = 130
@@ -68,9 +69,11 @@ class Controller:
         self.books.run = store.last_key("runs")
         self.notices = Notices(self.books, courier)
         self.execution: Execution | None = None
-        self.run: Run | None = None
         self.exit_status: int | None = None  # set by a signal
         self.takes_requests = False
+        self.dispatches = True
+        self.site_tables: dict[str, dict[str, Any]] = {}
+        self._closing = contextlib.ExitStack()
         self.sites: dict[str, Site] = {}
         self._lease = lease
         self._terms = Terms(
@@ -90,7 +93,12 @@ class Controller:
     @classmethod
     @contextlib.contextmanager
     def open(
-        cls, capacity: Capacity, options: Options, reporter: Reporter, courier: Courier | None
+        cls,
+        capacity: Capacity,
+        options: Options,
+        reporter: Reporter,
+        courier: Courier | None,
+        sites: Mapping[str, SiteSettings] = NOTHING,
     ) -> Iterator[Controller]:
         with contextlib.ExitStack() as stack:
             try:
@@ -107,14 +115,27 @@ class Controller:
             controller = cls(lease, store, capacity, options, reporter, courier)
             stack.callback(controller._close)
             recovery.recover(controller.books)
-            controller.sites[LOCAL] = LocalSite(
-                controller.books, controller.wakeups.wake, controller._terms
-            )
+            controller._open_sites(sites)
             for task in controller.scheduler.in_flight:
                 if task.record.intent:  # repeated until it is confirmed
                     controller._stop(task)
             controller._obey()
             yield controller
+
+    def _open_sites(self, wanted: Mapping[str, SiteSettings]) -> None:
+        """Also those on which an earlier run has left jobs, with the options that it had."""
+        wake, last = self.wakeups.wake, self.store.last_run()
+        self.sites[LOCAL] = LocalSite(self.books, wake, self._terms)
+        inherited = {link.allocation.site for link in self.books.links.values()} - {LOCAL}
+        if wanted or inherited:
+            from jobyard.control.batch_site import BatchSite
+            from jobyard.control.connection import Connection, with_inherited
+
+            for name, settings in with_inherited(wanted, inherited, last).items():
+                connection = Connection(settings)
+                self._closing.callback(connection.close)
+                self.sites[name] = BatchSite(connection, self.books, wake, self._terms)
+                self.site_tables[name] = dict(settings.table)
 
     def pump(self, finished: Callable[[], bool]) -> None:
         while True:
@@ -131,7 +152,8 @@ class Controller:
             self._take_requests()
             if self.scheduler.halted:
                 self.wind_down()
-            self.scheduler.dispatch()
+            if self.dispatches:
+                self.scheduler.dispatch()
             self._obey()
             stored = self.commit()
             self.reporter.tick()
@@ -149,6 +171,7 @@ class Controller:
                 durable=durable
                 or any(not one.native_id for one in store.allocations.values() if one)
             )
+            self.books.archive.flush()
             for site in self.sites.values():
                 site.send()
             if self._unsynced and now >= self._next_sync:
@@ -164,7 +187,9 @@ class Controller:
         self.notices.committed()
         self._tray.acknowledge()
         while self._spent and self.execution:
-            self.execution.discard(self._spent.pop())
+            if self.execution.discard(path := self._spent.pop()):
+                for site in self.sites.values():
+                    site.discard(path)
         return True
 
     def save(self) -> None:
@@ -175,16 +200,16 @@ class Controller:
 
     @property
     def has_idle_workers(self) -> bool:
-        return any(link.is_ours and not link.tokens for link in self.books.links.values())
+        return any(site.is_leaving for site in self.sites.values())
 
     def wind_down(self) -> None:
         if not self._wound_down:
             self._wound_down = True
             for site in self.sites.values():
                 site.wind_down()
-            if self.run:
-                self.run.note = self.scheduler.halted
-                self.store.runs[self.run.number] = self.run
+            if run := self.books.run_record:
+                run.note = self.scheduler.halted
+                self.store.runs[run.number] = run
 
     def _failed_to_write(self, error: Exception, now: float) -> None:
         if self._failing_since is None:
@@ -204,7 +229,7 @@ class Controller:
                     assert self.execution
                     self.execution.check(instruction.task)
                 elif type(instruction) is Start:
-                    self._start(instruction.task)
+                    self.start(instruction.task)
                 elif type(instruction) is Stop:
                     self._stop(instruction.task)
                 elif type(instruction) is Discard:
@@ -218,15 +243,15 @@ class Controller:
         if record.record_file and not move.outcome:
             aftermath.record_without_attempt(move, self.books.run, self.reporter.notice)
 
-    def _start(self, task: Task) -> None:
+    def start(self, task: Task, parents: tuple[Parent, ...] = ()) -> None:
         assert self.execution
         try:
-            order = self.execution.order(task)
-        except JobyardError as error:
+            order = self.execution.order(task, parents)
+            link = self.sites[task.site].place(task, order)
+        except (JobyardError, OSError) as error:
             outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {error}")
             self.scheduler.end(task, outcome, Verdict(State.FAILED, str(outcome)))
             return
-        link = self.sites[task.site].place(task, order)
         self.books.begin(Attempt(order, link.allocation.name, self.books.run), link)
 
     def _stop(self, task: Task, *, at_once: bool = False) -> None:
@@ -284,6 +309,7 @@ class Controller:
     def _close(self) -> None:
         for site in self.sites.values():
             site.close()
+        self._closing.close()
         self.wakeups.close()
 
 

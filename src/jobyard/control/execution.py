@@ -14,7 +14,7 @@ from jobyard.control.planning import Plan
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import LOCAL, Job, Rule, Setting
-from jobyard.model.messages import Order
+from jobyard.model.messages import Order, Parent
 from jobyard.model.policy import Checkpoint, Policy
 from jobyard.model.records import IN_FLIGHT, Result, State
 from jobyard.schedule import ranking
@@ -101,11 +101,12 @@ class Execution:
         except JobyardError as error:
             scheduler.refuse(task, str(error))
 
-    def order(self, task: Task) -> Order:
+    def order(self, task: Task, parents: tuple[Parent, ...] = ()) -> Order:
         """Raises `JobyardError` if the job's own values cannot be put into its command."""
         job, rule, record, policy = task.job, task.job.rule, task.record, task.policy
         token = self._books.new_token()
-        fingerprint = self.plan.inventory.fingerprint(job)
+        undecided = {self._scheduler.tasks[parent.job].job for parent in parents}
+        fingerprint = self.plan.inventory.fingerprint(job, undecided)
         folder = ""
         if policy.checkpoint:  # saved state is only good for the very same work
             names = _digest(job.id.encode()), _digest(msgspec.json.encode(fingerprint))
@@ -134,22 +135,25 @@ class Execution:
             scratch,
             rule.record_path(job) or "",
             bool(policy.on_exit),
+            parents,
         )
 
-    def discard(self, path: str) -> None:
+    def discard(self, path: str) -> bool:
         inventory, scheduler = self.plan.inventory, self._scheduler
         record = self._books.records[self.plan.graph.producers[path].id]
         if self.keeps_temporary or path in inventory.absent or not scheduler.readers.is_spent(path):
-            return
+            return False
         if record.state is not State.DONE or not record.result or not record.result.token:
-            return
-        if any(state.path == path and is_unchanged(state) for state in record.result.outputs):
-            try:
-                outputs.remove(path)
-            except OSError as error:
-                self._books.notice(f"Could not delete the temporary {path}: {error.strerror}.")
-            else:
-                inventory.absent.add(path)
+            return False
+        if not any(state.path == path and is_unchanged(state) for state in record.result.outputs):
+            return False
+        try:
+            outputs.remove(path)
+        except OSError as error:
+            self._books.notice(f"Could not delete the temporary {path}: {error.strerror}.")
+            return False
+        inventory.absent.add(path)
+        return True
 
     def _task(self, job: Job, reason: str) -> Task:
         rule = job.rule
@@ -170,7 +174,9 @@ class Execution:
                 task.declared = planning.foreseen_resources(self.plan, job)
             return task
         resources = planning.foreseen_resources(self.plan, job)
-        return Task(job, record, policy, rule.site or LOCAL, reason=reason, resources=resources)
+        return Task(
+            job, record, policy, rule.site or self.plan.on, reason=reason, resources=resources
+        )
 
     def _done(self, task: Task, result: Result) -> None:
         inventory = self.plan.inventory

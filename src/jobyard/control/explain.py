@@ -10,7 +10,7 @@ from jobyard.control.planning import Plan, foreseen_resources
 from jobyard.control.view import View
 from jobyard.model.errors import abridge
 from jobyard.model.job import Job
-from jobyard.model.records import IN_FLIGHT, JobRecord, State
+from jobyard.model.records import IN_FLIGHT, JobRecord, Run, State
 from jobyard.model.resources import describe_amount
 from jobyard.model.units import format_duration
 from jobyard.schedule.periodic import moment
@@ -74,7 +74,7 @@ class Explainer:
             return f"nothing new starts, because {run.note}"
         if record.not_before > time.time() or record.reason.startswith("it may not start"):
             return record.reason
-        return self._shortage(job, run.capacity)
+        return run.site_notes.get(job.rule.site or run.on) or self._shortage(job, run)
 
     def _in_flight(self, record: JobRecord) -> str:
         attempt = self._books.open[record.token]
@@ -86,6 +86,8 @@ class Explainer:
             text = "it is next in line at its worker"
         else:
             text = f"it is queued on {allocation.site} as {allocation.native_id or 'a new job'}"
+        if self._books.has_receipt(record.token):
+            text = f"attempt {record.attempts} has ended on {attempt.node}"
         stopping = f"it is being stopped ({record.reason})" if record.intent else record.reason
         return "; ".join(filter(None, (text, stopping, allocation.reason)))
 
@@ -94,10 +96,10 @@ class Explainer:
         known = record and record.state is not State.DONE
         return f"{job.id} ({record.state if record and known else State.WAITING})"
 
-    def _shortage(self, job: Job, capacity: dict[str, int]) -> str:
-        scheduler = self._books.scheduler
+    def _shortage(self, job: Job, run: Run) -> str:
+        scheduler, capacity = self._books.scheduler, run.capacity
         for name, amount in scheduler.capacity.demand(
-            job.rule.site or "local", foreseen_resources(self._plan, job)
+            job.rule.site or run.on, foreseen_resources(self._plan, job)
         ):
             holders = [task for task in scheduler.in_flight if name in dict(task.demand)]
             used = sum(dict(task.demand)[name] for task in holders)

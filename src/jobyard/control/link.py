@@ -20,6 +20,8 @@ class Link:
         self.tokens: set[int] = set()  # of its attempts that are not settled
         self.node = ""
         self.over = False  # no process of it is left, and none will start
+        self.has_run = False  # by the system's word
+        self.awaits_verdict = False  # it has a receipt that only the system can interpret
         self.is_ours = False  # this controller made it
 
     def send(self) -> None:

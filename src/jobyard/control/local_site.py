@@ -22,20 +22,20 @@ from jobyard.model import messages
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import LOCAL
 from jobyard.model.messages import Order, Terms
+from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.resources import Resources
 from jobyard.schedule.task import Task
 from jobyard.worker.identity import ProcessId
 
+_POLL: Final = 0.25
 _MOST_FALSE_STARTS: Final = 3
 
 
 class LocalSite(Site):
     """An earlier run's worker only finishes what it has: new jobs get today's environment."""
 
-    poll_interval = 0.25
-
     def __init__(self, books: Books, wake: Callable[[], None], terms: Terms) -> None:
-        super().__init__(LOCAL, LocalBackend(LocalOptions(), LocalTransport()), books, wake)
+        super().__init__(LOCAL, LocalBackend(LocalOptions(), LocalTransport()), books, wake, _POLL)
         self.backend.check()
         self._terms = terms
         self._terms_sent: Terms | None = None
@@ -49,7 +49,10 @@ class LocalSite(Site):
 
     def place(self, task: Task, order: Order) -> Link:
         if self._pilot is None or self._pilot.over:
-            self._pilot, self._terms_sent = self.new_link(self.new_token(), 0), None
+            self._pilot, self._terms_sent = (
+                self.new_link(self.books.new_allocation_token(), 0),
+                None,
+            )
             self._orders.clear()
         self._orders.append(order)
         return self._pilot
@@ -68,7 +71,7 @@ class LocalSite(Site):
         self._queue_orders()
         for link in self.links:
             link.send()
-        for link in self._submitting - {self._launched}:
+        for link in self.unsubmitted - {self._launched}:
             self._launched = link
             self.driver.call(
                 partial(self.backend.submit, self._submission(link)), partial(self._submitted, link)
@@ -97,19 +100,19 @@ class LocalSite(Site):
 
     def _submission(self, link: Link) -> Submission[LocalOptions]:
         script = "exec " + shlex.join(worker_command(sys.executable, link.allocation.name))
-        token, spool = link.allocation.token, self.spool_of(link)
+        token, spool = link.allocation.token, self.ticket(link).spool
         return Submission(token, "", script, 1, Resources(), LocalOptions(), os.getcwd(), spool)
 
     def _submitted(self, link: Link, answer: list[str] | Exception) -> None:
         if isinstance(answer, Exception):
             raise JobyardError(str(answer), "Check the limits on processes and open files.")
-        self._submitting.discard(link)
-        self._identify(link, answer[0])
+        self.unsubmitted.discard(link)
+        self.books.identify(link, answer[0])
         if worker := ProcessId.parse(answer[0]):
             worker.ring()  # for orders that were sent before its id was known
 
     def _ended(self, link: Link, report: Report) -> None:
-        super()._ended(link, report)
+        self.books.lose(link, Outcome(Cause.NODE_LOST, detail=report.reason))
         if link is self._launched:
             self._false_starts = 0 if link.node else self._false_starts + 1
         if self._false_starts >= _MOST_FALSE_STARTS:
@@ -126,7 +129,7 @@ class LocalSite(Site):
                 f"its worker is on {worker.host}, and cannot be seen from here; if that machine "
                 "is gone for good, use `jobyard cancel --assume-dead`"
             )
-            self.books.store.allocations[link.allocation.name] = link.allocation
+            self.books.save(link)
             job = self.books.open[min(link.tokens)].order.job
             self.books.notice(f"Waiting for {job}: {link.allocation.reason}.")
 

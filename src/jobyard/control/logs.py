@@ -49,7 +49,11 @@ def _last_lines(data: bytes) -> str:
 def _location(attempt: Attempt) -> tuple[str, int, int]:
     spool = Spool(attempt.allocation)
     if attempt.log:
-        return os.path.join(spool.folder, attempt.log.file), attempt.log.offset, attempt.log.length
+        return (
+            os.path.normpath(f"{spool.folder}/{attempt.log.file}"),
+            attempt.log.offset,
+            attempt.log.length,
+        )
     # Its worker is still writing the slot, or died and left it as it was.
     lost = attempt.outcome and attempt.outcome.exit_code is None and not attempt.outcome.signal
     slot = spool.slot(attempt.slot)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from jobyard.model.job import LOCAL
 from jobyard.model.records import Attempt, JobRecord, State
 
 if TYPE_CHECKING:
@@ -19,6 +20,10 @@ class Options(Struct, frozen=True, kw_only=True):
     memory: int | None = None
     resources: Mapping[str, int] = {}
     force: tuple[str, ...] = ()
+    on: str = LOCAL
+    site_options: Mapping[str, object] = {}
+    local_cores: int | None = None
+    submit_all: bool = False
     keep_going: bool = False
     wait: bool = False
     policy: Mapping[str, Any] = {}  # fields of `Policy`
@@ -34,6 +39,7 @@ class Summary(Struct):
     ran: int  # of those that are done, how many needed an attempt
     halted: str
     troubled: list[tuple[JobRecord, Attempt | None]]  # failed, held or cancelled
+    handed_over: bool = False  # a scheduler has jobs that the run did not wait for
 
 
 class Reporter:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -11,7 +12,7 @@ from jobyard.control.choosing import choose
 from jobyard.control.options import Options
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.files import PROTECTED, FileState
-from jobyard.model.job import LOCAL, Job, Rule, Setting
+from jobyard.model.job import LOCAL, NOTHING, Job, Rule, Setting
 from jobyard.model.records import State
 from jobyard.model.resources import Resources
 from jobyard.plan.graph import Graph
@@ -21,6 +22,9 @@ from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.task import Task
 from jobyard.worker import machine, outputs
 
+if TYPE_CHECKING:
+    from jobyard.control.site_settings import SiteSettings
+
 FORCED = "it was forced"
 _REMEDIES = {"cores": "-j", "memory": "--memory"}
 
@@ -29,15 +33,19 @@ class Plan(Struct):
     graph: Graph
     inventory: Inventory
     assessment: Assessment
+    on: str = LOCAL  # the site of the rules that name none
 
 
-def capacity_for(options: Options) -> Capacity:
+def capacity_for(options: Options, sites: Mapping[str, SiteSettings] = NOTHING) -> Capacity:
     named = dict(options.resources)
     gpus = machine.gpus()
     if (wanted := named.pop("gpus", None)) is not None:
         gpus = gpus[:wanted] if len(gpus) >= wanted else tuple(map(str, range(wanted)))
     cores, memory = named.pop("cores", options.cores), named.pop("memory", options.memory)
-    return Capacity(cores or machine.cores(), memory or machine.memory(), gpus, named)
+    places = {name: site.common.max_queued for name, site in sites.items()}
+    if options.on != LOCAL:  # this may be a login node, which others share
+        cores = options.local_cores or 1
+    return Capacity(cores or machine.cores(), memory or machine.memory(), gpus, named, places)
 
 
 def make_plan(
@@ -93,7 +101,7 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
     return found
 
 
-def check_plan(plan: Plan, capacity: Capacity) -> None:
+def check_plan(plan: Plan, capacity: Capacity, sites: Mapping[str, SiteSettings] = NOTHING) -> None:
     """Refuse, before anything starts, what could only fail later."""
     checked: dict[Rule, object] = {}
     for job, reason in plan.assessment.pending.items():
@@ -109,10 +117,19 @@ def check_plan(plan: Plan, capacity: Capacity) -> None:
         if rule not in checked:
             rule.call(job, Setting(resources))
         checked[rule] = job
-        amounts = capacity.amounts()
-        for name, amount in capacity.demand(rule.site or LOCAL, resources):
+        amounts, site = capacity.amounts(), rule.site or plan.on
+        try:
+            if site in sites:
+                sites[site].check_request(rule.name, resources)
+            elif resources.nodes > 1 or resources.components:
+                raise JobyardError("this machine is only one node", "Run it with --on SITE.")
+        except JobyardError as error:
+            problem = f"{job.id} can never start: {error.problem}"
+            raise JobyardError(problem, error.remedy, rule.place_of(job)) from None
+        for name, amount in capacity.demand(site, resources):
             if amount > amounts.get(name, 0):
                 flag = _REMEDIES.get(name, f"--resource {name}=N")
+                flag = "--local-cores" if flag == "-j" and plan.on != LOCAL else flag
                 raise JobyardError(
                     f"{job.id} can never start: it {capacity.shortage(name, amount)}",
                     f"Ask for less, or give the run more with {flag}.",

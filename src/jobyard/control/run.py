@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from typing import Final
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Final
 
 from jobyard.control import planning
 from jobyard.control.controller import INTERRUPTED, Controller
@@ -21,6 +22,10 @@ from jobyard.model.records import IN_FLIGHT, Run, Source, State
 from jobyard.model.tables import Table
 from jobyard.plan.graph import Graph
 
+if TYPE_CHECKING:
+    from jobyard.control.site_settings import SiteSettings
+
+_TROUBLE: Final = (State.FAILED, State.HELD, State.CANCELLED)
 _LEAVING: Final = 5.0  # seconds to wait for an idle worker to say goodbye
 
 
@@ -29,13 +34,15 @@ def run(
     graph: Graph,
     source: Source,
     settings: Settings,
+    sites: Mapping[str, SiteSettings],
     options: Options,
     reporter: Reporter,
 ) -> Summary:
     notify = settings.notify.overridden_by(Table(options.notify))
     courier = courier_for(notify) if notify else None
-    with Controller.open(planning.capacity_for(options), options, reporter, courier) as controller:
-        return _Run(controller, blueprint, graph, settings, options).go(source)
+    capacity = planning.capacity_for(options, sites)
+    with Controller.open(capacity, options, reporter, courier, sites) as controller:
+        return _Run(controller, blueprint, graph, settings, sites, options).go(source)
 
 
 def touch(graph: Graph, source: Source, options: Options, reporter: Reporter) -> tuple[int, Plan]:
@@ -49,7 +56,9 @@ def touch(graph: Graph, source: Source, options: Options, reporter: Reporter) ->
         Execution(plan, books, Policy(), keeps_temporary=True).record_plan()
         now = time.time()
         number = controller.store.last_key("runs") + 1
-        controller.store.runs[number] = Run(number, now, source, ended=now, exit_status=0)
+        controller.store.runs[number] = Run(
+            number, now, source, sites=controller.site_tables, ended=now, exit_status=0
+        )
         controller.save()
         return touched, plan
 
@@ -61,8 +70,10 @@ class _Run:
         blueprint: Blueprint,
         graph: Graph,
         settings: Settings,
+        sites: Mapping[str, SiteSettings],
         options: Options,
     ) -> None:
+        self._sites = sites
         self._controller = controller
         self._scheduler = controller.scheduler
         self._books = controller.books
@@ -77,17 +88,23 @@ class _Run:
 
     def go(self, source: Source) -> Summary:
         controller, store, began = self._controller, self._controller.store, time.monotonic()
+        if self._options.submit_all:
+            from jobyard.control import hand_over
+
+            hand_over.check_site(controller, self._options.on)
         previous = store.last_run()
         cut_short = previous is not None and previous.ended is None
         plan = self._plan(self._options.force, may_adopt=not cut_short and not store.damage)
-        planning.check_plan(plan, self._scheduler.capacity)
+        planning.check_plan(plan, self._scheduler.capacity, self._sites)
         self._books.run = number = store.last_key("runs") + 1
-        controller.run = store.runs[number] = record = Run(
+        self._books.run_record = store.runs[number] = record = Run(
             number,
             time.time(),
             source,
             self._scheduler.capacity.amounts(),
             dict(self._options.notify),
+            self._options.on,
+            controller.site_tables,
         )
         has_work = bool(plan.assessment.pending) or cut_short
         execution = self._begin(plan, keeps_temporary=False)
@@ -98,6 +115,13 @@ class _Run:
         problem = self._hooks("start") if has_work else ""
         if problem:
             self._scheduler.halt(problem)
+        if self._options.submit_all and not problem:
+            controller.wakeups.listen()
+            hand_over.hand_over(controller, execution)
+        if self._options.submit_all and self._scheduler.in_flight and not self._scheduler.halted:
+            counts = self._counts()
+            status = int(any(counts[state] for state in _TROUBLE))
+            return self._summary(status, counts, time.monotonic() - began, handed_over=True)
         self._execute(execution)
 
         counts = self._counts()
@@ -119,10 +143,13 @@ class _Run:
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
         while True:
             plan = planning.make_plan(self._graph, self._books, force, may_adopt=may_adopt)
+            plan.on = self._options.on
             obsolete = planning.obsolete_attempts(plan, self._books)
             if not obsolete:
                 return plan
-            planning.check_plan(plan, self._scheduler.capacity)  # a refused run stops nothing
+            planning.check_plan(
+                plan, self._scheduler.capacity, self._sites
+            )  # a refused run stops nothing
             for task, reason in obsolete:
                 if not task.record.intent and not self._books.has_receipt(task.record.token):
                     self._books.notice(f"Stopping {task.job.id} of the last run: {reason}.")
@@ -185,11 +212,15 @@ class _Run:
         counts[State.DONE] += len(self._graph.jobs) - counts.total()
         return counts
 
-    def _summary(self, status: int, counts: Counter[State], seconds: float) -> Summary:
+    def _summary(
+        self, status: int, counts: Counter[State], seconds: float, *, handed_over: bool = False
+    ) -> Summary:
         troubled = [
             (task.record, self._books.setbacks.get(task.job.id))
             for task in (self._scheduler.tasks.values() if status else ())
-            if not task.stray and task.record.state in (State.FAILED, State.HELD, State.CANCELLED)
+            if not task.stray and task.record.state in _TROUBLE
         ]
         ran = self._books.successes
-        return Summary(status, seconds, dict(+counts), ran, self._scheduler.halted, troubled)
+        return Summary(
+            status, seconds, dict(+counts), ran, self._scheduler.halted, troubled, handed_over
+        )

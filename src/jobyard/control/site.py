@@ -5,40 +5,47 @@ from __future__ import annotations
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Any, Final
+from typing import Any
+
+from msgspec import Struct
 
 from jobyard.backends.base import Backend, Phase, Report, Ticket
 from jobyard.control.books import Books
 from jobyard.control.driver import Driver
 from jobyard.control.link import Link
+from jobyard.control.pace import Pace
 from jobyard.model import messages
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Allocation
 from jobyard.schedule.task import Task
-from jobyard.worker.claim import claim
+from jobyard.worker.claim import fence
 
-_ABSENCES: Final = 2  # answers without a job, before it counts as lost
-_VOID: Final = "void"
+
+class Answers(Struct):
+    """What one round of questions brought, by the allocation's name."""
+
+    found: dict[str, str] = {}  # the native ids of those that had none
+    reports: dict[str, Report] = {}
+    ended: set[str] = set()  # of those with a report
+    void: set[str] = set()  # of those with none: no worker has started, and none can now
 
 
 class Site(ABC):
-    poll_interval: float
-
     def __init__(
-        self, name: str, backend: Backend[Any], books: Books, wake: Callable[[], None]
+        self, name: str, backend: Backend[Any], books: Books, wake: Callable[[], None], poll: float
     ) -> None:
         self.name = name
         self.backend = backend
         self.books = books
         self.driver = Driver(wake)
+        self.folder = os.getcwd()  # as the site's commands know it
         self.links = [link for link in books.links.values() if link.allocation.site == name]
-        self._submitting: set[Link] = set()
-        self._absences: dict[Link, int] = {}
+        self.unsubmitted: set[Link] = set()
+        self.pace = Pace(poll)
         self._polling = False
-        self._next_poll = 0.0
 
     @abstractmethod
     def place(self, task: Task, order: Order) -> Link:
@@ -48,19 +55,30 @@ class Site(ABC):
     def send(self) -> None:
         """Hand out what has been placed, which the store now knows of."""
 
+    @abstractmethod
+    def wind_down(self) -> None:
+        """Take back what has not started; nothing more will be placed."""
+
     def stop(self, link: Link, token: int, *, at_once: bool = False) -> None:
         link.inbox.add(messages.Stop([token], at_once))
 
-    def wind_down(self) -> None:  # noqa: B027
-        """Take back what has not started; nothing more will be placed."""
+    def discard(self, path: str) -> None:  # noqa: B027
+        """A temporary file has been deleted here."""
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether it is worth waiting a moment longer before the controller exits."""
+        return any(link.is_ours and not link.tokens for link in self.links if not link.over)
 
     def collect(self) -> None:
         """Take in the workers' journals, and the back end's answers."""
         self.driver.deliver()
         self._read_journals()
         self.links = [link for link in self.links if not link.over]
-        if self.links and not self._polling and time.monotonic() >= self._next_poll:
-            self._poll()
+        if len(self.links) > len(self.unsubmitted) and not self._polling:
+            urgent = self._has_urgent_question()
+            if self.pace.is_due(time.monotonic(), urgent=urgent):
+                self._poll(urgent)
 
     def close(self) -> None:
         self.driver.close()
@@ -68,101 +86,87 @@ class Site(ABC):
 
     def new_link(self, token: str, index: int) -> Link:
         link = Link(Allocation(token, index, self.name, time.time()))
-        self.books.links[link.allocation.name] = link
-        self.books.store.allocations[link.allocation.name] = link.allocation
         link.is_ours = True
+        self.books.links[link.allocation.name] = link
+        self.books.save(link)
         self.links.append(link)
-        self._submitting.add(link)
+        self.unsubmitted.add(link)
         return link
-
-    def new_token(self) -> str:
-        """Tokens sort by age, and differ between folders that share a cluster."""
-        return f"{self.books.new_token():013x}{os.urandom(2).hex()}"
 
     def ticket(self, link: Link) -> Ticket:
         one = link.allocation
-        return Ticket(one.token, one.index, one.native_id, one.submitted, self.spool_of(link))
-
-    def spool_of(self, link: Link) -> str:
-        return os.path.abspath(link.spool.folder)
+        spool = os.path.join(self.folder, link.spool.folder)
+        return Ticket(one.token, one.index, one.native_id, one.submitted, spool)
 
     def _read_journals(self) -> None:
         for link in self.links:
             self.books.read(link)
 
-    def _identify(self, link: Link, native_id: str) -> None:
-        link.allocation.native_id = native_id
-        self.books.store.allocations[link.allocation.name] = link.allocation
+    def _has_urgent_question(self) -> bool:
+        return False
 
-    def _poll(self) -> None:
-        watched = [link for link in self.links if link not in self._submitting]
-        nameless: dict[str, list[Link]] = {}
-        for link in watched:
-            if not link.allocation.native_id:
-                nameless.setdefault(link.allocation.token, []).append(link)
-        for token, links in nameless.items():
-            ticket = self.ticket(links[0])
-            find = partial(self.backend.find, token, ticket.submitted, ticket.spool)
-            self.driver.call(find, partial(self._found, links))
-        tickets = {self.ticket(link): link for link in watched if link.allocation.native_id}
-        if watched:
-            self._polling = True
-            ask = partial(self.backend.poll, list(tickets)) if tickets else dict
-            self.driver.call(ask, partial(self._polled, tickets))
+    def _poll(self, urgent: bool) -> None:
+        links = [link for link in self.links if link not in self.unsubmitted]
+        tickets = {link.allocation.name: self.ticket(link) for link in links}
+        self._polling = True
+        self.driver.call(self._question(links, tickets), partial(self._polled, links, urgent))
 
-    def _found(self, links: list[Link], answer: Mapping[int, str] | Exception) -> None:
-        if isinstance(answer, Exception):
-            self._unanswered(answer)
+    def _question(self, links: list[Link], tickets: Mapping[str, Ticket]) -> Callable[[], Answers]:
+        return partial(self._ask, tickets)
+
+    def _ask(self, tickets: Mapping[str, Ticket]) -> Answers:
+        """Runs on the site's thread."""
+        answers, known = Answers(), {name: t for name, t in tickets.items() if t.native_id}
+        nameless = {name: ticket for name, ticket in tickets.items() if name not in known}
+        found = {
+            token: self.backend.find(token, ticket.submitted, ticket.spool)
+            for token, ticket in {ticket.token: ticket for ticket in nameless.values()}.items()
+        }
+        for name, ticket in nameless.items():
+            if native_id := found[ticket.token].get(ticket.index):
+                answers.found[name] = native_id
+        # These may yet turn up in the queue, but then they will find their claim taken.
+        answers.void = self._fence(nameless.keys() - answers.found.keys())
+        reports = self.backend.poll(list(known.values())) if known else {}
+        answers.reports = {name: reports[one] for name, one in known.items() if one in reports}
+        answers.ended = {name for name, r in answers.reports.items() if r.phase is Phase.ENDED}
+        return answers
+
+    def _fence(self, allocations: Collection[str]) -> set[str]:
+        return set(filter(fence, allocations))
+
+    def _polled(self, links: list[Link], urgent: bool, answers: Answers | Exception) -> None:
+        self._polling = False
+        self.pace.asked(time.monotonic(), urgent=urgent)
+        if isinstance(answers, Exception):
+            self._unanswered(answers)
             return
         for link in links:
-            if native_id := answer.get(link.allocation.index):
-                self._identify(link, native_id)
-            elif self._fence(link):  # it may yet be queued, but it can no longer run
-                self.books.lose(link, Outcome(Cause.NODE_LOST))
-
-    def _polled(
-        self, links: Mapping[Ticket, Link], answer: Mapping[Ticket, Report] | Exception
-    ) -> None:
-        self._polling, self._next_poll = False, time.monotonic() + self.poll_interval
-        if isinstance(answer, Exception):
-            self._unanswered(answer)
-            return
-        for ticket, link in links.items():
-            report = answer.get(ticket)
+            name = link.allocation.name
             if link.over:
                 continue
-            if report is None:
-                self._unknown(link)
-            elif report.phase is Phase.ABSENT:
-                self._absences[link] = absences = self._absences.get(link, 0) + 1
-                if absences >= _ABSENCES:
-                    forgotten = f"{self.name} no longer knows of it"
-                    self._ended(link, Report(Phase.ENDED, "", forgotten, Cause.NODE_LOST))
+            if name in answers.found:
+                self.books.identify(link, answers.found[name])
+            elif name in answers.ended:
+                self.books.read(link)
+                self._ended(link, answers.reports[name])
+                self.books.report_damage(link)
+            elif name in answers.reports:
+                self._reported(link, answers.reports[name])
+            elif name in answers.void:
+                self.books.lose(link, Outcome(Cause.NODE_LOST))
             else:
-                self._absences.pop(link, None)
-                self._reported(link, report)
+                self._unknown(link)
 
-    def _reported(self, link: Link, report: Report) -> None:
-        if report.phase is Phase.ENDED:
-            self._ended(link, report)
+    def _reported(self, link: Link, report: Report) -> None:  # noqa: B027
+        """It has not ended."""
 
-    def _ended(self, link: Link, report: Report) -> None:
-        self._absences.pop(link, None)
-        self._fence(link)
-        self.books.read(link)
-        if not link.over:
-            self.books.lose(link, Outcome(report.cause or Cause.NODE_LOST, detail=report.reason))
-            self.books.report_damage(link)
+    @abstractmethod
+    def _ended(self, link: Link, report: Report) -> None: ...
 
-    def _fence(self, link: Link) -> bool:
-        """Make sure that no worker starts from now on. False if one has."""
-        try:
-            return claim(link.spool, _VOID) or not os.path.isdir(link.spool.folder)
-        except OSError:
-            return False
-
-    def _unknown(self, link: Link) -> None:  # noqa: B027
-        """Silence proves nothing, so the allocation stays as it is."""
+    @abstractmethod
+    def _unknown(self, link: Link) -> None:
+        """Silence proves nothing, so the allocation must stay as it is."""
 
     def _unanswered(self, error: Exception) -> None:
         raise error

@@ -13,7 +13,7 @@ from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.tables import Table
 
 FILE_NAME: Final = "jobyard.toml"
-_SECTIONS: Final = ("policy", "hooks", "notify")
+_SECTIONS: Final = ("policy", "hooks", "notify", "sites")
 _MOMENTS: Final = ("start", "success", "failure")
 
 
@@ -21,6 +21,7 @@ class Settings(Struct):
     policy: dict[str, Any] = {}  # fields of `Policy`
     hooks: dict[str, str] = {}
     notify: Table = field(default_factory=Table)
+    sites: dict[str, Table] = {}
 
 
 def read_settings() -> Settings:
@@ -45,6 +46,15 @@ def _read_file(path: str, settings: Settings) -> None:
         table = lines.table(values, key)
         if section == "notify":
             settings.notify = settings.notify.overridden_by(table)
+            continue
+        if section == "sites":
+            for name, options in table.items():
+                site = lines.table(options, key, name)
+                if isinstance(rules := site.get("rules"), Mapping):
+                    site["rules"] = {
+                        r: lines.table(v, key, name, "rules", r) for r, v in rules.items()
+                    }
+                settings.sites[name] = settings.sites.get(name, Table()).overridden_by(site)
             continue
         for name, value in table.items():
             try:

@@ -50,5 +50,9 @@ def _parameter_changed(old: Mapping[str, str], new: Mapping[str, str]) -> str:
 
 
 def _values_changed(message: str, old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    changed = [name for name, value in new.items() if value not in (old[name], UNDECIDED)]
+    changed = [
+        name
+        for name, value in new.items()
+        if value != old[name] and UNDECIDED not in (value, old[name])
+    ]
     return message.format(abridge(changed)) if changed else ""

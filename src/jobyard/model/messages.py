@@ -19,6 +19,14 @@ from jobyard.model.resources import Resources
 FORMAT: Final = 1
 
 
+class Parent(Struct, array_like=True, frozen=True, gc=False):
+    """An attempt that had not ended when a job that needs it was submitted."""
+
+    job: str
+    token: int
+    allocation: str
+
+
 class Order(Struct, omit_defaults=True, gc=False):
     """Everything that is known about an attempt before it starts."""
 
@@ -42,6 +50,7 @@ class Order(Struct, omit_defaults=True, gc=False):
     scratch: str = ""
     record_file: str = ""
     contested: bool = False  # the exit policy may not take a success as done
+    parents: tuple[Parent, ...] = ()
 
 
 class LogSpan(Struct, array_like=True, frozen=True, gc=False):
@@ -70,6 +79,9 @@ class Terms(Message):
     halt_on_failure: bool = False
     grace: float = 5.0
     linger: float = 5.0  # how long a job's background processes may outlast its command
+    poll: float = 0.5  # seconds between looks at the inbox, and between heartbeats
+    direct: bool = False  # the allocation is for one job
+    sandbox: bool = False  # the folder is a copy, in which nothing is worth keeping
 
 
 class Orders(Message):
@@ -104,6 +116,7 @@ class Receipt(Message):
     outcome: Outcome
     outputs: tuple[FileState, ...] | None = None  # None unless all were seen after a success
     log: LogSpan | None = None
+    vouched: bool = False  # the kernel says that it killed none of the job's processes
 
 
 class Returned(Message):

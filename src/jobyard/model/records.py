@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from jobyard.model.files import FileState
 from jobyard.model.fingerprint import Fingerprint
+from jobyard.model.job import LOCAL
 from jobyard.model.messages import LogSpan, Order
 from jobyard.model.outcome import Cause, Outcome
 
@@ -34,6 +35,15 @@ class Result(Struct, array_like=True, gc=False):
     outputs: tuple[FileState, ...]
     token: int = 0  # of the attempt; 0 if the outputs were adopted, and so are not ours to delete
 
+    @property
+    def version(self) -> str:
+        """What a job that comes `after` this one has in its fingerprint."""
+        if not self.outputs:
+            return str(self.token)
+        from hashlib import sha256
+
+        return sha256(" ".join(state.digest for state in self.outputs).encode()).hexdigest()[:32]
+
 
 class Override(Struct, array_like=True, frozen=True, gc=False):
     """A changed resource. It lapses when the workflow declares something else."""
@@ -56,6 +66,7 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     failures: int = 0  # retries spent
     token: int = 0  # of the latest attempt
     node: str | None = None  # where it last ran; None if it has never started
+    native_id: str | None = None  # of its latest allocation, on a site other than this machine
     cause: Cause | None = None
     result: Result | None = None
     seconds: float | None = None  # how long the last success took
@@ -84,6 +95,7 @@ class Attempt(Struct, omit_defaults=True, gc=False):
     outcome: Outcome | None = None  # None while the attempt is open
     verdict: State | None = None  # where the job went next
     log: LogSpan | None = None
+    native_id: str | None = None
     aside: str = ""  # the folder that its partial outputs were moved to
 
 
@@ -97,6 +109,11 @@ class Allocation(Struct, omit_defaults=True):
     native_id: str = ""
     reason: str = ""  # the system's words for why it waits
     closed: bool = False  # it has ended, and all of its attempts are settled
+    direct: bool = False  # it is for one job
+    staged: bool = False  # its outputs are copied here
+    carried: bool = False  # by the back end
+    doomed: bool = False  # it is to be cancelled, until the system confirms that
+    cause: Cause | None = None  # why, where that is the system's doing
 
     @property
     def name(self) -> str:
@@ -119,6 +136,9 @@ class Run(Struct, omit_defaults=True):
     source: Source
     capacity: dict[str, Any] = {}
     notify: dict[str, str] = {}  # from the command line, for requests made between runs
+    on: str = LOCAL
+    sites: dict[str, dict[str, Any]] = {}  # the options of each site that may still have jobs
+    site_notes: dict[str, str] = {}  # why a site takes no more
     note: str = ""  # why nothing new starts
     ended: float | None = None
     exit_status: int | None = None

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+from typing import Final
 
 from jobyard.model.layout import Spool
 
+VOID: Final = "void"
+
 
 def claim(spool: Spool, owner: str) -> bool:
-    """A controller claims an allocation to be sure that no worker ever will."""
     try:
         descriptor = os.open(spool.claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
     except (FileExistsError, FileNotFoundError):
@@ -24,3 +26,9 @@ def owner(spool: Spool) -> str:
             return file.read()
     except FileNotFoundError:
         return ""
+
+
+def fence(allocation: str) -> bool:
+    """Claim it for no one. True if no worker has started there, and so none ever will."""
+    spool = Spool(allocation)
+    return claim(spool, VOID) or not os.path.isdir(spool.folder) or owner(spool) == VOID

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import select
 import signal
 import time
@@ -20,8 +21,8 @@ from jobyard.worker.mailbox import Reader, Writer
 from jobyard.worker.running import Running
 from jobyard.worker.spawn import Spawner
 
-_POLL: Final = 0.5  # the doorbell does not reach across machines
-_FREEZE: Final = 2 * _POLL  # oversleeping by this much, then SIGCONT, means we were suspended
+_TICK: Final = 0.5
+_FREEZE: Final = 2 * _TICK  # oversleeping by this much, then SIGCONT, means we were suspended
 _WAIT_FLAGS: Final = os.WNOHANG | os.WUNTRACED | os.WCONTINUED
 _COULD_NOT_START: Final = 126
 
@@ -56,8 +57,8 @@ class Worker:
             if signal.SIGTERM in signals or signal.SIGINT in signals:
                 self._evict(now)
             if now >= next_poll or DOORBELL in signals:
-                next_poll = now + _POLL
                 self._read_inbox(now)
+                next_poll = now + self._terms.poll
             due = min(next_poll, self._tend(now))
             if self._start_what_fits():
                 due = min(due, *(running.due for running in self._running.values()), next_poll)
@@ -86,11 +87,18 @@ class Worker:
                 case messages.Close():
                     self._closing = True
                     self._give_back_queue()
-        if abandoned or not os.path.exists(self._spool.inbox):
-            self._closing = True
+        try:
+            os.utime(self._spool.claim)  # the heartbeat
+        except OSError as error:
+            abandoned |= isinstance(error, FileNotFoundError)
+        self._closing |= abandoned
 
     def _accept(self, batch: messages.Orders) -> None:
         self._queue += batch.orders
+        if self._terms.direct:
+            from jobyard.worker.preconditions import may_start
+
+            self._closing |= not all(may_start(one, self._terms.linger) for one in batch.orders)
         self._refill_at = len(self._queue) // 3
         if self._closing or (self._failed_at and batch.seen <= self._failed_at):
             self._give_back_queue()
@@ -126,7 +134,7 @@ class Worker:
                     running.note(reaped[1], reaped[2], now)
         except ChildProcessError:
             pass
-        due = now + _POLL
+        due = now + _TICK
         for running in list(self._running.values()):
             if running.due <= now and running.tend(now):
                 del self._running[running.pid]
@@ -157,6 +165,8 @@ class Worker:
         if self._urgent:
             self._refill_at = 0
         try:
+            for path in order.outputs if self._terms.sandbox else ():
+                outputs.remove(path)
             kept = outputs.make_room(order)
             self._journal.add(Started(order.token, round(time.time(), 3), slot, kept, order.job))
             self._journal.flush()  # nothing runs unless it is known to have started
@@ -172,7 +182,8 @@ class Worker:
     def _finish(self, order: Order, slot: int, outcome: Outcome) -> None:
         self._cores -= order.resources.cores
         self._memory -= order.resources.memory
-        if self._was_killed_for_memory(outcome):
+        vouched = self._terms.direct and self._oom_kills is not None and _has_own_control_group()
+        if self._was_killed_for_memory(outcome, alone=vouched):
             outcome.cause, outcome.detail = Cause.OUT_OF_MEMORY, "the kernel killed a process"
         made = outputs.collect(order) if outcome.cause is Cause.SUCCESS else None
         log = self._capture.release(slot, order.token)
@@ -182,15 +193,16 @@ class Worker:
             self._flush()
             self._failed_at = self._journal.size
             self._give_back_queue()
-        self._journal.add(Receipt(order.token, outcome, made, log))
+        self._journal.add(Receipt(order.token, outcome, made, log, vouched))
         if order.scratch and os.path.lexists(order.scratch):
             self._flush()
             outputs.remove_quietly(order.scratch)
 
-    def _was_killed_for_memory(self, outcome: Outcome) -> bool:
-        if outcome.cause not in (Cause.SIGNAL, Cause.EXIT_CODE):
+    def _was_killed_for_memory(self, outcome: Outcome, *, alone: bool) -> bool:
+        """Where others share the kernel's count, only a job that died of SIGKILL is blamed."""
+        if outcome.cause not in (Cause.SUCCESS, Cause.SIGNAL, Cause.EXIT_CODE):
             return False
-        if signal.SIGKILL not in (outcome.signal, (outcome.exit_code or 0) - 128):
+        if not alone and signal.SIGKILL not in (outcome.signal, (outcome.exit_code or 0) - 128):
             return False
         before, self._oom_kills = self._oom_kills, kernel.oom_kills()
         return before != self._oom_kills
@@ -209,6 +221,11 @@ class Worker:
             self._controller.ring()
         self._urgent = False
         return True
+
+
+def _has_own_control_group() -> bool:
+    with open("/proc/self/cgroup", errors="replace") as file:
+        return bool(re.search(r":(memory)?:.*(/job_\d|htcondor|/oar|kubepods)", file.read()))
 
 
 def _catch(*numbers: int) -> int:

@@ -1,0 +1,52 @@
+"""Pack what one-job allocations leave into three files a run, so that their folders can go."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+
+from jobyard.control import logs
+from jobyard.control.link import Link
+from jobyard.model import messages
+from jobyard.model.messages import LogSpan, Receipt
+from jobyard.model.records import Allocation, Attempt
+from jobyard.worker.mailbox import Writer
+
+
+class Archive:
+    """It has the form of an allocation that has ended, so the store can be rebuilt from it."""
+
+    def __init__(self, new_allocation: Callable[[], Allocation]) -> None:
+        self._new_allocation = new_allocation
+        self._link: Link | None = None
+        self._journal = Writer("")
+
+    def add(self, attempt: Attempt, receipt: Receipt) -> None:
+        """Comes before the commit. Repeating it does no harm."""
+        link = self._link or self._open()
+        with contextlib.suppress(OSError), open(link.spool.log, "ab") as log:
+            offset = log.tell()
+            length = sum(map(log.write, logs.read_log(attempt)))
+            log.flush()
+            shared = os.path.join("..", link.spool.token, os.path.basename(link.spool.log))
+            attempt.log = LogSpan(shared, offset, length)
+        link.inbox.add(messages.Orders([attempt.order]))
+        if attempt.started:
+            started = messages.Started(receipt.token, attempt.started)
+            self._journal.add(messages.Joined(attempt.node or ""), started)
+        self._journal.add(Receipt(receipt.token, receipt.outcome, receipt.outputs, attempt.log))
+
+    def flush(self) -> None:
+        """Before any folder goes."""
+        if self._link:
+            self._link.inbox.flush()
+            self._journal.flush()
+
+    def _open(self) -> Link:
+        link = self._link = Link(self._new_allocation())
+        self._journal = Writer(link.spool.journal)
+        link.inbox.add(messages.Terms())
+        with contextlib.suppress(OSError):
+            os.makedirs(link.spool.folder, exist_ok=True)
+        return link

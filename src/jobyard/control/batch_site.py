@@ -1,0 +1,363 @@
+"""A scheduler, or a pool of hosts, that gets one allocation for each job."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from itertools import filterfalse
+from typing import Final
+
+from msgspec import structs
+
+from jobyard.backends.base import Phase, Report, Ticket, Unavailable
+from jobyard.backends.transport import NoAnswer
+from jobyard.control.books import Books
+from jobyard.control.connection import Connection
+from jobyard.control.link import Link
+from jobyard.control.logs import tail_of_file
+from jobyard.control.site import Answers, Site
+from jobyard.control.staging import Parcel, Staging, is_inside
+from jobyard.control.submitter import Submitter
+from jobyard.model import messages
+from jobyard.model.errors import JobyardError
+from jobyard.model.messages import Order, Terms
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.records import Allocation, State
+from jobyard.schedule.task import Task
+from jobyard.worker import outputs
+
+_SHORTEST_LOOK: Final = 0.25  # seconds between looks at the journals
+_FETCH_INTERVAL: Final = 1.0
+_HEARTBEATS_A_POLL: Final = 3
+_FAULTS: Final = (Unavailable, NoAnswer, OSError, JobyardError)
+
+
+class BatchSite(Site):
+    def __init__(
+        self, connection: Connection, books: Books, wake: Callable[[], None], terms: Terms
+    ) -> None:
+        self.settings = settings = connection.settings
+        backend = connection.backend
+        poll = settings.common.poll or backend.poll_interval
+        super().__init__(settings.name, backend, books, wake, poll)
+        try:
+            self.staging: Staging = connection.open()
+            self.carries = backend.carries_files
+            self.largest = backend.largest_submission()
+        except Unavailable as error:
+            remedy = "Check that it is up, and try again. Jobs that it has are not disturbed."
+            raise JobyardError(f"the site '{self.name}' does not answer: {error}", remedy) from None
+        self.folder, self.staging.patience = self.staging.folder, terms.linger
+        self.terms = Terms(
+            site=self.name,
+            grace=terms.grace,
+            linger=terms.linger,
+            poll=poll / _HEARTBEATS_A_POLL,
+            direct=True,
+            sandbox=self.carries or self.staging.is_remote,
+        )
+        self._submitter = Submitter(self)
+        self._spools: dict[str, set[Link]] = {}  # by folder, until all its members are closed
+        self._missing: dict[Link, tuple[float, float]] = {}  # since when; its heartbeat then
+        self._removals: list[str] = []
+        self._fetching = False
+        self._next_look = self._next_fetch = self._next_cancel = 0.0
+        self._complaint = ""
+        for link in self.links:
+            self._track(link)
+        for allocation in list(books.store.read("allocations", Allocation)):
+            if allocation.site == self.name and allocation.direct and allocation.closed:
+                self._track(Link(allocation))
+
+    @property
+    def is_submitting(self) -> bool:
+        return self._submitter.is_busy or self._has_nameless()
+
+    @property
+    def is_leaving(self) -> bool:
+        return super().is_leaving or bool(
+            self._removals or self.driver.pending or self._spent_spools()
+        )
+
+    def place(self, task: Task, order: Order) -> Link:
+        if self.terms.sandbox:  # the results will be copied over whatever is here
+            for path in filterfalse(is_inside, order.outputs):
+                problem = f"its output {path} is outside the folder, so it cannot be copied back"
+                raise JobyardError(problem, "Write it inside, or run the rule with local=True.")
+            for path, name in outputs.make_room(
+                structs.replace(order, scratch="", checkpoint_folder="")
+            ):
+                self.books.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
+        return self._track(self._submitter.add(order))
+
+    def send(self) -> None:
+        self._clear_spools()  # first, while all that is closed is also stored
+        self._submitter.send()
+        self._cancel_doomed()
+
+    def stop(self, link: Link, token: int, *, at_once: bool = False) -> None:
+        if self._submitter.is_waiting(link):
+            self.books.lose(link, Outcome(Cause.CANCELLED))
+        else:
+            self._doom(link)
+
+    def wind_down(self) -> None:
+        self._submitter.withdraw()
+        queued = {
+            link.allocation.name: link
+            for link in self.links
+            if link.tokens
+            and not link.node
+            and not link.allocation.carried
+            and not self.books.scheduler.tasks[self.books.open[min(link.tokens)].order.job].stray
+        }
+        if queued:
+            self.driver.call(
+                partial(self.staging.fence, list(queued)), partial(self._fenced, queued)
+            )
+
+    def discard(self, path: str) -> None:
+        if self.staging.is_remote:
+            self._removals.append(path)
+
+    def close(self) -> None:
+        self.driver.close()
+
+    def parcel(self, link: Link) -> Parcel:
+        orders = [self.books.open[token].order for token in link.tokens]
+        made = tuple(path for order in orders for path in order.outputs)
+        saved = tuple(order.checkpoint_folder for order in orders if order.checkpoint_folder)
+        return Parcel(link.allocation.name, made, saved, link.allocation.carried)
+
+    def note(self, text: str) -> None:
+        """Why jobs wait for this site, for `why`."""
+        if (run := self.books.run_record) and run.site_notes.get(self.name, "") != text:
+            if text and not run.site_notes.get(self.name) and self.backend.has_queue:
+                self.books.notice(f"{text}. The rest wait their turn.")
+            run.site_notes[self.name] = text
+            self.books.store.runs[run.number] = run
+
+    def complain(self, error: Exception | None) -> None:
+        """Says once that the site does not answer, and once that it does again."""
+        if error is not None and not isinstance(error, _FAULTS):
+            raise error
+        if error and not self._complaint:
+            self.books.notice(
+                f"No answer from {self.name}: {error}. Its jobs are left as they are."
+            )
+        elif self._complaint and not error:
+            self.books.notice(f"{self.name} answers again.")
+        self._complaint = str(error or "")
+
+    def _track(self, link: Link) -> Link:
+        self._spools.setdefault(link.spool.folder, set()).add(link)
+        return link
+
+    # Journals
+
+    def _read_journals(self) -> None:
+        began = time.monotonic()
+        if began < self._next_look:
+            return
+        listings: dict[str, set[str]] = {}
+        for link in self.links:
+            if (names := listings.get(folder := link.spool.folder)) is None:
+                names = listings[folder] = set(os.listdir(folder) if os.path.isdir(folder) else ())
+            if f"{link.allocation.index}.journal" in names:
+                self.books.read(link)
+        now = time.monotonic()
+        self._next_look = now + max(_SHORTEST_LOOK, 10 * (now - began))
+        staged = [
+            link for link in self.links if link.allocation.staged and link not in self.unsubmitted
+        ]
+        if staged and not self._fetching and now >= self._next_fetch:
+            self._fetching = True
+            parcels = [self.parcel(link) for link in staged if not link.over]
+            self.driver.call(partial(self.staging.fetch, parcels), self._fetched)
+
+    def _fetched(self, late: set[str] | Exception) -> None:
+        self._fetching, self._next_look = False, 0.0
+        answer = late if isinstance(late, Exception) else None
+        self._next_fetch = time.monotonic() + _FETCH_INTERVAL * (5 if answer else 1)
+        if answer or self.staging.is_remote:
+            self.complain(answer)
+
+    # The scheduler's word
+
+    def _has_nameless(self) -> bool:
+        return any(
+            not link.allocation.native_id for link in self.links if link not in self.unsubmitted
+        )
+
+    def _has_urgent_question(self) -> bool:
+        return self._has_nameless() or any(
+            link.awaits_verdict or link.allocation.doomed for link in self.links
+        )
+
+    def _question(self, links: list[Link], tickets: Mapping[str, Ticket]) -> Callable[[], Answers]:
+        parcels = {
+            link.allocation.name: self.parcel(link) for link in links if link.allocation.staged
+        }
+        doubted = {link.allocation.name for link in links if self._is_surely_gone(link)}
+        return partial(self._ask_and_fetch, tickets, parcels, doubted)
+
+    def _ask_and_fetch(
+        self, tickets: Mapping[str, Ticket], parcels: Mapping[str, Parcel], doubted: set[str]
+    ) -> Answers:
+        """Runs on the site's thread. Whatever has ended has its files here when this returns."""
+        answers = self._ask(tickets)
+        ended = [
+            name
+            for name, report in answers.reports.items()
+            if report.phase is Phase.ENDED or (report.phase is Phase.ABSENT and name in doubted)
+        ]
+        self._fence(ended)
+        arrivals = [parcels[name] for name in ended if name in parcels]
+        late = self.staging.fetch(arrivals, ended) if arrivals else set()
+        answers.ended = set(ended) - late
+        return answers
+
+    def _fence(self, allocations: Collection[str]) -> set[str]:
+        return self.staging.fence(allocations)
+
+    def _is_surely_gone(self, link: Link) -> bool:
+        """Whether one more answer without it would settle that it has ended."""
+        if link.awaits_verdict or not link.tokens:
+            return True
+        if link not in self._missing:
+            return False
+        since, heartbeat = self._missing[link]
+        if heartbeat != _heartbeat(link):  # the answers are wrong: its worker is alive
+            del self._missing[link]
+            return False
+        return link.allocation.doomed or time.monotonic() - since >= 2 * self.terms.poll
+
+    def _polled(self, links: list[Link], urgent: bool, answers: Answers | Exception) -> None:
+        if not isinstance(answers, Exception):
+            self.complain(None)
+        super()._polled(links, urgent, answers)
+
+    def _reported(self, link: Link, report: Report) -> None:
+        allocation = link.allocation
+        if report.phase is Phase.ABSENT:
+            self._missing.setdefault(link, (time.monotonic(), _heartbeat(link)))
+            return
+        self._missing.pop(link, None)
+        if report.reason != allocation.reason and not allocation.doomed:
+            allocation.reason = report.reason
+            self.books.save(link)
+        if report.phase is Phase.HELD and not allocation.doomed:
+            allocation.cause = report.cause
+            for task in self.books.tasks_of(link) if report.cause is None else ():
+                words = f"{self.name} will not run it: {report.reason}"
+                self.books.scheduler.stop(task, State.HELD, words, by_user=False)
+            self._doom(link)
+        elif report.phase is Phase.QUEUED and link.has_run and not allocation.doomed:
+            # It was requeued behind our back. Its claim is taken, so it would only exit again.
+            allocation.cause, allocation.reason = Cause.PREEMPTED, f"{self.name} requeued it"
+            self._doom(link)
+        elif report.phase is Phase.RUNNING:
+            link.has_run = True
+            if allocation.carried and not link.node:  # its journal comes only with its results
+                for token in list(link.tokens):
+                    self.books.enter(link, messages.Joined(report.node or self.name))
+                    self.books.enter(link, messages.Started(token, time.time()))
+
+    def _ended(self, link: Link, report: Report) -> None:
+        allocation = link.allocation
+        self._missing.pop(link, None)
+        cause, words = report.cause, report.reason or f"{self.name} no longer lists it"
+        if allocation.cause:  # we cancelled it, for this reason
+            cause, words = allocation.cause, allocation.reason
+        if cause in (Cause.SUCCESS, Cause.EXIT_CODE):
+            cause = None
+        self.books.overrule(link, cause, words)
+        unborn = not os.path.exists(link.spool.journal) and not allocation.doomed
+        printed = tail_of_file(link.spool.out) if unborn else ""
+        if cause is None and printed:  # the preamble failed, most likely
+            outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {printed}")
+        elif cause is None and unborn and report.phase is Phase.ENDED and not allocation.carried:
+            detail = (
+                f"{self.name} ended it ({words}) before its script ran; "
+                "`jobyard doctor` checks that the nodes can see this folder"
+            )
+            outcome = Outcome(Cause.EXIT_CODE, 126, detail=detail)
+        else:
+            outcome = Outcome(cause or Cause.NODE_LOST, detail=words)
+        self.books.lose(link, outcome, blame_unstarted=outcome.cause is not Cause.NODE_LOST)
+
+    def _unknown(self, link: Link) -> None:
+        if not link.allocation.reason:
+            link.allocation.reason = (
+                f"{self.name} gives no word of it; if it is gone for good, "
+                "use `jobyard cancel --assume-dead`"
+            )
+            self.books.save(link)
+
+    def _unanswered(self, error: Exception) -> None:
+        self.complain(error)
+
+    # Cancelling and clearing up
+
+    def _doom(self, link: Link) -> None:
+        """It is cancelled again and again, until the scheduler says that it has ended."""
+        if not link.allocation.doomed:
+            link.allocation.doomed = True
+            self.books.save(link)
+        self._next_cancel = 0.0
+
+    def _cancel_doomed(self) -> None:
+        now = time.monotonic()
+        if now < self._next_cancel:
+            return
+        doomed = [link for link in self.links if link.allocation.doomed and not link.over]
+        if tickets := [self.ticket(link) for link in doomed if link.allocation.native_id]:
+            if not self._next_cancel:
+                self.pace.hurry()
+            # A job gets its grace before a second request, which some systems take for KILL.
+            again = max(self.terms.grace + 1, min(self.pace.longest, 15))
+            self._next_cancel = now + again if len(tickets) == len(doomed) else now + 1
+            self.driver.call(partial(self.backend.cancel, tickets), self._done)
+
+    def _done(self, answer: Exception | None) -> None:
+        if answer:
+            self.complain(answer)
+
+    def _fenced(self, links: Mapping[str, Link], void: set[str] | Exception) -> None:
+        if isinstance(void, Exception):
+            self.complain(void)
+            return
+        for link in (links[name] for name in void if not links[name].over):
+            for token in list(link.tokens):
+                self.books.give_back(token)
+            self._doom(link)
+
+    def _spent_spools(self) -> list[str]:
+        """A job that was submitted ahead needs its parents' journals until it has started."""
+        spent = [
+            folder
+            for folder, links in self._spools.items()
+            if all(link.allocation.closed for link in links)
+        ]
+        needed = spent and any(attempt.order.parents for attempt in self.books.open.values())
+        return [] if needed else spent
+
+    def _clear_spools(self) -> None:
+        for folder in self._spent_spools():
+            outputs.remove_quietly(folder)
+            for link in self._spools.pop(folder):
+                self.books.store.allocations[link.allocation.name] = None
+            self.discard(folder)
+        if self._removals:
+            paths, self._removals = self._removals, []
+            self.driver.call(partial(self.staging.remove, paths), self._done)
+
+
+def _heartbeat(link: Link) -> float:
+    try:
+        with open(link.spool.claim, "rb") as file:  # opening gets past NFS's cache
+            return os.fstat(file.fileno()).st_mtime
+    except OSError:
+        return 0.0

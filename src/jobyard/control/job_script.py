@@ -1,0 +1,179 @@
+"""The POSIX sh that runs in an allocation: start a worker, or stand in for one."""
+
+from __future__ import annotations
+
+import base64
+import os
+import sys
+from collections.abc import Mapping
+from shlex import join, quote
+from typing import Final
+
+import jobyard
+from jobyard.control.site_settings import PerRule
+from jobyard.control.staging import Parcel
+from jobyard.model import layout
+from jobyard.model.layout import Spool
+from jobyard.model.messages import FORMAT, Order
+from jobyard.worker.observe import is_unchanged
+from jobyard.worker.spawn import size_variables
+
+RUNTIME: Final = f"{layout.FUNCTIONS}/runtime-{jobyard.__version__}.zip"
+NO_PYTHON: Final = "none"
+_PACKAGE: Final = os.path.dirname(jobyard.__file__)
+_RUNTIME_MODULES: Final = (
+    *("__init__", "model/__init__", "model/context", "model/errors", "model/units"),
+    *("formats/__init__", "formats/config", "formats/text", "worker/__init__", "worker/call"),
+)
+_CALL: Final = (
+    "import base64, os, sys; sys.path.insert(0, sys.argv[1]); "
+    "from jobyard.worker.call import run_call; "
+    "os._exit(run_call(sys.argv[2], base64.b64decode(open(sys.argv[3]).read())))"
+)
+
+# It claims, notes the start and writes the receipt as the worker does, but measures only time.
+_STAND_IN: Final = r"""
+seal() { printf '%s %s\n' "$(printf %s "$1" | cksum | cut -d' ' -f1)" "$1" >>"$stem.journal"; }
+leave() { seal '{"type":"left"}'; exit 0; }
+give_back() { seal '{"type":"returned","tokens":['"$JOBYARD_TOKEN"']}'; leave; }
+needs() { grep -q '"receipt","token":'"$2"',"outcome":{"cause":"success"' "$1" || give_back; }
+make_room() {
+    if [ -e "$1" ] || [ -h "$1" ]; then
+        if [ "$2" = ours ]; then rm -rf -- "$1"
+        else mv -- "$1" "$1.kept-$(date +%Y%m%d-%H%M%S)"; fi
+    fi
+    mkdir -p -- "$(dirname -- "$1")"
+}
+shell() {
+    if command -v bash >/dev/null; then exec bash -euo pipefail "$stem.script"; fi
+    exec sh -eu "$stem.script"
+}
+run() {
+    began=$(date +%s) cause=
+    seal '{"type":"started","token":'"$JOBYARD_TOKEN"',"time":'"$began"'}' || exit 1
+    trap 'cause=preempted; kill "$job" 2>/dev/null' TERM
+    "$@" </dev/null >>"$stem.slot0" 2>&1 &
+    job=$!
+    while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
+    if [ "$status" = 0 ]; then cause=${cause:-success}; else cause=${cause:-exit_code}; fi
+    mv -f "$stem.slot0" "$stem.log"
+    size=$(wc -c <"$stem.log")
+    outcome='{"cause":"'$cause'","exit_code":'$status',"wall":'$(($(date +%s) - began))'}'
+    log='["'$JOBYARD_INDEX'.log",0,'$((size + 0))']'
+    seal '{"type":"receipt","token":'"$JOBYARD_TOKEN"',"outcome":'"$outcome"',"log":'"$log"'}'
+    [ -z "${scratch:-}" ] || rm -rf -- "$scratch"
+    leave
+}
+(set -C; echo sh >"$stem.claim") 2>/dev/null || exit 0
+seal '{"type":"header","format":@FORMAT@}'
+seal '{"type":"joined","node":"'"$(uname -n | tr -cd 'A-Za-z0-9._-')"'"}'
+"""
+
+_CARRY: Final = r"""
+start &
+worker=$!
+trap 'kill "$worker" 2>/dev/null' TERM
+while wait "$worker"; kill -0 "$worker" 2>/dev/null; do :; done
+for path do
+    shift
+    [ ! -e "$path" ] || set -- "$@" "./$path"
+done
+[ ! -e "$stem.journal" ] || tar -chf "$JOBYARD_INDEX.result" "$@"
+"""
+
+
+def stand_in_path(token: str) -> str:
+    return f"{layout.ALLOCATIONS}/{token}/stand-in.sh"
+
+
+def main_script(token: str, settings: PerRule, parcels: Mapping[int, Parcel]) -> str:
+    """`parcels` are those that the back end carries."""
+    lines = [f"stem={layout.ALLOCATIONS}/{token}/$JOBYARD_INDEX", "start() {"]
+    worker = f'-P -m jobyard.worker "{token}/$JOBYARD_INDEX"'
+    for test, python in _pythons(settings):
+        lines.append(f"    if {test}; then exec {python} {worker}; fi")
+    lines += f"    stem=$stem exec sh {stand_in_path(token)}", "}"
+    if parcels:
+        lines.append("case $JOBYARD_INDEX in")
+        lines += (f"{index}) set -- {join(one.paths())} ;;" for index, one in parcels.items())
+        lines += "*) exit 0 ;;", "esac", _CARRY
+    else:
+        lines.append("start")
+    if not settings.preamble:
+        return "\n".join(lines)
+    # `module` and `source` need bash. The script goes through a file, as it may be long.
+    body = "\n".join(["set -e", *settings.preamble, "set +e", *lines])
+    return (
+        f"script={layout.ALLOCATIONS}/{token}/$JOBYARD_INDEX.start\n"
+        f'printf "%s\\n" {quote(body)} >"$script" || exit 1\n'
+        'if command -v bash >/dev/null; then exec bash "$script"; fi\n'
+        'exec sh "$script"'
+    )
+
+
+def _pythons(settings: PerRule) -> list[tuple[str, str]]:
+    """Pythons that may have this Jobyard: the test for each, and its command."""
+    if settings.python == NO_PYTHON:
+        return []
+    named = quote(settings.python or "python3")
+    same = f"import jobyard, sys; sys.exit(jobyard.__version__ != {jobyard.__version__!r})"
+    by_name = f"{named} -P -c {quote(same)} 2>/dev/null", named
+    if settings.python:
+        return [by_name]
+    ours = quote(sys.executable)
+    command = f"{ours} -E"  # the preamble's PYTHONPATH is meant for the job's programs
+    if path := os.environ.get("PYTHONPATH"):
+        command = f"env PYTHONPATH={quote(path)} {ours}"
+    return [(f"[ -x {ours} ] && [ -r {quote(_PACKAGE)}/worker/loop.py ]", command), by_name]
+
+
+def stand_in(orders: Mapping[int, Order], *, sandbox: bool) -> str:
+    """In a `sandbox`, whatever lies in the way of an output is ours."""
+    lines = [_STAND_IN.replace("@FORMAT@", str(FORMAT)), "case $JOBYARD_INDEX in"]
+    for index, order in orders.items():
+        lines += f"{index})", *_steps(order, sandbox), ";;"
+    return "\n".join([*lines, "esac", "leave", ""])
+
+
+def _steps(order: Order, sandbox: bool) -> list[str]:
+    variables = size_variables(order) | {
+        "JOBYARD_TOKEN": str(order.token),
+        "JOBYARD_JOB": order.job,
+        "JOBYARD_ATTEMPT": str(order.number),
+    }
+    if order.checkpoint_folder:
+        variables["JOBYARD_CHECKPOINT"] = order.checkpoint_folder
+    steps = ["export " + " ".join(f"{name}={quote(value)}" for name, value in variables.items())]
+    steps += (f"needs {Spool(one.allocation).journal} {one.token}" for one in order.parents)
+    if order.parents and order.fingerprint:
+        steps += (f"[ -e {quote(path)} ] || give_back" for path in order.fingerprint.inputs)
+    ours = {old.path for old in order.replaces if is_unchanged(old)}
+    for path in order.outputs:
+        steps.append(f"make_room {quote(path)} {'ours' if sandbox or path in ours else 'theirs'}")
+    if folders := list(filter(None, (order.checkpoint_folder, order.scratch))):
+        steps.append(f"scratch={quote(order.scratch)}; mkdir -p {join(folders)}")
+    if not order.function:
+        return [*steps, f'printf "%s\\n" {quote(order.command)} >"$stem.script"', "run shell"]
+    python = f"python{sys.version_info.major}.{sys.version_info.minor}"  # it runs our bytecode
+    return [
+        *steps,
+        f'echo {base64.b64encode(order.argument).decode()} >"$stem.script"',
+        f'run {python} -P -c {quote(_CALL)} {RUNTIME} {order.function} "$stem.script"',
+    ]
+
+
+def write_runtime() -> None:
+    """What a bare Python needs to call a job's function."""
+    import zipfile
+
+    import cloudpickle
+
+    if os.path.exists(RUNTIME):
+        return
+    with zipfile.ZipFile(RUNTIME + ".part", "w", strict_timestamps=False) as archive:
+        for module in _RUNTIME_MODULES:
+            archive.write(f"{_PACKAGE}/{module}.py", f"jobyard/{module}.py")
+        for entry in os.scandir(os.path.dirname(cloudpickle.__file__)):
+            if entry.name.endswith(".py"):
+                archive.write(entry.path, f"cloudpickle/{entry.name}")
+    os.replace(RUNTIME + ".part", RUNTIME)

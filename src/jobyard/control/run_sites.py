@@ -1,0 +1,49 @@
+"""Which sites a run uses."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from jobyard.control.options import Options
+from jobyard.model.errors import JobyardError, suggest
+from jobyard.model.job import LOCAL, Blueprint
+from jobyard.model.tables import Table
+
+if TYPE_CHECKING:
+    from jobyard.control.site_settings import SiteSettings
+
+
+def sites_of(
+    blueprint: Blueprint, tables: Mapping[str, Table], options: Options
+) -> dict[str, SiteSettings]:
+    """The settings of each site other than this machine. Asks no system."""
+    rules = {*blueprint.rules, *(job.rule for job in blueprint.jobs)}
+    wanted = {options.on: ""} | {rule.site: rule.place for rule in rules if rule.site}
+    wanted.pop(LOCAL, None)
+    if options.on == LOCAL and options.site_options:
+        raise JobyardError("-o sets an option of a site, and this run has none", "Add --on SITE.")
+    if not wanted:
+        return {}
+    from jobyard.control.site_settings import SiteSettings, site_table
+
+    sites = {}
+    for name, place in wanted.items():
+        table = site_table(name, tables, place)
+        if name == options.on:
+            places = {key: f"-o {key}" for key in options.site_options}
+            table = table.overridden_by(Table(options.site_options, "", places))
+        sites[name] = SiteSettings(name, table)
+    return sites
+
+
+def unknown_rules(blueprint: Blueprint, sites: Mapping[str, SiteSettings]) -> list[str]:
+    """Only a warning, because one site file may serve several workflows."""
+    names = {rule.name for rule in (*blueprint.rules, *(job.rule for job in blueprint.jobs))}
+    return [
+        f"The site '{site.name}' has options for a rule '{rule}' that this workflow lacks. "
+        + suggest(rule, sorted(names)[:10_000])
+        for site in sites.values()
+        for rule in site.rules
+        if rule not in names
+    ]

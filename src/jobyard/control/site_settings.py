@@ -1,0 +1,119 @@
+"""A site's options: those that every site has, and those of its back end."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct, structs
+
+from jobyard.backends.base import Backend
+from jobyard.backends.registry import backend_class, backend_names
+from jobyard.backends.transport import LocalTransport
+from jobyard.model.errors import JobyardError, suggest
+from jobyard.model.resources import Resources
+from jobyard.model.tables import Duration, Table, read_table
+
+
+class PerRule(Struct, frozen=True, kw_only=True):
+    preamble: tuple[str, ...] = ()
+    job_name: str = "{job}"
+    python: str = ""
+
+
+class Common(PerRule, frozen=True, kw_only=True):
+    backend: str
+    host: str = ""
+    ssh_config: str = ""
+    shared_files: bool | None = None
+    remote_folder: str = ""
+    max_queued: int = 1000
+    submit_rate: float | None = None
+    poll: Duration | None = None
+
+
+class SiteSettings:
+    def __init__(self, name: str, table: Table) -> None:
+        self.name = name
+        self.table = table
+        plain = _without_rules(table)
+        given = next((str(v) for key, v in plain.items() if key.lower() == "backend"), name)
+        try:
+            self.backend_class: type[Backend[Any]] = backend_class(given.lower())
+        except JobyardError as error:
+            raise error.at(table.place_of("backend")) from None
+        self._plain = Table({"backend": given.lower()}, table.place).overridden_by(plain)
+        self.common, self.options = self._read(self._plain, Common)
+        for key in "max_queued", "submit_rate", "poll":
+            if (value := getattr(self.common, key)) is not None and not value > 0:
+                raise JobyardError(
+                    f"{key} cannot be {value}", "Give more than 0.", table.place_of(key)
+                )
+        if self.common.backend == "local":
+            problem = f"the site '{name}' cannot have the local back end"
+            raise JobyardError(problem, "Use --on local, with -j and --memory.", table.place)
+        self.rules = {rule: self._read_rule(own) for rule, own in rule_tables(table).items()}
+
+    def for_rule(self, rule: str) -> tuple[PerRule, Struct]:
+        return self.rules.get(rule) or (self.common, self.options)
+
+    def check_request(self, rule: str, resources: Resources) -> None:
+        """Asks the system nothing."""
+        options = self.for_rule(rule)[1]
+        self.backend_class(self.options, LocalTransport()).check_request(resources, options)
+
+    def _read_rule(self, own: Table) -> tuple[PerRule, Struct]:
+        for key in own:
+            if _name(key) in set(Common.__struct_fields__) - set(PerRule.__struct_fields__):
+                remedy = "Set it for the whole site, or give the rule a site of its own."
+                raise JobyardError(f"{key} cannot differ by rule", remedy, own.place_of(key))
+        return self._read(self._plain.overridden_by(own), Common)
+
+    def _read(self, table: Table, kind: type[Common]) -> tuple[Common, Struct]:
+        kinds = kind, self.backend_class.options_type
+        fields = [name for one in kinds for name in one.__struct_fields__]
+        for key in table:
+            if _name(key) not in fields:
+                problem = f"the site '{self.name}' has no option '{key}'"
+                raise JobyardError(problem, suggest(key, [*fields, "rules"]), table.place_of(key))
+        common, options = (read_table(_only(table, one), one) for one in kinds)
+        assert isinstance(common, Common)
+        try:
+            common.job_name.format(job="", rule="", project="")
+        except (LookupError, ValueError, AttributeError):
+            problem, remedy = "job_name has a bad placeholder", "Use {job}, {rule} or {project}."
+            raise JobyardError(problem, remedy, table.place_of("job_name")) from None
+        return structs.replace(common, backend=common.backend.lower()), options
+
+
+def site_table(name: str, tables: Mapping[str, Table], place: str = "") -> Table:
+    if name in tables:
+        return tables[name]
+    if name not in (names := backend_names()):
+        remedy = f"{suggest(name, [*tables, *names])} A site of your own is a [sites.NAME] table."
+        raise JobyardError(f"there is no site '{name}'", remedy, place)
+    return Table()
+
+
+def rule_tables(table: Table) -> dict[str, Table]:
+    rules = table.get("rules", {})
+    if not isinstance(rules, Mapping) or not all(isinstance(r, Mapping) for r in rules.values()):
+        remedy = "Write [sites.SITE.rules.RULE] above each rule's options."
+        raise JobyardError("rules must hold a table for each rule", remedy, table.place_of("rules"))
+    return {
+        rule: own if isinstance(own, Table) else Table(own, table.place_of("rules"))
+        for rule, own in rules.items()
+    }
+
+
+def _without_rules(table: Table) -> Table:
+    return Table({k: v for k, v in table.items() if k != "rules"}, table.place, table.places)
+
+
+def _only(table: Table, kind: type[Struct]) -> Table:
+    values = {key: value for key, value in table.items() if _name(key) in kind.__struct_fields__}
+    return Table(values, table.place, table.places)
+
+
+def _name(key: str) -> str:
+    return key.lower().replace("-", "_")

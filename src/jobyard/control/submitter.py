@@ -1,0 +1,247 @@
+"""Gather like jobs into submissions, and hand them to a scheduler at a polite rate."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
+
+from msgspec import Struct
+
+from jobyard.backends.base import Busy, Refused, Submission, Transfer
+from jobyard.backends.transport import NoAnswer
+from jobyard.control import job_script
+from jobyard.control.link import Link
+from jobyard.control.staging import is_inside
+from jobyard.model import messages
+from jobyard.model.errors import JobyardError
+from jobyard.model.messages import Order
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.records import State
+from jobyard.model.resources import Resources
+from jobyard.schedule.capacity import place_on
+
+if TYPE_CHECKING:
+    from jobyard.control.batch_site import BatchSite
+
+_GATHERING: Final = 30.0  # seconds for which a refill may wait to grow, behind a long queue
+_LONG_QUEUE: Final = 100
+_FIRST_PAUSE: Final = 2.0
+
+
+class _Batch(Struct, eq=False):
+    token: str
+    key: tuple[object, ...]
+    rule: str
+    resources: Resources
+    opened: float
+    parents: tuple[str, ...]  # allocations
+    links: list[Link] = []
+
+
+class Submitter:
+    def __init__(self, site: BatchSite) -> None:
+        self._site = site
+        self._books = site.books
+        common = site.settings.common
+        self._gap = 1 / (common.submit_rate or site.backend.submit_rate)
+        self._batches: deque[_Batch] = deque()
+        self._open: dict[tuple[object, ...], _Batch] = {}
+        self._submitting = False
+        self._not_before = 0.0
+        self._places = common.max_queued  # fewer while the system's own limit is in the way
+        self._pause = 0.0
+        self._next_raise = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return self._submitting or bool(self._batches)
+
+    def add(self, order: Order) -> Link:
+        site, parents = self._site, tuple(parent.allocation for parent in order.parents)
+        own_options = order.rule if order.rule in site.settings.rules else None
+        key = own_options, order.resources, parents
+        batch = self._open.get(key)
+        if batch is None or len(batch.links) >= (1 if order.resources.components else site.largest):
+            token = self._books.new_allocation_token()
+            batch = _Batch(token, key, order.rule, order.resources, time.monotonic(), parents)
+            self._open[key] = batch
+            self._batches.append(batch)
+        link = site.new_link(batch.token, len(batch.links))
+        link.allocation.direct, link.allocation.carried = True, site.carries
+        link.allocation.staged = site.carries or site.staging.is_remote
+        batch.links.append(link)
+        return link
+
+    def send(self) -> None:
+        now = time.monotonic()
+        if self._pause and now >= self._next_raise:
+            self._resize(self._places + max(1, self._places // 4))
+            self._next_raise = now + self._pause
+        while self._batches and not self._submitting and now >= self._not_before:
+            batch = self._batches[0]
+            if self._should_wait(batch, now):
+                return
+            self._close(self._batches.popleft())
+            if any(link.tokens for link in batch.links):
+                self._submit(batch)
+            else:
+                self._site.unsubmitted.difference_update(batch.links)
+
+    def withdraw(self) -> None:
+        """Give back all that the scheduler has not been sent."""
+        while self._batches:
+            self._give_back(self._close(self._batches.popleft()))
+
+    def is_waiting(self, link: Link) -> bool:
+        return any(batch.token == link.allocation.token for batch in self._batches)
+
+    def _should_wait(self, batch: _Batch, now: float) -> bool:
+        if batch.parents:
+            return any(not link.allocation.native_id for link in self._live_parents(batch))
+        worthwhile = min(self._site.largest, self._places // 10)
+        if len(batch.links) >= worthwhile or now >= batch.opened + _GATHERING:
+            return False
+        site = self._site
+        queued = sum(not link.node for link in site.links) - len(site.unsubmitted)
+        return queued >= _LONG_QUEUE and bool(self._books.scheduler.selector.waiting)
+
+    def _live_parents(self, batch: _Batch) -> list[Link]:
+        links = (self._books.links.get(name) for name in batch.parents)
+        return [link for link in links if link and not link.over]
+
+    def _close(self, batch: _Batch) -> _Batch:
+        if self._open.get(batch.key) is batch:
+            del self._open[batch.key]
+        return batch
+
+    def _submit(self, batch: _Batch) -> None:
+        try:
+            submission, inputs = self._prepare(batch)
+        except OSError:
+            self._give_back(batch)
+            raise
+        self._submitting = True
+        call = partial(self._call, submission, batch.links[0].spool.folder, inputs)
+        self._site.driver.call(call, partial(self._submitted, batch))
+
+    def _prepare(self, batch: _Batch) -> tuple[Submission[Any], dict[str, str]]:
+        site, spool = self._site, batch.links[0].spool
+        settings, options = site.settings.for_rule(batch.rule)
+        orders = {
+            link.allocation.index: self._books.open[token].order
+            for link in batch.links
+            for token in link.tokens
+        }
+        staged = batch.links[0].allocation.staged
+        for index, link in enumerate(batch.links):
+            own = [orders[index]] if index in orders else []
+            link.inbox.add(site.terms, messages.Orders(own, last=True))
+            link.send()
+        with open(job_script.stand_in_path(batch.token), "w", encoding="utf-8") as file:
+            file.write(job_script.stand_in(orders, sandbox=staged))
+        if any(order.function for order in orders.values()):
+            job_script.write_runtime()
+        needs = [
+            _files_of(orders.get(index)) if staged else {} for index in range(len(batch.links))
+        ]
+        transfers = tuple(
+            Transfer(
+                (*files, link.spool.inbox, job_script.stand_in_path(batch.token)), f"{n}.result"
+            )
+            for n, (link, files) in enumerate(zip(batch.links, needs, strict=True))
+            if site.carries
+        )
+        parcels = {n: site.parcel(batch.links[n]) for n in orders if site.carries}
+        first = next(iter(orders.values()))
+        name = settings.job_name.format(
+            job=first.job if len(orders) == 1 else batch.rule,
+            rule=batch.rule,
+            project=os.path.basename(os.getcwd()),
+        )
+        submission = Submission(
+            batch.token,
+            name,
+            job_script.main_script(batch.token, settings, parcels),
+            len(batch.links),
+            batch.resources,
+            options,
+            site.folder,
+            os.path.join(site.folder, spool.folder),
+            tuple(link.allocation.native_id for link in self._live_parents(batch)),
+            transfers,
+        )
+        return submission, {path: digest for files in needs for path, digest in files.items()}
+
+    def _call(self, submission: Submission[Any], spool: str, inputs: dict[str, str]) -> list[str]:
+        """Runs on the site's thread."""
+        try:
+            self._site.staging.deliver(spool, inputs)
+        except NoAnswer as error:
+            raise Busy(str(error)) from None
+        except OSError as error:
+            raise Refused(f"its inputs could not be copied: {error}") from None
+        return self._site.backend.submit(submission)
+
+    def _submitted(self, batch: _Batch, answer: list[str] | Exception) -> None:
+        site, now = self._site, time.monotonic()
+        self._submitting, self._not_before = False, now + self._gap
+        site.unsubmitted.difference_update(batch.links)
+        site.pace.start(now)
+        if isinstance(answer, Busy):
+            self._slow_down(batch, str(answer), now)
+        elif isinstance(answer, Refused | JobyardError):
+            self._give_back(batch, hold=f"{site.name} refused it: {answer}")
+        elif isinstance(answer, Exception):  # it may have been queued; the next poll looks for it
+            self._not_before = now + min(site.pace.longest, 10)
+            site.pace.hurry()
+            site.complain(answer)
+        else:
+            for link, native_id in zip(batch.links, answer, strict=True):
+                self._books.identify(link, native_id)
+            site.complain(None)
+
+    def _slow_down(self, batch: _Batch, words: str, now: float) -> None:
+        """Try half as many next, and only as places come free; probe for more now and then."""
+        site = self._site
+        self._give_back(batch)
+        self.withdraw()
+        accepted = sum(bool(link.tokens) for link in site.links)
+        self._resize(accepted + len(batch.links) // 2)
+        if len(batch.links) == 1:
+            self._pause = min(site.pace.longest, self._pause * 2 or _FIRST_PAUSE)
+        self._pause = self._pause or min(site.pace.longest, _FIRST_PAUSE)
+        self._next_raise = now + self._pause
+        site.note(f"{site.name} takes no more jobs for now: {words}")
+
+    def _resize(self, places: int) -> None:
+        most = self._site.settings.common.max_queued
+        self._places = min(places, most)
+        self._books.scheduler.selector.resize(place_on(self._site.name), self._places)
+        if self._places == most:
+            self._pause = 0.0
+            self._site.note("")
+
+    def _give_back(self, batch: _Batch, hold: str = "") -> None:
+        scheduler = self._books.scheduler
+        self._site.unsubmitted.difference_update(batch.links)
+        for link in batch.links:
+            for token in link.tokens if hold else ():
+                task = scheduler.tasks[self._books.open[token].order.job]
+                if not task.record.intent:
+                    scheduler.stop(task, State.HELD, hold, by_user=False)
+            self._books.lose(link, Outcome(Cause.NODE_LOST))
+
+
+def _files_of(order: Order | None) -> dict[str, str]:
+    """What a node that shares no files needs, with digests. An empty one is always sent."""
+    if order is None or order.fingerprint is None:
+        return {}
+    files = {path: digest for path, digest in order.fingerprint.inputs.items() if is_inside(path)}
+    if order.function:
+        files |= dict.fromkeys((order.function, job_script.RUNTIME), "fixed")
+    if order.checkpoint_folder and os.path.isdir(order.checkpoint_folder):
+        files[order.checkpoint_folder] = ""
+    return files

@@ -1,0 +1,49 @@
+"""What must hold before a job that has an allocation to itself may start."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+from jobyard.model.layout import Spool
+from jobyard.model.messages import Entry, Left, Order, Parent, Receipt
+from jobyard.model.outcome import Cause
+from jobyard.worker.mailbox import Reader
+
+
+def may_start(order: Order, patience: float) -> bool:
+    """Waits for files that other nodes wrote. A scheduler's word on a parent is not enough."""
+    deadline = time.monotonic() + patience
+    parents, inputs = (
+        list(order.parents),
+        list(order.fingerprint.inputs if order.fingerprint else ()),
+    )
+    while True:
+        verdicts = {parent: _succeeded(parent) for parent in parents}
+        if False in verdicts.values():
+            return False
+        parents = [parent for parent in parents if not verdicts[parent]]
+        inputs = [path for path in inputs if not _is_visible(path)]
+        if not (parents or inputs) or time.monotonic() > deadline:
+            # Without parents, a missing input is for the command to complain of.
+            return not (parents or (inputs and order.parents))
+        time.sleep(0.2)
+
+
+def _succeeded(parent: Parent) -> bool | None:
+    journal = Spool(parent.allocation).journal
+    reader: Reader[Entry] = Reader(journal, Entry)
+    for entry in reader.read() if _is_visible(journal) else ():
+        if type(entry) is Receipt and entry.token == parent.token:
+            return entry.outcome.cause is Cause.SUCCESS
+        if type(entry) is Left:
+            return False
+    return None
+
+
+def _is_visible(path: str) -> bool:
+    if not os.path.exists(path):
+        with contextlib.suppress(OSError), os.scandir(os.path.dirname(path) or ".") as entries:
+            next(entries, None)  # makes an NFS client forget that the name was missing
+    return os.path.exists(path)
