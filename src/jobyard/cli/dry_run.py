@@ -31,7 +31,7 @@ class Step(Struct, gc=False):
 def dry_run(graph: Graph, options: Options, *, quiet: bool, as_json: bool) -> dict[str, int]:
     with View.open() as view:
         plan = view.plan(graph, options.force)
-        planning.check_plan(plan, planning.capacity_for(options))
+        planning.check_plan(plan, options)
         for text in (*view.notices, *planning.notices_of(plan)):
             console.warn(text)
         pending = plan.assessment.pending

@@ -9,16 +9,18 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from msgspec import structs
+
 from jobyard.cli import console
 from jobyard.cli.progress import Lines
-from jobyard.control.options import Options
+from jobyard.control.options import Options, Summary
 from jobyard.control.run_sites import sites_of, unknown_rules
 from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.resource_settings import memory_size, whole_number
 from jobyard.formats.settings import read_settings
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.job import LOCAL, Blueprint
-from jobyard.model.records import Source
+from jobyard.model.records import IN_FLIGHT, Source, State
 from jobyard.model.units import parse_duration
 from jobyard.plan.graph import Graph
 from jobyard.plan.resolve import resolve
@@ -37,7 +39,7 @@ def read_options(
     on: str | None = None,
     site_options: Mapping[str, object] | None = None,
     local_cores: object = None,
-    **switches: bool,
+    **switches: Any,
 ) -> Options:
     def read(flag: str, reader: Callable[[object], Any], value: object) -> Any:
         try:
@@ -94,6 +96,7 @@ def launch(
     """The exit status, and the number of jobs in each state."""
     settings = read_settings()
     sites = sites_of(blueprint, settings.sites, options)
+    options = structs.replace(options, sites=sites)
     for text in unknown_rules(blueprint, sites) if sites else ():
         console.warn(text)
     if options.cores and options.on != LOCAL:
@@ -121,12 +124,27 @@ def launch(
         if touch:
             return 0, _touch(graph, source, options)
         with contextlib.closing(_reporter(quiet, live, on_begin)) as reporter:
-            summary = run(blueprint, graph, source, settings, sites, options, reporter)
+            summary = run(blueprint, graph, source, settings, options, reporter)
     except (StoreError, LeaseLost) as error:
         console.error(f"{error}\n  Running jobs go on. Run the same command again to adopt them.")
         return 1, {}
-    print_summary(summary, quiet=quiet)
+    if summary.handed_over:
+        _print_handover(summary)
+    if summary.exit_status or not summary.handed_over:
+        print_summary(summary, quiet=quiet)
     return summary.exit_status, {state.value: n for state, n in summary.counts.items()}
+
+
+def _print_handover(summary: Summary) -> None:
+    out = sum(summary.counts.get(state, 0) for state in IN_FLIGHT)
+    console.say(
+        f"The scheduler has {count(out, 'job')}. `jobyard status` follows them, and `jobyard run` "
+        "with the same site collects the results and retries what failed."
+    )
+    if left := summary.counts.get(State.WAITING):
+        console.say(
+            f"That run will also start the {count(left, 'job')} that only a controller can."
+        )
 
 
 def _reporter(quiet: bool, live: bool, on_begin: Callable[[], None] | None) -> Lines:

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import Final
 
 import click
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from jobyard.backends.base import Node, Survey, Unavailable
 from jobyard.backends.local import LocalBackend, LocalOptions
@@ -74,7 +74,9 @@ def _survey(name: str, table: Table | None) -> SiteStatus:
             survey, error = connection.backend.survey(), None
         except (Unavailable, JobyardError) as failure:
             survey, error = Survey(), getattr(failure, "problem", str(failure))
-    return SiteStatus(name, settings.common.backend, *structs.astuple(survey), error)
+    return SiteStatus(
+        name, settings.common.backend, survey.nodes, survey.waiting, survey.running, error
+    )
 
 
 def _row(site: SiteStatus) -> tuple[object, ...]:

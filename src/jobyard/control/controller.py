@@ -20,7 +20,7 @@ from jobyard.control.site import Site
 from jobyard.control.wakeups import Wakeups
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER
-from jobyard.model.job import LOCAL, NOTHING
+from jobyard.model.job import LOCAL
 from jobyard.model.messages import Parent, Terms
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import FINAL, Attempt, State
@@ -98,7 +98,6 @@ class Controller:
         options: Options,
         reporter: Reporter,
         courier: Courier | None,
-        sites: Mapping[str, SiteSettings] = NOTHING,
     ) -> Iterator[Controller]:
         with contextlib.ExitStack() as stack:
             try:
@@ -115,7 +114,7 @@ class Controller:
             controller = cls(lease, store, capacity, options, reporter, courier)
             stack.callback(controller._close)
             recovery.recover(controller.books)
-            controller._open_sites(sites)
+            controller._open_sites(options.sites)
             for task in controller.scheduler.in_flight:
                 if task.record.intent:  # repeated until it is confirmed
                     controller._stop(task)

@@ -45,12 +45,12 @@ def examine(
             pass
         blueprint = command_list.parse(_probe(), "doctor")
         limits = {"periodic": {"remove": {"idle": patience}}, "max_starts": 1}
-        options = structs.replace(options, policy=read_policy(limits))
-        began, sites = time.time(), {site.name: site} if site else {}
+        options = structs.replace(
+            options, policy=read_policy(limits), sites={site.name: site} if site else {}
+        )
+        began = time.time()
         try:
-            summary = run(
-                blueprint, resolve(blueprint), Source(), Settings(), sites, options, reporter
-            )
+            summary = run(blueprint, resolve(blueprint), Source(), Settings(), options, reporter)
         except JobyardError as error:
             return [Finding("submission", "failed", f"{error.problem}. {error.remedy}".strip())]
         if summary.exit_status > 1:

@@ -24,7 +24,10 @@ from jobyard.worker.observe import is_unchanged
 
 
 class Execution:
-    def __init__(self, plan: Plan, books: Books, policy: Policy, *, keeps_temporary: bool) -> None:
+    def __init__(
+        self, plan: Plan, books: Books, policy: Policy, on: str = LOCAL, *, keeps_temporary: bool
+    ) -> None:
+        self._on = on
         self.plan = plan
         # A rebuilt temporary file came out different, so some finished jobs are stale now.
         self.needs_another_pass = False
@@ -174,9 +177,7 @@ class Execution:
                 task.declared = planning.foreseen_resources(self.plan, job)
             return task
         resources = planning.foreseen_resources(self.plan, job)
-        return Task(
-            job, record, policy, rule.site or self.plan.on, reason=reason, resources=resources
-        )
+        return Task(job, record, policy, rule.site or self._on, reason=reason, resources=resources)
 
     def _done(self, task: Task, result: Result) -> None:
         inventory = self.plan.inventory

@@ -11,6 +11,7 @@ from jobyard.model.job import LOCAL
 from jobyard.model.records import Attempt, JobRecord, State
 
 if TYPE_CHECKING:
+    from jobyard.control.site_settings import SiteSettings
     from jobyard.schedule.scheduler import Scheduler
     from jobyard.schedule.task import Moved
 
@@ -22,6 +23,7 @@ class Options(Struct, frozen=True, kw_only=True):
     force: tuple[str, ...] = ()
     on: str = LOCAL
     site_options: Mapping[str, object] = {}
+    sites: Mapping[str, SiteSettings] = {}  # all that the run uses, other than this machine
     local_cores: int | None = None
     submit_all: bool = False
     keep_going: bool = False

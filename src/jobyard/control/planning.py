@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -12,7 +11,7 @@ from jobyard.control.choosing import choose
 from jobyard.control.options import Options
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.files import PROTECTED, FileState
-from jobyard.model.job import LOCAL, NOTHING, Job, Rule, Setting
+from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.records import State
 from jobyard.model.resources import Resources
 from jobyard.plan.graph import Graph
@@ -22,9 +21,6 @@ from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.task import Task
 from jobyard.worker import machine, outputs
 
-if TYPE_CHECKING:
-    from jobyard.control.site_settings import SiteSettings
-
 FORCED = "it was forced"
 _REMEDIES = {"cores": "-j", "memory": "--memory"}
 
@@ -33,16 +29,15 @@ class Plan(Struct):
     graph: Graph
     inventory: Inventory
     assessment: Assessment
-    on: str = LOCAL  # the site of the rules that name none
 
 
-def capacity_for(options: Options, sites: Mapping[str, SiteSettings] = NOTHING) -> Capacity:
+def capacity_for(options: Options) -> Capacity:
     named = dict(options.resources)
     gpus = machine.gpus()
     if (wanted := named.pop("gpus", None)) is not None:
         gpus = gpus[:wanted] if len(gpus) >= wanted else tuple(map(str, range(wanted)))
     cores, memory = named.pop("cores", options.cores), named.pop("memory", options.memory)
-    places = {name: site.common.max_queued for name, site in sites.items()}
+    places = {name: site.common.max_queued for name, site in options.sites.items()}
     if options.on != LOCAL:  # this may be a login node, which others share
         cores = options.local_cores or 1
     return Capacity(cores or machine.cores(), memory or machine.memory(), gpus, named, places)
@@ -101,8 +96,9 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
     return found
 
 
-def check_plan(plan: Plan, capacity: Capacity, sites: Mapping[str, SiteSettings] = NOTHING) -> None:
+def check_plan(plan: Plan, options: Options) -> None:
     """Refuse, before anything starts, what could only fail later."""
+    capacity, sites = capacity_for(options), options.sites
     checked: dict[Rule, object] = {}
     for job, reason in plan.assessment.pending.items():
         rule = job.rule
@@ -117,7 +113,7 @@ def check_plan(plan: Plan, capacity: Capacity, sites: Mapping[str, SiteSettings]
         if rule not in checked:
             rule.call(job, Setting(resources))
         checked[rule] = job
-        amounts, site = capacity.amounts(), rule.site or plan.on
+        amounts, site = capacity.amounts(), rule.site or options.on
         try:
             if site in sites:
                 sites[site].check_request(rule.name, resources)
@@ -129,7 +125,7 @@ def check_plan(plan: Plan, capacity: Capacity, sites: Mapping[str, SiteSettings]
         for name, amount in capacity.demand(site, resources):
             if amount > amounts.get(name, 0):
                 flag = _REMEDIES.get(name, f"--resource {name}=N")
-                flag = "--local-cores" if flag == "-j" and plan.on != LOCAL else flag
+                flag = "--local-cores" if flag == "-j" and options.on != LOCAL else flag
                 raise JobyardError(
                     f"{job.id} can never start: it {capacity.shortage(name, amount)}",
                     f"Ask for less, or give the run more with {flag}.",

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from jobyard.control import planning
 from jobyard.control.controller import INTERRUPTED, Controller
@@ -22,9 +21,6 @@ from jobyard.model.records import IN_FLIGHT, Run, Source, State
 from jobyard.model.tables import Table
 from jobyard.plan.graph import Graph
 
-if TYPE_CHECKING:
-    from jobyard.control.site_settings import SiteSettings
-
 _TROUBLE: Final = (State.FAILED, State.HELD, State.CANCELLED)
 _LEAVING: Final = 5.0  # seconds to wait for an idle worker to say goodbye
 
@@ -34,15 +30,14 @@ def run(
     graph: Graph,
     source: Source,
     settings: Settings,
-    sites: Mapping[str, SiteSettings],
     options: Options,
     reporter: Reporter,
 ) -> Summary:
     notify = settings.notify.overridden_by(Table(options.notify))
     courier = courier_for(notify) if notify else None
-    capacity = planning.capacity_for(options, sites)
-    with Controller.open(capacity, options, reporter, courier, sites) as controller:
-        return _Run(controller, blueprint, graph, settings, sites, options).go(source)
+    capacity = planning.capacity_for(options)
+    with Controller.open(capacity, options, reporter, courier) as controller:
+        return _Run(controller, blueprint, graph, settings, options).go(source)
 
 
 def touch(graph: Graph, source: Source, options: Options, reporter: Reporter) -> tuple[int, Plan]:
@@ -70,10 +65,8 @@ class _Run:
         blueprint: Blueprint,
         graph: Graph,
         settings: Settings,
-        sites: Mapping[str, SiteSettings],
         options: Options,
     ) -> None:
-        self._sites = sites
         self._controller = controller
         self._scheduler = controller.scheduler
         self._books = controller.books
@@ -95,7 +88,7 @@ class _Run:
         previous = store.last_run()
         cut_short = previous is not None and previous.ended is None
         plan = self._plan(self._options.force, may_adopt=not cut_short and not store.damage)
-        planning.check_plan(plan, self._scheduler.capacity, self._sites)
+        planning.check_plan(plan, self._options)
         self._books.run = number = store.last_key("runs") + 1
         self._books.run_record = store.runs[number] = record = Run(
             number,
@@ -143,13 +136,10 @@ class _Run:
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
         while True:
             plan = planning.make_plan(self._graph, self._books, force, may_adopt=may_adopt)
-            plan.on = self._options.on
             obsolete = planning.obsolete_attempts(plan, self._books)
             if not obsolete:
                 return plan
-            planning.check_plan(
-                plan, self._scheduler.capacity, self._sites
-            )  # a refused run stops nothing
+            planning.check_plan(plan, self._options)  # a refused run stops nothing
             for task, reason in obsolete:
                 if not task.record.intent and not self._books.has_receipt(task.record.token):
                     self._books.notice(f"Stopping {task.job.id} of the last run: {reason}.")
@@ -160,7 +150,9 @@ class _Run:
             )
 
     def _begin(self, plan: Plan, *, keeps_temporary: bool) -> Execution:
-        execution = Execution(plan, self._books, self._policy, keeps_temporary=keeps_temporary)
+        execution = Execution(
+            plan, self._books, self._policy, self._options.on, keeps_temporary=keeps_temporary
+        )
         self._controller.execution = execution
         execution.begin()
         self._books.judges_strays = self._controller.takes_requests = True
