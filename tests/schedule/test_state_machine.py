@@ -1,7 +1,9 @@
 """The real scheduler, in a random world that keeps its own books and compares them."""
 
 from collections import Counter
+from random import Random
 
+import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
@@ -64,7 +66,7 @@ ENDINGS = [
     *[(Cause(name), None) for name in ("missing_output", "node_lost", "preempted")],
 ]
 SETTINGS = settings(
-    max_examples=500,
+    max_examples=200,
     stateful_step_count=20,
     derandomize=True,
     database=None,
@@ -411,3 +413,18 @@ class World(RuleBasedStateMachine):
 
 TestWorld = World.TestCase
 TestWorld.settings = SETTINGS
+
+
+@pytest.mark.parametrize("first", range(0, 2000, 1000))
+def test_many_more_worlds(first):
+    """Hypothesis tells many stories in few worlds. Faults of revival need rare graphs."""
+    for seed in range(first, first + 1000):
+        world, random = World(), Random(seed)
+        try:
+            world.plan(random)
+            for _ in range(3):
+                world.much_happens(random)
+            world.teardown()
+        except Exception as error:
+            error.add_note(f"in the world of seed {seed}")
+            raise
