@@ -87,3 +87,13 @@ def test_a_missed_start_is_held_and_is_not_missed_again_after_a_release(project)
     project.jobyard("release", "missed")
     project.run("missed")
     assert outcomes(project) == {"missed": ("done", 1)}
+
+
+def test_a_rule_may_loosen_a_default_limit(project):
+    project.write("jobyard.toml", "[policy.periodic]\nhold.starts = 2\nremove.starts = 4\n")
+    project.workflow("""
+        wf.job("plain", shell="false", retries=9)
+        wf.job("patient", shell="false", retries=9, periodic={"hold": {"starts": 7}})
+    """)
+    project.run(expect=1)
+    assert outcomes(project) == {"plain": ("held", 2), "patient": ("cancelled", 4)}

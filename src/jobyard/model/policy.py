@@ -69,7 +69,10 @@ class Policy(Struct, frozen=True):
         """Clauses add up, the more specific first; any other setting is replaced."""
         if not settings:
             return self
+        # A limit replaces the default one of its kind, or a rule could never allow more.
+        limits = {(c.action, c.measure): c for c in (*self.periodic, *settings.get("periodic", ()))}
         clauses = {
-            name: settings.get(name, ()) + getattr(self, name) for name in ("on_exit", "periodic")
+            "on_exit": settings.get("on_exit", ()) + self.on_exit,
+            "periodic": tuple(limits.values()),
         }
         return structs.replace(self, **{**settings, **clauses})
