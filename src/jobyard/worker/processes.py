@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
+import sys
+import zlib
 from collections.abc import Collection, Iterable
 from typing import Final
 
@@ -14,7 +17,17 @@ WORKER_MARK: Final = "JOBYARD_WORKER"
 ATTEMPT_MARK: Final = "JOBYARD_TOKEN"
 
 _PR_SET_CHILD_SUBREAPER: Final = 36
+_RLIMIT_LOCKS: Final = 10
+_LOW_HALF: Final = 0xFFFFFFFF
+_MOST_SCANS: Final = 5
 _LISTS_CHILDREN: Final = os.path.exists("/proc/thread-self/children")
+
+
+def _brand_for(worker: str) -> int:
+    return (zlib.crc32(worker.encode()) >> 1 | 1) << 32
+
+
+_OWN_BRAND: Final = _brand_for(os.environ.get(WORKER_MARK) or os.urandom(8).hex())
 
 
 def adopt_orphans() -> None:
@@ -26,6 +39,19 @@ def adopt_orphans() -> None:
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def brand(token: int) -> None:
+    """Mark the processes that are started from now on as those of one attempt of this worker.
+
+    The mark is the limit on file locks, which Linux hands down but does not enforce. It outlasts
+    `env -i`, `setsid` and closed descriptors.
+    """
+    if LINUX:
+        try:  # noqa: SIM105
+            resource.setrlimit(_RLIMIT_LOCKS, (_OWN_BRAND | token & _LOW_HALF, -1))
+        except (OSError, ValueError):
+            pass  # there is a hard limit, so the environment has to do
+
+
 def tree(group: int, token: int, other_jobs: Collection[int]) -> list[int]:
     """The processes of one attempt of this worker."""
     roots = [
@@ -34,7 +60,11 @@ def tree(group: int, token: int, other_jobs: Collection[int]) -> list[int]:
         if pid == group
         or (
             pid not in other_jobs
-            and (_group_of(pid) == group or _is_marked(pid, ATTEMPT_MARK, str(token)))
+            and (
+                _group_of(pid) == group
+                or _brand_of(pid) == _OWN_BRAND | token & _LOW_HALF
+                or _is_marked(pid, ATTEMPT_MARK, str(token))
+            )
         )
     ]
     return _with_descendants(roots)
@@ -43,21 +73,28 @@ def tree(group: int, token: int, other_jobs: Collection[int]) -> list[int]:
 def survivors(worker: str, slot_prefix: str) -> list[int]:
     """The live processes of a worker that has died.
 
-    One that cleared its environment is known by its output file, its group or its parent.
+    One that has shed its marks is known by its output file, its group or its parent.
     """
     import psutil
 
-    live = {
-        process.pid
-        for process in psutil.process_iter(["status"])
-        if process.info["status"] != psutil.STATUS_ZOMBIE and process.pid != os.getpid()
-    }
-    known = [
-        pid for pid in live if _is_marked(pid, WORKER_MARK, worker) or _writes_to(pid, slot_prefix)
-    ]
+    seen, known, wanted = {os.getpid()}, list[int](), _brand_for(worker)
+    for _ in range(_MOST_SCANS):  # a process may fork and exit between the listing and the look
+        if known or not (new := set(psutil.pids()) - seen):
+            break
+        seen |= new
+        known = [
+            pid
+            for pid in new
+            if (
+                _brand_of(pid) & ~_LOW_HALF == wanted
+                or _is_marked(pid, WORKER_MARK, worker)
+                or _writes_to(pid, slot_prefix)
+            )
+            and _is_live(pid)
+        ]
     groups = {_group_of(pid) for pid in known} - {None, os.getpgrp()}
-    roots = [pid for pid in live if _group_of(pid) in groups]
-    return [pid for pid in _with_descendants(roots) if pid in live]
+    roots = [pid for pid in seen if _group_of(pid) in groups]
+    return [pid for pid in _with_descendants(roots) if _is_live(pid)]
 
 
 def group_exists(group: int) -> bool:
@@ -132,6 +169,24 @@ def _group_of(pid: int) -> int | None:
         return os.getpgid(pid)
     except OSError:
         return None
+
+
+def _is_live(pid: int) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        # A process whose first thread has exited looks like a zombie.
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+    except psutil.Error:
+        return False
+
+
+def _brand_of(pid: int) -> int:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    return 0
 
 
 def _is_marked(pid: int, name: str, value: str) -> bool:

@@ -10,7 +10,7 @@ from typing import Final
 
 from jobyard.model.messages import Order
 from jobyard.model.units import MIB
-from jobyard.worker.processes import ATTEMPT_MARK, inherited_environment
+from jobyard.worker.processes import ATTEMPT_MARK, brand, inherited_environment
 
 THREAD_VARIABLES: Final = (
     "OMP_NUM_THREADS",
@@ -24,7 +24,8 @@ THREAD_VARIABLES: Final = (
     "POLARS_MAX_THREADS",
     "JULIA_NUM_THREADS",
 )
-BASH: Final = ("bash", "-euo", "pipefail")
+# Debian's bash reads ~/.bashrc even for -c if it seems to have been started by sshd.
+BASH: Final = ("bash", "--norc", "-euo", "pipefail")
 
 _ATTEMPT_MARK: Final = ATTEMPT_MARK.encode()
 _LONGEST_ARGUMENT: Final = 30_000  # characters; Linux takes 128 KiB
@@ -135,6 +136,7 @@ class Spawner:
     def spawn(self, order: Order, output: int, script_path: str) -> int:
         """`output` receives both streams. `script_path` is used if the command is very long."""
         environment = self._environment(order)
+        brand(order.token)
         if order.function:
             from jobyard.worker.function import fork_function
 
