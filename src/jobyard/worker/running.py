@@ -118,6 +118,9 @@ class Running:
                 outcome.detail = f"a shell's way to report {signal_name(code - 128)}"
         if self._stopped_for:
             outcome.cause, outcome.detail = self._stopped_for
+        elif self._died_of_warning(outcome):
+            outcome.cause = Cause.OUT_OF_TIME
+            outcome.detail = "it did not handle the warning before its limit"
         elif self.order.enforce_memory and self._overran_unseen(usage):
             outcome.cause, outcome.detail = Cause.OUT_OF_MEMORY, self._overrun(outcome.peak_memory)
         if self.order.checkpoint:
@@ -151,6 +154,12 @@ class Running:
         self._peak = max(self._peak, used)
         if 0 < limit < used:
             self.stop(Cause.OUT_OF_MEMORY, self._overrun(used), now, at_once=True)
+
+    def _died_of_warning(self, outcome: Outcome) -> bool:
+        checkpoint = self.order.checkpoint
+        if not self._warned or not checkpoint or outcome.exit_code == checkpoint.exit_code:
+            return False
+        return signal.Signals[checkpoint.signal] in (outcome.signal, (outcome.exit_code or 0) - 128)
 
     def _overran_unseen(self, usage: resource.struct_rusage) -> bool:
         """A peak between two samples. A child's figure starts at the worker's, so less is moot."""
