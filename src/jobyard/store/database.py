@@ -66,8 +66,7 @@ def copy(path: str, destination: str) -> None:
     for _ in range(50):
         before = _generation(path)
         shutil.copyfile(path, destination)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(destination + "-wal")
+        discard(destination + "-wal")
         with contextlib.suppress(FileNotFoundError):
             shutil.copyfile(path + "-wal", destination + "-wal")
         if _generation(path) == before:
@@ -80,41 +79,58 @@ def find_damage(connection: sqlite3.Connection) -> None:
     """Raises `sqlite3.DatabaseError` if any page is not as it should be."""
     verdict = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
     if verdict != "ok":
-        raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+        raise sqlite3.DatabaseError(str(verdict).splitlines()[-1])
+    for table in TABLES:
+        connection.execute(f"SELECT key, record FROM {table} LIMIT 0")
 
 
-def is_damage(error: sqlite3.Error) -> bool:
+def is_damage(error: Exception) -> bool:
     """As opposed to a full disk or a failed write, which leave the file sound."""
-    return type(error) is sqlite3.DatabaseError
+    if isinstance(error, sqlite3.OperationalError):  # such as a table that is not there
+        return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) == sqlite3.SQLITE_ERROR
+    # SQLite's message may quote the garbage.
+    return type(error) is sqlite3.DatabaseError or isinstance(error, UnicodeError)
 
 
-def salvage(path: str) -> str:
-    """Replace a damaged database with its readable rows. Returns the damaged file's new name."""
-    damaged, fresh = f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}", f"{path}.new"
+def salvage(path: str, damaged: str) -> None:
+    """Replace a damaged database with its readable rows, and keep a copy of it as `damaged`."""
+    fresh = f"{path}.new"
     copy(path, damaged)
-    _unlink(fresh)
+    discard(fresh, fresh + "-wal")
     with contextlib.closing(connect(fresh)) as good, contextlib.closing(_open(damaged)) as bad:
         good.execute("BEGIN")
         with contextlib.suppress(sqlite3.Error):
             bad.execute("PRAGMA writable_schema = ON")  # accept a file that was cut short
         for table in TABLES:
             for direction in "ASC", "DESC":  # reach the damage from both ends
-                with contextlib.suppress(sqlite3.Error):
+                with contextlib.suppress(sqlite3.Error, UnicodeError):
                     for row in bad.execute(f"SELECT * FROM {table} ORDER BY rowid {direction}"):
                         slots = ",".join("?" * len(row))
                         good.execute(f"INSERT OR IGNORE INTO {table} VALUES ({slots})", row)
         good.execute("COMMIT")
     _replace(path, fresh)
-    return damaged
 
 
 def fence(path: str) -> None:
     """Move to a new file, so that a former writer that wakes up writes only to the old one."""
     fresh = f"{path}.new"
     copy(path, fresh)
-    with contextlib.suppress(sqlite3.DatabaseError):
+    with contextlib.suppress(sqlite3.DatabaseError, UnicodeError):
         connect(fresh).close()  # folds the log in
     _replace(path, fresh)
+
+
+def abandon(connection: sqlite3.Connection) -> None:
+    """Keep it open even as Python exits: closing deletes the log by name, which is another's."""
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
+
+
+def discard(*paths: str) -> None:
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
 
 
 def stamp(path: str) -> str:
@@ -133,15 +149,10 @@ def _generation(path: str) -> bytes | str:
 
 def _replace(path: str, fresh: str) -> None:
     # The old log must never meet the new file. A crash between the steps is mended from receipts.
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path + "-wal")
+    discard(path + "-wal")
     os.replace(fresh, path)
-
-
-def _unlink(path: str) -> None:
-    for name in path, path + "-wal":
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(name)
+    with contextlib.suppress(FileNotFoundError):  # left if there was no room to fold it in
+        os.replace(fresh + "-wal", path + "-wal")
 
 
 def _open(path: str) -> sqlite3.Connection:

@@ -7,6 +7,7 @@ over is to create the next, which only one contender can do.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import Final
 
 from jobyard.model.errors import JobyardError
 from jobyard.model.layout import LEASES
+from jobyard.store.database import discard
 from jobyard.worker.identity import ProcessId
 
 HEARTBEAT: Final = 2.0
@@ -33,9 +35,10 @@ class LeaseLost(Exception):
 
 class Lease:
     def __init__(self, number: int, *, seized: bool) -> None:
-        self.seized = seized  # from a holder that fell silent, and may only be frozen
+        self.seized = seized  # an earlier holder, if any, is not known to be dead
         self._path = os.path.abspath(f"{LEASES}/{number}")
         self._successor = os.path.abspath(f"{LEASES}/{number + 1}")
+        self._text = str(ProcessId.of(os.getpid())).encode()
         self._released = threading.Event()
         threading.Thread(target=self._beat, name="lease", daemon=True).start()
 
@@ -59,8 +62,8 @@ class Lease:
             if _create(number + 1) and _latest() == number + 1:
                 for name in os.listdir(LEASES):
                     if name.isdecimal() and int(name) <= number:
-                        _discard(f"{LEASES}/{name}")
-                return cls(number + 1, seized=alive is None)
+                        discard(f"{LEASES}/{name}")
+                return cls(number + 1, seized=alive is None or not number)
 
     @staticmethod
     def holder() -> ProcessId | None:
@@ -72,7 +75,13 @@ class Lease:
         return holder if alive or (alive is None and _silence(number) < EXPIRY) else None
 
     def is_held(self) -> bool:
-        return os.access(self._path, os.F_OK) and not os.access(self._successor, os.F_OK)
+        """The numbers start over when the folder is deleted, so the contents count too."""
+        try:
+            with open(self._path, "rb", buffering=0) as file:
+                ours = file.read(len(self._text) + 1) == self._text
+        except OSError as error:
+            ours = error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+        return ours and not os.access(self._successor, os.F_OK)
 
     def check(self) -> None:
         if not self.is_held():
@@ -81,12 +90,14 @@ class Lease:
     def release(self) -> None:
         self._released.set()
         with contextlib.suppress(OSError):
-            os.truncate(self._path, 0)
+            if self.is_held():
+                os.truncate(self._path, 0)
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT):
             with contextlib.suppress(OSError):
-                os.utime(self._path)
+                if self.is_held():
+                    os.utime(self._path)
 
 
 def _latest() -> int:
@@ -121,7 +132,7 @@ def _create(number: int) -> bool:
     except FileExistsError:
         return False
     finally:
-        _discard(draft)
+        discard(draft)
     return True
 
 
@@ -139,7 +150,7 @@ def _silence(number: int) -> float:
     try:
         with open(probe, "wb") as file:
             now = os.fstat(file.fileno()).st_mtime
-        _discard(probe)
+        discard(probe)
     except OSError:
         now = time.time()
     return now - _heartbeat(number)
@@ -155,8 +166,3 @@ def _is_beating(number: int, holder: ProcessId, notify: Callable[[str], None]) -
         if _heartbeat(number) != first:
             return bool(_holder_of(number))
     return False
-
-
-def _discard(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import msgspec
 
 from jobyard.model import layout
-from jobyard.model.errors import JobyardError
+from jobyard.model.errors import JobyardError, count
 from jobyard.model.event import Notice
 from jobyard.model.files import FileState
 from jobyard.model.records import Allocation, Attempt, JobRecord, Run
@@ -20,6 +21,8 @@ from jobyard.store.lease import Lease
 
 T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
+# Says what was damaged, from before anything is dropped until the restored records are committed.
+_UNMENDED: Final = f"{layout.DATABASE}.unmended"
 
 
 class StoreError(Exception):
@@ -37,7 +40,8 @@ class Store:
         self._connection = connection
         self._lease = lease
         self._sound = True
-        self.damage = ""  # what was wrong when it was opened
+        self.damage = _text_of(_UNMENDED)  # what was wrong when it was opened
+        self._unmended = bool(self.damage)
         self.jobs: dict[int, JobRecord] = {}
         self.attempts: dict[int, Attempt | None] = {}
         self.allocations: dict[str, Allocation | None] = {}
@@ -48,9 +52,10 @@ class Store:
     @classmethod
     def open(cls, lease: Lease) -> Store:
         """For the one writer."""
-        if lease.seized and os.path.exists(layout.DATABASE):
+        sealed = _is_sealed()
+        if lease.seized and not sealed and os.path.exists(layout.DATABASE):
             database.fence(layout.DATABASE)
-        return cls._mended(layout.DATABASE, lease, check=not _is_sealed())
+        return cls._mended(layout.DATABASE, lease, check=not sealed)
 
     @classmethod
     @contextlib.contextmanager
@@ -73,35 +78,47 @@ class Store:
     def _mended(cls, path: str, lease: Lease | None, *, check: bool) -> Store:
         try:
             return cls(_connect(path, check), lease)
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnicodeError) as error:
             if not database.is_damage(error):
                 raise JobyardError(
                     f"cannot open {layout.DATABASE}: {error}",
                     "Check that its disk has room and that you may write there.",
                 ) from None
-            damaged_copy = database.salvage(path)
+            damage = f"{layout.DATABASE} was damaged ({error}); its intact records were kept"
+        kept = f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
+        if lease:
+            damage += f", and the damaged file is now {kept}"
+            _note_unmended(damage)
+        try:
+            database.salvage(path, kept)
             store = cls(database.connect(path), lease)
-            store.damage = f"{layout.DATABASE} was damaged ({error}); its intact records were kept"
-            store.damage += f", and the damaged file is now {damaged_copy}" if lease else ""
-            return store
+        except sqlite3.Error as error:
+            raise JobyardError(
+                f"{layout.DATABASE} is damaged, and cannot be mended: {error}",
+                "Check that its disk has room, and run the same command again.",
+            ) from None
+        store.damage = damage
+        return store
 
     def read(self, table: str, kind: type[T], where: str = "", *values: object) -> Iterator[T]:
         """`kind` may have only some of the record's fields, which is quicker."""
         decode = msgspec.json.Decoder(kind).decode
         unreadable = []
-        for key, record in self._connection.execute(
-            f"SELECT key, record FROM {table} {where}", values
-        ):
+        for key, record in self._rows(f"SELECT key, record FROM {table} {where}", values):
             try:
                 yield decode(record)
             except (msgspec.DecodeError, TypeError, UnicodeError):
                 unreadable.append((key,))
         if unreadable:
+            records = count(len(unreadable), "damaged record")
+            self.damage, self._unmended = f"{layout.DATABASE} had {records} of {table}", True
+            if self._lease:
+                _note_unmended(self.damage)
             self._connection.executemany(f"DELETE FROM {table} WHERE key = ?", unreadable)
-            self.damage = f"{layout.DATABASE} had {len(unreadable)} damaged records of {table}"
 
     def last_key(self, table: str) -> int:
-        return self._connection.execute(f"SELECT max(key) FROM {table}").fetchone()[0] or 0
+        [(key,)] = self._rows(f"SELECT max(key) FROM {table}", ())
+        return key or 0
 
     def last_run(self) -> Run | None:
         return next(iter(list(self.read("runs", Run, "ORDER BY key DESC LIMIT 1"))), None)
@@ -114,7 +131,7 @@ class Store:
             folder = f"{layout.ALLOCATIONS}/{token}"
             for name in _listing(folder) if token not in tokens or self.damage else ():
                 index, _, kind = name.partition(".")
-                if kind == "inbox" and index.isdecimal():
+                if kind in ("inbox", "journal") and index.isdecimal():
                     written = os.path.getmtime(f"{folder}/{name}")
                     known.setdefault(f"{token}/{index}", Allocation(token, int(index), "", written))
         wanted = [one for one in known.values() if self.damage or not one.closed]
@@ -123,10 +140,10 @@ class Store:
     def commit(self, *, durable: bool = False) -> None:
         """All staged changes or none. `durable` also waits for the disk, against power cuts."""
         staged: dict[str, dict[Any, Any]] = {name: getattr(self, name) for name in database.TABLES}
+        if self._lease:
+            self._lease.check()  # even with nothing staged: the caller goes on to act
         if not any(staged.values()):
             return
-        if self._lease:
-            self._lease.check()
         connection = self._connection
         try:
             connection.execute("BEGIN")
@@ -134,13 +151,16 @@ class Store:
                 if changes:
                     self._write(table, changes)
             connection.execute("COMMIT")
-            if durable and self._lease:
+            if self._lease and (durable or self._unmended):
                 self.sync()
+            if self._lease and self._unmended:
+                database.discard(_UNMENDED)
+                self._unmended = False
         except (sqlite3.Error, OSError) as error:
             with contextlib.suppress(sqlite3.Error):
                 connection.execute("ROLLBACK")
             self._sound = False
-            damaged = isinstance(error, sqlite3.Error) and database.is_damage(error)
+            damaged = database.is_damage(error)
             raise StoreError(f"cannot write {layout.DATABASE}: {error}", damaged=damaged) from None
         for changes in staged.values():
             changes.clear()
@@ -155,12 +175,24 @@ class Store:
         """A seal spares the next opening its check of every page."""
         assert self._lease
         if not self._lease.is_held():
-            _abandoned.append(self._connection)
+            database.abandon(self._connection)
             return
         self._connection.close()
-        if self._sound:
-            with contextlib.suppress(OSError), open(layout.SEAL, "w") as seal:
-                seal.write(database.stamp(layout.DATABASE))
+        with contextlib.suppress(OSError), open(layout.SEAL, "w") as seal:
+            seal.write(database.stamp(layout.DATABASE) if self._sound else "")
+
+    def _rows(self, query: str, values: tuple[object, ...]) -> Iterator[Any]:
+        """A failing disk can spoil a page under an unbroken seal."""
+        try:
+            cursor = self._connection.execute(query, values)
+            while rows := cursor.fetchmany(1000):
+                yield from rows
+        except sqlite3.Error as error:
+            self._sound = False
+            raise JobyardError(
+                f"cannot read {layout.DATABASE}: {error}",
+                "The next `jobyard run` mends it, from the receipts.",
+            ) from None
 
     def _write(self, table: str, changes: dict[Any, Any]) -> None:
         rows: Iterable[tuple[object, ...]]
@@ -175,26 +207,31 @@ class Store:
             self._connection.executemany(f"DELETE FROM {table} WHERE key = ?", deleted)
 
 
-# Closing a connection writes to its file, which a controller without the lease must not do.
-_abandoned: list[sqlite3.Connection] = []
-
-
 def _connect(path: str, check: bool) -> sqlite3.Connection:
     connection = database.connect(path)
     try:
         if check:
             database.find_damage(connection)
-    except sqlite3.Error:
+    except BaseException:
         connection.close()
         raise
     return connection
 
 
 def _is_sealed() -> bool:
-    with contextlib.suppress(OSError), open(layout.SEAL, errors="replace") as seal:
-        logged = os.path.exists(layout.DATABASE + "-wal")
-        return not logged and seal.read() == database.stamp(layout.DATABASE)
-    return False
+    seal, logged = _text_of(layout.SEAL), os.path.exists(layout.DATABASE + "-wal")
+    return not logged and seal == database.stamp(layout.DATABASE)
+
+
+def _note_unmended(damage: str) -> None:
+    with open(_UNMENDED, "w", encoding="utf-8", errors="replace") as file:
+        file.write(damage)
+
+
+def _text_of(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
+        return file.read()
+    return ""
 
 
 def _listing(folder: str) -> list[str]:
