@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import os
+
 from jobyard.control.books import Books
 from jobyard.control.link import Link
 from jobyard.model import messages
 from jobyard.model.errors import count
+from jobyard.model.fingerprint import Fingerprint
 from jobyard.model.job import LOCAL
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import IN_FLIGHT, Allocation, Attempt, JobRecord, State
+from jobyard.model.resources import Resources
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.store.store import Store
 from jobyard.worker.mailbox import Reader
+from jobyard.worker.observe import is_unchanged
 
 
 def load_records(store: Store) -> dict[str, JobRecord]:
@@ -54,8 +59,10 @@ def _replay(books: Books, link: Link) -> int:
     for message in inbox.read():
         if type(message) is messages.Orders:
             orders.update((order.token, order) for order in message.orders)
-        elif type(message) is messages.Terms:
-            link.allocation.site = link.allocation.site or message.site
+        elif type(message) is messages.Terms and not link.allocation.site:
+            allocation = link.allocation
+            allocation.site = message.site
+            allocation.direct, allocation.staged = message.direct, message.sandbox
     link.allocation.site = link.allocation.site or LOCAL
     books.store.allocations[link.allocation.name] = link.allocation
     restored = 0
@@ -67,8 +74,13 @@ def _replay(books: Books, link: Link) -> int:
             books.resume(Attempt(order, link.allocation.name, 0), link)
             restored += 1
 
-    entries = link.journal.read()
-    for entry in entries:
+    left = None
+    for entry in link.journal.read():
+        if type(entry) is messages.Left:
+            left = entry
+            continue
+        if type(entry) is messages.Started and entry.job and entry.token not in orders:
+            orders[entry.token] = _stand_in_for(entry)
         if isinstance(entry, messages.Started | messages.Receipt):
             restore(entry.token)
         elif type(entry) is messages.Returned:
@@ -76,16 +88,40 @@ def _replay(books: Books, link: Link) -> int:
                 if token not in books.open:
                     orders.pop(token, None)
         books.enter(link, entry)
-    if not link.over:
-        for token in orders:
-            restore(token)
-    for token in link.tokens - orders.keys():  # stored, but never sent
-        books.give_back(token)
+    for token in orders:
+        restore(token)
+    for token in link.tokens:
+        _distrust_outputs(books, books.open[token])
+    # With a damaged inbox, only the worker's leaving shows what it was never sent.
+    if inbox.offset and not inbox.damage and not inbox.torn:
+        for token in link.tokens - orders.keys():
+            books.give_back(token)
+    elif (inbox.damage or inbox.torn) and not link.allocation.closed:
+        place = inbox.damage[0] if inbox.damage else inbox.offset
+        books.notice(f"{inbox.path} is damaged at byte {place}. Its intact orders were kept.")
+    if left:
+        books.enter(link, left)
     if link.allocation.closed and not link.over:
         books.lose(link, Outcome(Cause.NODE_LOST))
     books.report_damage(link)
     books.settle()
     return restored
+
+
+def _stand_in_for(start: messages.Started) -> Order:
+    """For a lost order. It matches no job, so its attempt is awaited and then proves nothing."""
+    rule, unknown = start.job.partition("[")[0], Fingerprint("", {}, {}, {})
+    return Order(start.token, start.job, rule, 1, "", Resources(), "its order was lost", unknown)
+
+
+def _distrust_outputs(books: Books, attempt: Attempt) -> None:
+    """The note of its start may be lost, so what lies in its outputs' place may be partial."""
+    order = attempt.order
+    if attempt.started is None:
+        whole = {state.path for state in order.replaces if is_unchanged(state)}
+        if any(path not in whole and os.path.exists(path) for path in order.outputs):
+            record = books.records[order.job]
+            record.node, record.result = record.node or "", None
 
 
 def _is_unsettled(books: Books, order: Order) -> bool:

@@ -15,6 +15,7 @@ from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Allocation, Attempt, JobRecord, State
 from jobyard.store.lease import Lease
 from jobyard.store.store import Store
+from jobyard.worker.identity import ProcessId
 
 if TYPE_CHECKING:
     from jobyard.control.books import Books
@@ -33,22 +34,25 @@ class JobStatus(Struct, gc=False):
     cause: Cause | None = None
     reason: str = ""
     planned: bool = True
+    native_id: str | None = None
 
 
 class View:
     """With no controller running, it includes what the workers have done since."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, controller: ProcessId | None) -> None:
         self.store = store
         self.notices: list[str] = []
-        self.controller = Lease.holder()
+        self.controller = controller
         self.run = store.last_run()
 
     @classmethod
     @contextlib.contextmanager
     def open(cls) -> Iterator[View]:
+        # Beside a controller that starts or ends meanwhile, the copy is behind and not damaged.
+        controller = Lease.holder()
         with Store.snapshot() as store:
-            view = cls(store)
+            view = cls(store, controller or Lease.holder())
             if not view.controller and store.unclosed_allocations():
                 view.books.store.commit()
             yield view
@@ -64,7 +68,6 @@ class View:
         from jobyard.schedule.scheduler import Scheduler
         from jobyard.schedule.task import Moved
         from jobyard.worker import claim
-        from jobyard.worker.identity import ProcessId
 
         scheduler = Scheduler(Capacity())
         scheduler.tick(time.time())

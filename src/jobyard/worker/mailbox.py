@@ -1,6 +1,7 @@
 """Append-only files of checksummed lines, each with one writer.
 
 A line is `CHECKSUM JSON`. The checksum is that of POSIX `cksum`, so plain `sh` can write one.
+A zero byte voids what comes before it in its line.
 """
 
 from __future__ import annotations
@@ -51,13 +52,17 @@ class Writer:
         if not self._unwritten:
             return
         # Closing after each write is what shows it to other hosts on NFS.
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
         try:
+            size = os.lseek(descriptor, 0, os.SEEK_END)
             if not self._opened:
-                self.size = os.fstat(descriptor).st_size
-                # The newline ends any line that an earlier writer left torn.
-                self._unwritten[:0] = b"\n" if self.size else frame(Header(FORMAT))
-                self._opened = True
+                self.size, self._opened = size, True
+                if not size:
+                    self._unwritten[:0] = frame(Header(FORMAT))
+                elif os.pread(descriptor, 1, size - 1) != b"\n":
+                    self._unwritten[:0] = b"\0"  # a torn line must never come to count
+            elif size < self.size:  # cut or deleted; zeros keep the reader's place
+                os.ftruncate(descriptor, self.size)
             while self._unwritten:
                 written = os.write(descriptor, self._unwritten)
                 self.size += written
@@ -95,13 +100,16 @@ class Reader(Generic[T]):
 
     def _intact(self, lines: list[bytes]) -> Iterable[T]:
         for line in lines:
-            checksum, _, body = line.rpartition(b"\0")[2].partition(b" ")
-            intact = checksum == b"%d" % cksum(body)
-            if line and (not intact or line[0] == 0):
+            _, zeroed, rest = line.rpartition(b"\0")
+            checksum, _, body = rest.partition(b" ")
+            try:
+                message = self._decode(body) if checksum == b"%d" % cksum(body) else None
+            except (msgspec.DecodeError, UnicodeError):
+                message = None
+            if line and (message is None or zeroed):
                 self.damage.append(self.offset)
             self.offset += len(line) + 1
-            if intact:
-                message = self._decode(body)
+            if message is not None:
                 if type(message) is Header and message.format > FORMAT:
                     raise JobyardError(
                         f"this file has format {message.format}, from a newer Jobyard",
