@@ -17,12 +17,12 @@ JOBYARD = [sys.executable, "-P", "-m", "jobyard"]
 HEADER = "from jobyard import *; wf = Workflow()\n"
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause=0.02):
     """The first true value of `condition`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -68,6 +68,7 @@ class Project:
         self.path.mkdir()
         self.env = os.environ | {"XDG_CONFIG_HOME": str(Path(root, "config"))}
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
+        self.command = JOBYARD  # a test may put a wrapper in front
         self._started = []
 
     def __truediv__(self, name):
@@ -90,7 +91,7 @@ class Project:
 
     def jobyard(self, *arguments, expect=0, stdin="", seconds=180):
         done = subprocess.run(
-            [*JOBYARD, *map(str, arguments)],
+            [*self.command, *map(str, arguments)],
             cwd=self.path,
             env=self.env,
             input=stdin,
@@ -122,7 +123,7 @@ class Project:
         log = self.path.parent / f"background-{len(self._started)}.log"
         with open(log, "wb") as output:
             process = subprocess.Popen(
-                [*JOBYARD, command, *map(str, arguments)],
+                [*self.command, command, *map(str, arguments)],
                 cwd=self.path,
                 env=self.env,
                 stdin=subprocess.DEVNULL,
@@ -145,15 +146,21 @@ class Project:
     def workers(self):
         found = []
         for process in self.processes():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
                 if os.getsid(process.pid) == process.pid and "jobyard.worker" in process.cmdline():
                     found.append(process)
+        return found
+
+    def kill_processes(self):
+        """Returns those that it found."""
+        found = self.processes()
+        for process in found:
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
         return found
 
     def close(self):
         for process in self._started:
             process.kill()
             process.wait()
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(signal.SIGKILL)
+        until(lambda: not self.kill_processes())

@@ -1,0 +1,7 @@
+import pytest
+from support.faults import Yard
+
+
+@pytest.fixture
+def yard(project):
+    return Yard(project)

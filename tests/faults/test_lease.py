@@ -1,0 +1,127 @@
+"""One controller at a time, with no unlock step."""
+
+import os
+import shutil
+import signal
+import time
+
+import psutil
+import pytest
+from support.project import until
+
+ELSEWHERE = "far-away another-boot 1 4242 1"
+
+
+def newest_lease(yard):
+    return max(yard.state.glob("lease/[0-9]*"), key=lambda path: int(path.name))
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_second_controller_is_refused_and_told_of_the_first(project, yard):
+    yard.workflow("job('a')")
+    first = yard.start(running=["a"])
+    assert f"already running in this folder (process {first.pid}" in project.run(expect=2).text
+    yard.open("a")
+    first.finish()
+    assert yard.starts == {"a": 1}
+
+
+@pytest.mark.parametrize("after_a_crash", [False, True])
+def test_one_of_racing_starters_wins(project, yard, after_a_crash):
+    yard.workflow(
+        """
+        import os, time
+        open(f"ready-{os.getpid()}", "w").close()
+        while os.path.exists("hold"):
+            time.sleep(0.001)
+        job('a')
+        """
+    )
+    if after_a_crash:
+        yard.start(running=["a"]).kill()
+    yard.shut("a")
+    project.write("hold")
+    racers = [project.start() for _ in range(5)]
+    until(lambda: all((project / f"ready-{racer.pid}").exists() for racer in racers))
+    (project / "hold").unlink()
+    until(lambda: sum(racer.process.poll() is None for racer in racers) <= 1)
+    yard.open("a")
+    assert sorted(racer.process.wait(60) for racer in racers) == [0, 2, 2, 2, 2]
+    assert yard.starts == {"a": 1}
+    assert len(list(yard.state.glob("lease/*"))) == 1
+
+
+def test_a_dead_holder_s_recycled_process_id_keeps_no_one_out(project, yard):
+    yard.workflow("job('a')")
+    yard.start(running=["a"]).kill()
+    *place, _, born = newest_lease(yard).read_text().split()
+    newest_lease(yard).write_text(" ".join([*place, str(os.getpid()), born]))
+    yard.open("a")
+    assert "Waiting" not in project.run().text
+
+
+def test_a_holder_on_another_host_keeps_the_folder_while_it_beats(project, yard):
+    yard.workflow("job('a')")
+    project.write(".jobyard/lease/7", ELSEWHERE)
+    run = project.start()
+    until(lambda: newest_lease(yard).touch() or run.process.poll() is not None)
+    assert "process 4242 on far-away" in run.finish(expect=2)
+    assert not yard.starts
+
+
+def test_a_silent_holder_on_another_host_is_replaced(project, yard):
+    yard.workflow("job('a')")
+    project.write(".jobyard/lease/7", ELSEWHERE)
+    os.utime(newest_lease(yard), (time.time() - 28,) * 2)
+    project.run()
+    assert yard.starts == {"a": 1}
+
+
+@pytest.mark.parametrize("how", ["silence", "deletion"])
+def test_a_controller_that_lost_the_lease_writes_nothing_more(project, yard, how):
+    yard.workflow("job('a'); job('b', 'a')")
+    project.write("fail/a")
+    frozen = yard.start(running=["a"])
+    yard.await_state(a="running")
+    frozen.signal(signal.SIGSTOP)
+    until(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
+    if how == "silence":
+        newest_lease(yard).write_text(ELSEWHERE)
+        os.utime(newest_lease(yard), (0, 0))
+    else:
+        shutil.rmtree(yard.state / "lease")
+    yard.open("a")
+    project.run(expect=1)  # the failure, which the frozen one has yet to hear of
+    (project / "fail/a").unlink()
+    successor = yard.start(running=["b"])
+    yard.await_state(a="done", b="running")
+    before = files_in(project.path)
+
+    frozen.signal(signal.SIGCONT)
+    assert "another controller has taken this folder over" in frozen.finish(expect=1)
+
+    assert files_in(project.path) == before
+    yard.open("b")
+    successor.finish()
+    assert yard.are_whole("a", "b")
+
+
+def test_a_worker_on_another_host_is_awaited_until_a_person_says_it_is_dead(project, yard):
+    yard.workflow("job('a')")
+    yard.cut_power(yard.start(running=["a"]))
+    for path in yard.state.glob("state.db*"):
+        path.unlink()
+    yard.spool("claim").write_text(ELSEWHERE)
+    yard.open("a")
+
+    run = project.start()
+    until(lambda: "its worker is on far-away" in run.text)
+    until(lambda: "far-away" in project.jobyard("why", "a").text)
+    assert yard.starts == {"a": 1}
+    project.jobyard("cancel", "--assume-dead", "a")
+    run.finish(expect=1)
+    project.run()
+    assert yard.starts == {"a": 2}
