@@ -65,7 +65,7 @@ class CommandBackend(Backend[OptionsT]):
 
 def bash(command: str) -> list[str]:
     """With pipefail, or a `qstat | awk` that failed would pass for an empty queue."""
-    return ["bash", "-o", "pipefail", "-c", command]
+    return ["bash", "--norc", "-o", "pipefail", "-c", command]
 
 
 def script_path(submission: Submission[Any]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 import os
 import sys
 from collections.abc import Mapping
@@ -45,16 +46,23 @@ make_room() {
     mkdir -p -- "$(dirname -- "$1")"
 }
 shell() {
-    if command -v bash >/dev/null; then exec bash -euo pipefail "$stem.script"; fi
+    if command -v bash >/dev/null; then exec bash --norc -euo pipefail "$stem.script"; fi
     exec sh -eu "$stem.script"
+}
+beat() {
+    trap 'kill $!; exit' TERM
+    while kill -0 $$; do sleep @HEARTBEAT@ & wait $!; touch -c "$stem.claim"; done
 }
 run() {
     began=$(date +%s) cause=
     seal '{"type":"started","token":'"$JOBYARD_TOKEN"',"time":'"$began"'}' || exit 1
+    beat >/dev/null 2>&1 &
+    heart=$!
     trap 'cause=preempted; kill "$job" 2>/dev/null' TERM
     "$@" </dev/null >>"$stem.slot0" 2>&1 &
     job=$!
     while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
+    kill "$heart" 2>/dev/null
     if [ "$status" = 0 ]; then cause=${cause:-success}; else cause=${cause:-exit_code}; fi
     mv -f "$stem.slot0" "$stem.log"
     size=$(wc -c <"$stem.log")
@@ -106,7 +114,7 @@ def main_script(token: str, settings: PerRule, parcels: Mapping[int, Parcel]) ->
     return (
         f"script={layout.ALLOCATIONS}/{token}/$JOBYARD_INDEX.start\n"
         f'printf "%s\\n" {quote(body)} >"$script" || exit 1\n'
-        'if command -v bash >/dev/null; then exec bash "$script"; fi\n'
+        'if command -v bash >/dev/null; then exec bash --norc "$script"; fi\n'
         'exec sh "$script"'
     )
 
@@ -127,9 +135,10 @@ def _pythons(settings: PerRule) -> list[tuple[str, str]]:
     return [(f"[ -x {ours} ] && [ -r {quote(_PACKAGE)}/worker/loop.py ]", command), by_name]
 
 
-def stand_in(orders: Mapping[int, Order], *, sandbox: bool) -> str:
+def stand_in(orders: Mapping[int, Order], *, sandbox: bool, heartbeat: float = 20) -> str:
     """In a `sandbox`, whatever lies in the way of an output is ours."""
-    lines = [_STAND_IN.replace("@FORMAT@", str(FORMAT)), "case $JOBYARD_INDEX in"]
+    head = _STAND_IN.replace("@FORMAT@", str(FORMAT))
+    lines = [head.replace("@HEARTBEAT@", str(math.ceil(heartbeat))), "case $JOBYARD_INDEX in"]
     for index, order in orders.items():
         lines += f"{index})", *_steps(order, sandbox), ";;"
     return "\n".join([*lines, "esac", "leave", ""])
