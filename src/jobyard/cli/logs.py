@@ -37,7 +37,11 @@ def logs(names: tuple[str, ...], follow: bool, number: int | None, as_json: bool
         began = time.monotonic()
         with View.open() as view:
             records = view.records()
-            jobs = choose_records(names, records) if names else [r for r in records if r.planned]
+            jobs = (
+                choose_records(names, records, view.open_attempts())
+                if names
+                else [record for record in records if record.planned]
+            )
             attempts = _attempts(view, jobs, number)
             if as_json:
                 console.print_json({"logs": [_as_json(attempt) for attempt in attempts]})
@@ -65,8 +69,19 @@ def _attempts(view: View, jobs: list[JobRecord], number: int | None) -> list[Att
 
 def _as_json(attempt: Attempt) -> dict[str, object]:
     text = b"".join(read_log(attempt)).decode(errors="replace")
-    order = attempt.order
-    return {"job": order.job, "attempt": order.number, "node": attempt.node, "output": text}
+    return {
+        "job": attempt.order.job,
+        "attempt": attempt.order.number,
+        "node": attempt.node,
+        "native_id": attempt.native_id,
+        "output": text,
+    }
+
+
+def _title(attempt: Attempt) -> str:
+    title = f"{attempt.order.job}, attempt {attempt.order.number}"
+    title += f" on {attempt.node}" if attempt.node else ""
+    return f"==> {title} as {attempt.native_id} <==" if attempt.native_id else f"==> {title} <=="
 
 
 class _Printer:
@@ -81,9 +96,10 @@ class _Printer:
             if not attempt.outcome and view.has_ended(attempt):
                 return  # its slot may hold another job's output by now
             if self.last != token and (headed or self.last):
-                title = f"{attempt.order.job}, attempt {attempt.order.number} on {attempt.node}"
-                console.say("\n" * (not self._ends_line) + f"==> {title} <==")
+                console.say("\n" * (not self._ends_line) + _title(attempt))
                 sys.stdout.flush()
+            elif not self.last and attempt.native_id:  # standard output stays the job's own
+                console.warn(_title(attempt))
             sys.stdout.buffer.write(chunk)
             sys.stdout.buffer.flush()
             self.last, self._ends_line = token, chunk.endswith(b"\n")
