@@ -9,7 +9,7 @@ import click
 
 
 def _change_folder(context: click.Context, _: click.Parameter, folder: str | None) -> None:
-    if folder and not context.resilient_parsing:
+    if folder:
         os.chdir(folder)
         os.environ["PWD"] = os.getcwd()
 

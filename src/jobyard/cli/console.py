@@ -12,6 +12,8 @@ from typing import Final
 import click
 import msgspec
 
+from jobyard.model.errors import count
+
 _ESCAPES: Final = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _CONTROLS: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 STATE_COLOURS: Final = {
@@ -72,3 +74,8 @@ def indented(text: str, prefix: str) -> str:
 
 def describe_counts(counts: Iterable[tuple[str, int]]) -> str:
     return ", ".join(f"{number:,} {state}" for state, number in counts if number)
+
+
+def nothing_to_do(jobs: int) -> str:
+    reason = f"{count(jobs, 'job')} up to date" if jobs else "no target needs a job"
+    return f"Nothing to do: {reason}."

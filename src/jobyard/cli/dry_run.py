@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ from jobyard.control.options import Options
 from jobyard.control.planning import Plan
 from jobyard.control.view import View
 from jobyard.model.errors import count
-from jobyard.model.job import Rule, Setting
+from jobyard.model.job import Job, Rule, Setting
 from jobyard.model.records import IN_FLIGHT, State
 from jobyard.plan.graph import Graph
 
@@ -24,7 +24,7 @@ class Step(Struct, gc=False):
     id: str
     rule: str
     reason: str
-    certain: bool  # false if it runs only when a job that it needs has a new result
+    certain: bool  # false if it depends on what other jobs turn out to make
     command: str
 
 
@@ -35,41 +35,42 @@ def dry_run(graph: Graph, options: Options, *, quiet: bool, as_json: bool) -> di
         for text in (*view.notices, *planning.notices_of(plan)):
             console.warn(text)
         pending = plan.assessment.pending
-        counts = {
-            State.WAITING.value: len(pending),
-            State.DONE.value: len(graph.jobs) - len(pending),
-        }
-        steps = _steps(plan, view.books)
+        standby = plan.assessment.on_standby(graph, plan.inventory)
+        listed = len(pending) + len(standby)
+        counts = {State.WAITING.value: listed, State.DONE.value: len(graph.jobs) - listed}
+        steps = _steps(plan, standby, view.books)
         if as_json:
             console.print_json({"counts": counts, "jobs": list(steps)})
             return counts
         while not quiet and (batch := list(islice(steps, 2000))):
             console.say("\n".join([_describe(step) for step in batch]))
     if not pending:
-        console.say(f"Nothing to do: {count(len(graph.jobs), 'job')} up to date.")
+        console.say(console.nothing_to_do(len(graph.jobs)))
         return counts
-    by_rule = Counter([job.rule.name for job in pending])
-    if len(by_rule) < min(len(pending), 50):
+    by_rule = Counter([job.rule.name for job in chain(pending, standby)])
+    if not quiet:
         console.say()
+    if len(by_rule) < min(listed, 50):
         console.print_table(("rule", "jobs"), ((r, f"{n:,}") for r, n in by_rule.items()), " r")
+        console.say()
     certain = sum(map(bool, pending.values()))
-    others = ("more if their inputs change", len(pending) - certain), ("up to date", counts["done"])
+    others = ("more may follow", listed - certain), ("up to date", counts["done"])
     rest = console.describe_counts(others)
-    console.say(f"\nWould run {count(certain, 'job')}{f'; {rest}' * bool(rest)}.")
+    console.say(f"Would run {count(certain, 'job')}{f'; {rest}' * bool(rest)}.")
     return counts
 
 
-def _steps(plan: Plan, books: Books) -> Iterator[Step]:
+def _steps(plan: Plan, standby: dict[Job, str], books: Books) -> Iterator[Step]:
     assessment, records = plan.assessment, books.records
     settings: dict[Rule, Setting] = {}
     for job in plan.graph.jobs:
-        if (reason := assessment.pending.get(job)) is None:
+        if (reason := assessment.pending.get(job)) is None and job not in standby:
             continue
         rule = job.rule
         if rule.resources_vary or (setting := settings.get(rule)) is None:
             resources = planning.foreseen_resources(plan, job)
             setting = settings[rule] = Setting(resources, 1, "CHECKPOINT", "SCRATCH")
-        text = reason or assessment.reason(job)
+        text = reason or standby.get(job) or assessment.reason(job)
         if records and (record := records.get(job.id)):
             if record.state in IN_FLIGHT:
                 text = f"it is {record.state} already"

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
+import stat
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeVar
+from typing import Any, BinaryIO, Final, TypeVar
 
 import click
 from msgspec import structs
 
+from jobyard.cli import console
 from jobyard.formats import command_list
 from jobyard.formats.load import load
 from jobyard.formats.text import check_name, read_stream
 from jobyard.model.errors import JobyardError
-from jobyard.model.files import normal_path
+from jobyard.model.files import folders_above, normal_path
 from jobyard.model.job import Blueprint
 from jobyard.model.layout import STDIN
 from jobyard.model.records import Run, Source
@@ -51,14 +53,22 @@ def from_arguments(
     first = arguments[0]
     named = Source(first, tuple(arguments[1:]), settings, config_files)
     if first == "-":
-        text = read_stream(sys.stdin.buffer, "standard input")
-        return structs.replace(named, file=STDIN), command_list.parse(text, STDIN)
-    surely_a_file = first.lower().endswith(".py") or os.path.basename(first).startswith("command")
-    if os.path.exists(DEFAULT_FILE) and not surely_a_file:
-        blueprint = load(default)
-        if not os.path.isfile(first) or _knows(blueprint, normal_path(first)):
-            return default, blueprint
-    return named, load(named)
+        return _from_stream(named, sys.stdin.buffer)
+    if os.path.exists(first) and stat.S_ISFIFO(os.stat(first).st_mode):  # as in <(command)
+        with open(first, "rb") as pipe:
+            return _from_stream(named, pipe)
+    is_file = os.path.isfile(first)
+    surely_a_file = first.lower().endswith(".py") or (
+        is_file and os.path.splitext(os.path.basename(first))[0] == "commands"
+    )
+    if surely_a_file or not os.path.exists(DEFAULT_FILE):
+        return named, load(named)
+    blueprint = load(default)
+    if not is_file or _knows(blueprint, normal_path(first)):
+        return default, blueprint
+    blueprint = load(named)
+    console.warn(f"Taking {first} as a list of commands, since {DEFAULT_FILE} has no use for it.")
+    return named, blueprint
 
 
 def from_last_run(
@@ -82,9 +92,21 @@ def keep_standard_input(blueprint: Blueprint) -> None:
         file.writelines(job.details[0] + "\n" for job in blueprint.jobs)
 
 
+def _from_stream(source: Source, stream: BinaryIO) -> tuple[Source, Blueprint]:
+    text = read_stream(stream, "standard input")
+    return structs.replace(source, file=STDIN), command_list.parse(text, STDIN)
+
+
 def _knows(blueprint: Blueprint, path: str) -> bool:
-    if any(path in job.outputs or path == job.id for job in blueprint.jobs):
+    """Errs towards yes: to run a file of data as commands could do harm."""
+    places = [path, *folders_above(path)]
+    if any(rule.name == path for rule in blueprint.rules) or any(
+        path == job.id or any(place in job.outputs for place in places) for job in blueprint.jobs
+    ):
         return True
-    if any(matcher.fullmatch(path) for rule in blueprint.rules for matcher in rule.matchers):
+    matchers = [matcher for rule in blueprint.rules for matcher in rule.matchers]
+    if any(matcher.fullmatch(place) for matcher in matchers for place in places):
         return True
-    return any(path in job.inputs for job in resolve(blueprint).jobs)
+    if any(path in paths for paths, _ in blueprint.default_paths):
+        return True
+    return any(place in job.inputs for job in resolve(blueprint).jobs for place in places)

@@ -22,10 +22,8 @@ def print_summary(summary: Summary, *, quiet: bool) -> None:
     if not summary.exit_status:
         if quiet:
             return
-        if not total:
-            console.say("Nothing to do: the workflow has no targets.")
-        elif not summary.ran:
-            console.say(f"Nothing to do: {count(total, 'job')} up to date.")
+        if not summary.ran:
+            console.say(console.nothing_to_do(total))
         else:
             rest = f"; {total - summary.ran:,} needed no run" if total > summary.ran else ""
             console.say(f"Ran {count(summary.ran, 'job')} in {took}{rest}.")

@@ -39,7 +39,7 @@ def why(name: str, settings: tuple[str, ...], config_files: tuple[str, ...], as_
         console.print_json({"jobs": explanations, "read_by": readers})
     elif not jobs:
         console.say(
-            f"{name} is a source: no job makes it, and {abridge(readers) or 'no job'} reads it."
+            f"{name} is a source: no job makes it. It is read by {abridge(readers) or 'none'}."
         )
     for one in explanations if not as_json else ():
         console.say(f"{one.id}: {one.reason}" + f"\n  now: {one.wait}" * bool(one.wait))
@@ -49,7 +49,12 @@ def _find(name: str, blueprint: Blueprint, graph: Graph) -> tuple[Graph, list[Jo
     """Something outside the latest run's targets gets a graph of its own."""
 
     def among(graph: Graph) -> list[Job]:
-        return choose([name], graph.jobs, lambda j: (j.id, j.rule.name), lambda j: j.outputs)
+        try:
+            return choose([name], graph.jobs, lambda j: (j.id, j.rule.name), lambda j: j.outputs)
+        except JobyardError:
+            if maker := graph.producers.get(normal_path(name)):  # of the folder that it is in
+                return [maker]
+            raise
 
     try:
         return graph, among(graph)

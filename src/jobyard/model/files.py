@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from typing import Final
 
 from msgspec import Struct
@@ -28,6 +29,8 @@ class FileState(Struct, array_like=True, gc=False):
 
 def normal_path(path: str) -> str:
     """One spelling for each file. `..` stays, because it may follow a symbolic link."""
+    if path.startswith("~/"):  # quoted, it would make a folder named ~
+        path = os.path.expanduser(path)
     if "./" in path or "//" in path or path.endswith(("/", "/.")):
         root = "/" if path[0] == "/" else ""
         path = root + "/".join(part for part in path.split("/") if part not in ("", ".")) or "."
@@ -36,6 +39,11 @@ def normal_path(path: str) -> str:
             if here and path.startswith(here + "/") and _is_here(here):
                 return path[len(here) + 1 :]
     return path
+
+
+def folders_above(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def _is_here(folder: str) -> bool:

@@ -19,6 +19,11 @@ _MISSING: Final = "missing"
 _SETTLING_NS: Final = 2_000_000_000
 
 
+def never_seen(path: str, mtime: int) -> FileState:
+    """For a temporary output that was gone before Jobyard knew of it."""
+    return FileState(path, "never seen", 0, mtime, 0, 0)
+
+
 class Inventory:
     def __init__(
         self,
@@ -40,6 +45,11 @@ class Inventory:
         for state in outputs:
             self.made[state.path] = state
             self.absent.discard(state.path)
+
+    def accept(self, job: Job, outputs: tuple[FileState, ...], token: int) -> None:
+        """Give a job a result without running it."""
+        self.unsaved[job] = Result(self.fingerprint(job), outputs, token)
+        self.made.update((state.path, state) for state in outputs)
 
     def look_again(self) -> None:
         """Between two calls, each source is looked at once, however many jobs read it."""

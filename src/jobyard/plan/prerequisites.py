@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Final
 
-from jobyard.model.errors import JobyardError, suggest
+from jobyard.model.errors import JobyardError
 from jobyard.model.job import Job
+from jobyard.plan.faults import chain_of
 
 MOST_LINKS: Final = 10_000_000
 
 
-def link_prerequisites(
-    jobs: list[Job],
-    fixed: Mapping[str, Job],
-    wildcard_rules: Collection[str],
-    want: Callable[[Job], None],
-) -> list[Job]:
-    """Returns the jobs in a valid order. `want` adds a job, and what it needs, to `jobs`."""
-    for job in jobs:
-        for name in job.rule.after:
-            if name in fixed:
-                want(fixed[name])
+def link_prerequisites(jobs: list[Job]) -> list[Job]:
+    """Returns the jobs in a valid order."""
     named: dict[str, list[Job]] = defaultdict(list)
     for job in jobs:
         named[job.id].append(job)
@@ -31,13 +22,6 @@ def link_prerequisites(
             named[job.rule.name].append(job)
     links = 0
     for job in jobs:
-        for name in job.rule.after:
-            if name not in named and name.partition("[")[0] not in wildcard_rules:
-                raise JobyardError(
-                    f"{job.id} comes after '{name}', which is no rule or job",
-                    suggest(name, [*wildcard_rules, *fixed][:10_000]),
-                    job.rule.place_of(job),
-                )
         if job.rule.after:
             job.after = tuple({p: None for name in job.rule.after for p in named.get(name, ())})
             job.parents = tuple(dict.fromkeys(job.parents + job.after))
@@ -61,10 +45,8 @@ def _ordered(jobs: list[Job]) -> list[Job]:
     except CycleError as error:
         cycle: list[Job] = error.args[1][::-1]
         culprit = next(job for job in cycle if job.after)
-        steps = [job.id for job in cycle]
-        steps = steps if len(steps) <= 9 else [*steps[:4], "...", *steps[-4:]]
         raise JobyardError(
-            f"the jobs form a cycle: {' needs '.join(steps)}",
+            f"the jobs form a cycle: {chain_of(cycle)}",
             "Remove one of these from `after`.",
             culprit.rule.place_of(culprit),
         ) from None

@@ -1,365 +1,162 @@
-"""Work back from the targets to the jobs that make them."""
+"""Work back from the targets to the graph of jobs that they need."""
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Generator, Iterator, Sequence
-from typing import Final
+from collections.abc import Sequence
+from copy import copy
+from functools import cached_property
 
-from jobyard.model.errors import JobyardError, closest
-from jobyard.model.files import DIRECTORY, STATE_FOLDER, TEMP, normal_path
-from jobyard.model.job import Blueprint, Job, Rule
-from jobyard.plan.graph import Graph
+from msgspec.structs import replace
+
+from jobyard.model.errors import JobyardError, closest, suggest
+from jobyard.model.files import TEMP, normal_path
+from jobyard.model.job import Blueprint, Job
+from jobyard.plan.graph import Graph, output_holding
 from jobyard.plan.prerequisites import link_prerequisites
-
-MOST_JOBS: Final = 20_000_000
-DEEPEST_RECURSION: Final = 200_000  # jobs of wildcard rules in one chain
-_MOST_GROWTH: Final = 3  # times that a rule may reappear in a chain with a longer wildcard
-_LONGEST_PATH: Final = 4096
-
-
-class _DeadEnd:
-    """Why a file cannot be made. It becomes an error only if no other way is found."""
-
-    def __init__(self, path: str, problem: str = "", remedy: str = "") -> None:
-        self.path = path
-        self.problem = problem
-        self.remedy = remedy
-        self.needed_by: list[Job] = []  # the nearest first
-
-    def error(self, place: str) -> JobyardError:
-        if self.needed_by:
-            place = self.needed_by[0].rule.place_of(self.needed_by[0])
-        if self.problem:
-            return JobyardError(self.problem, self.remedy, place)
-        role = "the target"
-        if self.needed_by:
-            role = f"{self.needed_by[0].id} needs the input"
-        return JobyardError(
-            f"{role} '{self.path}'{', which' * bool(self.needed_by)} does not exist, "
-            "and no rule makes it",
-            _neighbour(self.path) or "Create the file, correct its name, or add a rule for it.",
-            place,
-        )
-
-
-# A search yields each input that is not yet known, and is sent what became of it.
-_Found = Job | _DeadEnd | None
-_Search = Generator[str, _Found, _Found]
-
-
-class _Resolver:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.jobs: list[Job] = []
-        self.known: dict[str, Job | None] = {}  # None for a source
-        self.backtracked = False
-        self._matchers = [
-            (matcher.fullmatch, rule) for rule in blueprint.rules for matcher in rule.matchers
-        ]
-        self._fixed: dict[str, Job] = {}
-        for job in blueprint.jobs:
-            for path in job.outputs:
-                if (other := self._fixed.setdefault(path, job)) is not job:
-                    raise _two_producers(path, other, job)
-        self._has_folders = any(
-            mark & DIRECTORY
-            for rule in (*blueprint.rules, *(job.rule for job in blueprint.jobs))
-            for mark in rule.marks
-        )
-        self._linked: set[Job] = set()  # of the fixed jobs
-        self._chain: dict[str, Job] = {}  # each path being searched for, and its candidate
-        self._growth: dict[Rule, tuple[str, int]] = {}  # of the rule's nearest use in the chain
-        self._depth = 0
-
-    def want_path(self, path: str, place: str) -> None:
-        if path not in self.known:
-            self._drive(self._search(path, self._candidates(path)), place)
-
-    def want_job(self, job: Job) -> None:
-        if job not in self._linked:
-            self._drive(self._search(f"\0{job.id}", [job]), job.rule.place_of(job))
-
-    def _drive(self, search: _Search, place: str) -> None:
-        """Searches nest as deep as the graph, so they are stacked here rather than called."""
-        stack = [search]
-        found: _Found = None
-        while stack:
-            try:
-                path = stack[-1].send(found)
-            except StopIteration as finished:
-                stack.pop()
-                found = finished.value
-                continue
-            if path in self._chain:
-                found = self._cycle(path)
-            elif candidates := self._candidates(path):
-                stack.append(self._search(path, candidates))
-                found = None
-            else:
-                found = self._source(path)
-        if type(found) is _DeadEnd:
-            raise found.error(place)
-
-    def _candidates(self, path: str) -> list[Job]:
-        if self._fixed and (job := self._fixed.get(path)):
-            return [job]
-        found: list[Job] = []
-        for fullmatch, rule in self._matchers:
-            if (match := fullmatch(path)) and not (found and found[-1].rule is rule):
-                found.append(rule.job(_values(match, rule)))
-        if self._has_folders and not found:
-            for folder in _folders_above(path):
-                if found := [job for job in self._makers(folder) if _makes_folder(job, folder)]:
-                    break
-        return found
-
-    def _makers(self, path: str) -> list[Job]:
-        if job := self.known.get(path) or self._fixed.get(path):
-            return [job]
-        return [
-            rule.job(_values(match, rule))
-            for fullmatch, rule in self._matchers
-            if (match := fullmatch(path))
-        ]
-
-    def _search(self, path: str, candidates: list[Job]) -> _Search:
-        known, chain = self.known, self._chain
-        chosen, dead_end = None, None
-        for job in candidates:
-            rule, failure = job.rule, None
-            if job.inputs and job not in self._linked:
-                chain[path] = job
-                outer = self._growth.get(rule)
-                if job.wildcards:
-                    failure = self._descend(job, path, outer)
-                parents: dict[Job | None, None] = {}
-                for needed in job.inputs if failure is None else ():
-                    found = known[needed] if needed in known else (yield needed)
-                    if isinstance(found, _DeadEnd):
-                        failure = found
-                        failure.needed_by.append(job)
-                        break
-                    parents[found] = None
-                job.parents = tuple(filter(None, parents))
-                del chain[path]
-                if job.wildcards:
-                    self._ascend(rule, outer)
-            if failure:
-                self.backtracked = True
-                dead_end = dead_end or failure
-            elif chosen:
-                raise _ambiguous(path, chosen, job)
-            else:
-                chosen = job
-        if chosen:
-            return self._register(chosen, path)
-        if all(job.wildcards for job in candidates):  # a source may happen to match a pattern
-            return self._source(path) and (dead_end or _DeadEnd(path))
-        return dead_end
-
-    def _descend(self, job: Job, path: str, outer: tuple[str, int] | None) -> _DeadEnd | None:
-        self._depth += 1
-        rule, name = job.rule, job.wildcards[0] if len(job.wildcards) == 1 else job.id
-        growth = outer[1] + (len(name) > len(outer[0])) if outer else 0
-        self._growth[rule] = name, growth
-        if self._depth > DEEPEST_RECURSION or len(path) > _LONGEST_PATH:
-            raise self._endless(job).error("")
-        return self._endless(job) if growth > _MOST_GROWTH and not rule.inputs_vary else None
-
-    def _ascend(self, rule: Rule, outer: tuple[str, int] | None) -> None:
-        self._depth -= 1
-        if outer:
-            self._growth[rule] = outer
-        else:
-            del self._growth[rule]
-
-    def _register(self, job: Job, path: str) -> Job:
-        known = self.known
-        if job in self._linked:
-            known[path] = job
-            return job
-        for output in job.outputs:
-            if other := known.get(output):
-                if other.id == job.id:  # reached through a file inside its output folder
-                    known[path] = other
-                    return other
-                raise _two_producers(output, other, job)
-            if job.wildcards and output in self._fixed:
-                raise _two_producers(output, self._fixed[output], job)
-            if output in known or output.startswith(STATE_FOLDER):
-                _check_output(output, job, is_source=output in known)
-            known[output] = job
-        if path[0] != "\0":
-            known[path] = job
-        if not job.wildcards:
-            self._linked.add(job)
-        self.jobs.append(job)
-        if len(self.jobs) > MOST_JOBS:
-            raise JobyardError(f"the graph has over {MOST_JOBS:,} jobs", "Run it in parts.")
-        return job
-
-    def _source(self, path: str) -> _DeadEnd | None:
-        if not os.access(path, os.F_OK):
-            return _DeadEnd(path)
-        self.known[path] = None
-        return None
-
-    def _cycle(self, path: str) -> _DeadEnd:
-        jobs = list(self._chain.values())[list(self._chain).index(path) :]
-        steps = [job.id for job in jobs]
-        steps = steps if len(steps) <= 8 else [*steps[:4], "...", *steps[-3:]]
-        return _DeadEnd(
-            path,
-            f"the jobs form a cycle through '{path}': {' needs '.join([*steps, jobs[0].id])}",
-            "A job cannot depend on its own output. Give one of the files another name.",
-        )
-
-    def _endless(self, job: Job) -> _DeadEnd:
-        paths = [path for path, user in self._chain.items() if user.rule is job.rule][:3]
-        dead_end = _DeadEnd(
-            "",
-            f"rule '{job.rule.name}' recurses without end: {' needs '.join(paths)} needs ...",
-            "Its input matches an output pattern again. Supply the first file, constrain the "
-            "wildcard, as in {name,[^.]+}, or write outputs to another folder.",
-        )
-        dead_end.needed_by.append(job)
-        return dead_end
-
-    def check_nesting(self, graph: Graph) -> None:
-        """A job that remakes its folder would destroy another job's output in it."""
-        if not self._has_folders:
-            return
-        for job in graph.jobs:
-            for path in job.outputs:
-                for folder in _folders_above(path):
-                    owner = graph.producers.get(folder)
-                    if owner and owner is not job and _makes_folder(owner, folder):
-                        raise _two_producers(path, owner, job)
+from jobyard.plan.search import Finder
 
 
 def resolve(blueprint: Blueprint, targets: Sequence[str] = ()) -> Graph:
     """A target is a path, a job's id or a rule's name. With none, the workflow's own are used."""
-    resolver = _Resolver(blueprint)
-    fixed = {job.id: job for job in blueprint.jobs}
-    by_rule = {rule.name for rule in blueprint.rules}
-    rules_wanted = {target for target in targets if target in by_rule and target not in fixed}
-    roots: list[Job] = []
-    paths: list[Sequence[str]] = []
-    if rules_wanted or not targets:
-        for job in blueprint.default_jobs:
-            resolver.want_job(job)
-        for group, place in blueprint.default_paths:
-            for path in group:
-                resolver.want_path(path, place)
-    if not targets:
-        roots += blueprint.default_jobs
-        paths += (group for group, _ in blueprint.default_paths)
-    for target in targets:
-        if target in rules_wanted:
-            paths += (job.outputs for job in resolver.jobs if job.rule.name == target)
-        elif job_named := fixed.get(target):
-            resolver.want_job(job_named)
-            roots.append(job_named)
-            paths.append(job_named.outputs)
-        else:
-            paths.append([_want_target(resolver, target, blueprint, [*fixed, *by_rule])])
-    if resolver.backtracked or rules_wanted:
-        roots += filter(None, (resolver.known[path] for group in paths for path in group))
-        _prune(resolver, roots)
-    graph = Graph(resolver.jobs, {}, set())
-    if any(rule.after for rule in blueprint.rules) or any(job.rule.after for job in fixed.values()):
-        graph.jobs = link_prerequisites(resolver.jobs, fixed, by_rule, resolver.want_job)
-    graph.producers = {path: job for path, job in resolver.known.items() if job}
-    resolver.check_nesting(graph)
-    for job in graph.jobs:
-        if job.rule.marks:
-            marked = zip(job.outputs, job.rule.marks, strict=True)
-            graph.temporary.update(path for path, mark in marked if mark & TEMP)
-    if graph.temporary:
-        graph.temporary.difference_update(*paths)
-    return graph
+    return _Resolver(blueprint, targets).graph()
 
 
-def _want_target(resolver: _Resolver, target: str, blueprint: Blueprint, names: list[str]) -> str:
-    path = normal_path(target)
-    for rule in blueprint.rules:
-        fields = ",".join(f"{name}=(.+)" for name in rule.wildcards)
-        if match := re.fullmatch(rf"{re.escape(rule.name)}\[{fields}\]", target):
-            path = rule.job(match.groups()).outputs[0]
-    try:
-        resolver.want_path(path, "")
-    except JobyardError as error:
-        if not error.place and (name := closest(target, names[:10_000])):
-            raise JobyardError(error.problem, f"Did you mean '{name}'?") from None
-        raise
-    return path
+class _Resolver:
+    def __init__(self, blueprint: Blueprint, targets: Sequence[str]) -> None:
+        self._blueprint = blueprint
+        self._targets = targets
+        self._finder = Finder(blueprint)
+        self._fixed = {job.id: job for job in blueprint.jobs}
+        self._rules = {rule.name: rule for rule in blueprint.rules}
+        self._roots: list[Job | None] = []
+        self._asked_for: list[Sequence[str]] = []  # kept, even if they are marked as temporary
 
-
-def _prune(resolver: _Resolver, roots: list[Job]) -> None:
-    """Drop the jobs that were found for a candidate which then came to nothing."""
-    needed = set(roots)
-    for job in reversed(resolver.jobs):
-        if job in needed:
-            needed.update(job.parents)
-    resolver.jobs[:] = [job for job in resolver.jobs if job in needed]
-    resolver.known = {path: job for path, job in resolver.known.items() if not job or job in needed}
-    resolver._linked &= needed
-
-
-def _values(match: re.Match[str], rule: Rule) -> tuple[str, ...]:
-    names = rule.wildcards
-    return (match[names[0]],) if len(names) == 1 else tuple(map(match.group, names))
-
-
-def _folders_above(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
-
-
-def _makes_folder(job: Job, path: str) -> bool:
-    return any(
-        mark & DIRECTORY and output == path
-        for output, mark in zip(job.outputs, job.rule.marks, strict=False)
-    )
-
-
-def _check_output(path: str, job: Job, *, is_source: bool) -> None:
-    place = job.rule.place_of(job)
-    if is_source:
-        raise JobyardError(
-            f"{job.id} would overwrite '{path}', which another job reads as a source",
-            "Give the output another name, or constrain the rule's wildcards.",
-            place,
+    def graph(self) -> Graph:
+        finder, blueprint = self._finder, self._blueprint
+        for target in self._targets:
+            self._want_target(target)
+        if not self._targets:
+            self._want_defaults()
+        has_after = any(rule.after for rule in blueprint.rules) or any(
+            job.rule.after for job in blueprint.jobs
         )
-    if path.partition("/")[0] == STATE_FOLDER:
-        raise JobyardError(f"the output '{path}' is in Jobyard's own folder", "Move it.", place)
+        if finder.backtracked or has_after:
+            needed = self._needed()
+            jobs = [job for job in finder.jobs if job in needed]
+            producers = {path: job for path, job in finder.known.items() if job and job in needed}
+        else:
+            jobs, producers = finder.jobs, {path: job for path, job in finder.known.items() if job}
+        graph = Graph(link_prerequisites(jobs) if has_after else jobs, producers, set())
+        finder.check_nesting(graph)
+        self._mark_temporary(graph)
+        return graph
 
+    def _want_defaults(self) -> None:
+        finder = self._finder
+        for job in self._blueprint.default_jobs:
+            finder.want_job(job)
+        self._roots += self._blueprint.default_jobs
+        for paths, place in self._blueprint.default_paths:
+            self._roots += [finder.want_path(path, place) for path in paths]
+            self._asked_for.append(paths)
 
-def _two_producers(path: str, first: Job, second: Job) -> JobyardError:
-    return JobyardError(
-        f"two jobs make '{path}': {first.id} ({first.rule.place_of(first)}) and {second.id}",
-        "Give each job outputs of its own.",
-        second.rule.place_of(second),
-    )
+    def _want_target(self, target: str) -> None:
+        jobs = self._want_named(target)
+        if jobs is None:
+            self._want_file(target)
+        elif jobs:
+            self._roots += jobs
+            self._asked_for += (job.outputs for job in jobs)
+        else:
+            rule = self._rules[target]
+            problem = (
+                f"rule '{target}' has wildcards, and the workflow's targets give them no value"
+            )
+            raise JobyardError(problem, "Name the files that it should make.", rule.place)
 
+    def _want_file(self, target: str) -> None:
+        path = normal_path(target)
+        try:
+            self._roots.append(self._finder.want_path(path, ""))
+        except JobyardError as error:
+            if not error.place and (name := closest(target, [*self._names, *self._default_paths])):
+                raise JobyardError(error.problem, f"Did you mean '{name}'?") from None
+            raise
+        self._asked_for.append([path])
 
-def _ambiguous(path: str, first: Job, second: Job) -> JobyardError:
-    return JobyardError(
-        f"the rules are ambiguous: '{path}' can be made by {first.id} ({first.rule.place}) "
-        f"and by {second.id}",
-        r"Constrain a wildcard so that only one matches, as in {name,\d+}, or rename an output.",
-        second.rule.place,
-    )
+    def _want_named(self, name: str) -> list[Job] | None:
+        """None if `name` is no job or rule. A rule stands for its jobs in the default graph."""
+        if job := self._fixed.get(name):
+            self._finder.want_job(job)
+            return [job]
+        if name in self._rules:
+            jobs = [job for job in self._default_jobs if job.rule.name == name]
+        elif job := self._job_with_id(name):
+            jobs = [job]
+        else:
+            return None
+        makers = [self._finder.want_path(job.outputs[0], job.rule.place) for job in jobs]
+        return list(filter(None, makers))
 
+    def _job_with_id(self, name: str) -> Job | None:
+        if rule := self._rules.get(name.partition("[")[0]):
+            fields = ",".join(f"{wildcard}=(.+)" for wildcard in rule.wildcards)
+            if match := re.fullmatch(rf"{re.escape(rule.name)}\[{fields}\]", name, re.DOTALL):
+                escaped = len(rule.wildcards) > 1
+                return rule.job(
+                    tuple(v.replace("\\,", ",") if escaped else v for v in match.groups())
+                )
+        return None
 
-def _neighbour(path: str) -> str:
-    folder, name = os.path.split(path)
-    try:
-        names = os.listdir(folder or ".")
-    except (OSError, ValueError):
-        return ""
-    match = closest(name, names[:2000], 0.8)
-    if match == name:
-        return "It is a link to nothing. Mend the link."
-    return f"Did you mean '{os.path.join(folder, match)}'?" if match else ""
+    def _needed(self) -> set[Job]:
+        """The roots, with all that they need through files or through `after`."""
+        needed: set[Job] = set()
+        followed: set[str] = set()
+        stack = list(filter(None, self._roots))
+        while stack:
+            if (job := stack.pop()) not in needed:
+                needed.add(job)
+                stack += job.parents
+                for name in job.rule.after:
+                    if name not in followed:
+                        followed.add(name)
+                        stack += self._prerequisites(job, name)
+        return needed
+
+    def _prerequisites(self, job: Job, name: str) -> list[Job]:
+        if name in self._rules and not self._targets:
+            return []  # this is the default graph, so they are here already
+        if (jobs := self._want_named(name)) is None:
+            raise JobyardError(
+                f"{job.id} comes after '{name}', which is no rule or job",
+                suggest(name, self._names),
+                job.rule.place_of(job),
+            )
+        return jobs
+
+    def _mark_temporary(self, graph: Graph) -> None:
+        for job in graph.jobs:
+            if job.rule.marks:
+                marked = zip(job.outputs, job.rule.marks, strict=True)
+                graph.temporary.update(path for path, mark in marked if mark & TEMP)
+        for paths in self._asked_for if graph.temporary else ():
+            for path in paths:
+                if maker := graph.producers.get(path):
+                    graph.temporary.discard(output_holding(maker, path))
+
+    @cached_property
+    def _default_jobs(self) -> list[Job]:
+        copies = {job: copy(job) for job in self._blueprint.jobs}  # resolving links them
+        defaults = [copies[job] for job in self._blueprint.default_jobs]
+        return resolve(
+            replace(self._blueprint, jobs=[*copies.values()], default_jobs=defaults)
+        ).jobs
+
+    @property
+    def _names(self) -> list[str]:
+        return [*self._rules, *self._fixed][:10_000]
+
+    @property
+    def _default_paths(self) -> list[str]:
+        return [path for paths, _ in self._blueprint.default_paths for path in paths][:10_000]

@@ -13,12 +13,12 @@ from jobyard.model.files import FileState
 from jobyard.model.job import Job
 from jobyard.model.records import JobRecord, Result, State
 from jobyard.plan.graph import Graph
-from jobyard.plan.inventory import Inventory
+from jobyard.plan.inventory import Inventory, never_seen
+from jobyard.plan.touch import take_as_done
 from jobyard.worker.observe import measure, observe
 
 NEVER_RUN: Final = "it has never run"
 MAYBE: Final = ""  # in place of a reason: it reruns only if a job that it needs has a new result
-_NEVER_SEEN: Final = "never seen"
 
 
 class Assessment(Struct):
@@ -31,6 +31,16 @@ class Assessment(Struct):
             return reason
         parent = next(parent for parent in job.parents if parent in self.pending)
         return f"it reruns if {parent.id} has a new result"
+
+    def on_standby(self, graph: Graph, inventory: Inventory) -> dict[Job, str]:
+        """Up-to-date jobs that a run brings back, should a reader of their deleted output rerun."""
+        found: dict[Job, str] = {}
+        for job in reversed(graph.jobs) if inventory.absent else ():
+            if job in self.pending or job in found:
+                for maker, path in inventory.absent_producers(job).items():
+                    if maker not in self.pending:
+                        found[maker] = f"it reruns if {job.id} does, to make the temporary {path}"
+        return found
 
 
 class Assessor:
@@ -64,7 +74,7 @@ class Assessor:
             if given and job in given:
                 reason: str | None = given[job]
             elif self._touch:
-                reason = self._take_as_done(job, record)
+                reason = take_as_done(job, record, self._graph, self._inventory, found.pending)
             elif record and record.result:
                 reason = self._check(job, record.result)
             else:
@@ -79,8 +89,8 @@ class Assessor:
     def _check(self, job: Job, result: Result) -> str | None:
         pending, inventory = self._found.pending, self._inventory
         waits = bool(pending) and any(parent in pending for parent in job.parents)
-        if self._unrecorded and not waits:  # what they hold is not known until they are adopted
-            self._adopt_ancestors(job)
+        if self._unrecorded and any(parent in self._unrecorded for parent in job.parents):
+            self._adopt()  # what they hold is not known until then
         fingerprint = inventory.fingerprint(job, pending if waits else ())
         if fingerprint != result.fingerprint and (
             change := fingerprint.change_since(result.fingerprint)
@@ -90,8 +100,6 @@ class Assessor:
 
     def _check_outputs(self, job: Job, result: Result) -> str:
         recorded, made = result.outputs, self._inventory.made
-        if len(recorded) != len(job.outputs):
-            recorded = tuple(state for state in recorded if state.path in job.outputs)
         states = []
         for index, path in enumerate(job.outputs):
             old = recorded[index] if index < len(recorded) else None
@@ -132,14 +140,14 @@ class Assessor:
             return f"its last attempt did not succeed{f' ({ending})' * bool(ending)}"
         if not job.outputs:
             return NEVER_RUN
+        if self._records and (inherited := self._result_under_other_name(job)):
+            self._inventory.unsaved[job] = inherited
+            return self._check(job, inherited)
         pending, first = self._found.pending, job.outputs[0]
         if job.parents and any(pending.get(parent) for parent in job.parents):
             return NEVER_RUN
         if first not in self._graph.temporary and not os.access(first, os.F_OK):
             return NEVER_RUN
-        if self._records and (inherited := self._result_under_other_name(job)):
-            self._inventory.unsaved[job] = inherited
-            return self._check(job, inherited)
         if record and not self._may_adopt:
             return "the last run was cut short before it had recorded this job"
         if any(parent in pending for parent in job.parents):
@@ -186,44 +194,17 @@ class Assessor:
             if job not in pending and any(parent in pending for parent in job.parents):
                 pending[job] = NEVER_RUN if job in self._unrecorded else MAYBE
 
-    def _adopt_ancestors(self, job: Job) -> None:
-        if any(parent in self._unrecorded for parent in job.parents):
-            self._adopt()
-
     def _adopt(self) -> None:
         for job in self._unrecorded:
             if job in self._found.pending:
                 continue
             outputs = tuple(
-                observe(path) or FileState(path, _NEVER_SEEN, 0, self._times[path], 0, 0)
-                for path in job.outputs
+                observe(path) or never_seen(path, self._times[path]) for path in job.outputs
             )
-            self._accept(job, outputs, 0)
+            self._inventory.accept(job, outputs, 0)
             if job not in self._dormant:
                 self._found.adopted.append(job)
         self._unrecorded.clear()
-
-    def _take_as_done(self, job: Job, record: JobRecord | None) -> str | None:
-        if any(parent in self._found.pending for parent in job.parents):
-            return "a job that it needs has no outputs"
-        result = record.result if record else None
-        recorded = {state.path: state for state in result.outputs} if result else {}
-        outputs = []
-        for path in job.outputs:
-            if not (state := observe(path, recorded.get(path))):
-                if path not in self._graph.temporary:
-                    return f"output {path} is missing"
-                self._inventory.absent.add(path)
-            outputs.append(state or recorded.get(path) or FileState(path, _NEVER_SEEN, 0, 0, 0, 0))
-        ours = all(s.path in recorded and s.digest == recorded[s.path].digest for s in outputs)
-        self._accept(job, tuple(outputs), result.token if result and ours else 0)
-        if self._inventory.unsaved[job] == result:
-            del self._inventory.unsaved[job]
-        return None
-
-    def _accept(self, job: Job, outputs: tuple[FileState, ...], token: int) -> None:
-        self._inventory.unsaved[job] = Result(self._inventory.fingerprint(job), outputs, token)
-        self._inventory.made.update((state.path, state) for state in outputs)
 
     def _result_under_other_name(self, job: Job) -> Result | None:
         """So that renaming a rule reruns nothing, and hides no change to it either."""
