@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 from jobyard.formats.config import Config
 from jobyard.formats.path_list import PathList
-from jobyard.formats.paths import PathLike
+from jobyard.formats.paths import PathLike, flatten
 from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.python_rule import PythonRule
-from jobyard.formats.text import check_name
+from jobyard.formats.text import check_name, plain
 from jobyard.formats.user_code import caller
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint, Hook
@@ -66,7 +67,14 @@ class Builder:
         """Name files to make when the command line names none."""
         place = caller()
         try:
-            self._targets.append((PathList(paths, literal=True).items, place))
+            given = flatten(paths)
+            for path in given:
+                if type(path) is str and "{" in path and (found := re.search(r"\{\w+\}", path)):
+                    raise JobyardError(
+                        f"the target '{path}' has the wildcard {found[0]}",
+                        "Fill it in with expand(), or give a Path if the braces are in the name.",
+                    )
+            self._targets.append((PathList(given, literal=True).items, place))
         except JobyardError as error:
             raise error.at(place) from None
 
@@ -94,7 +102,8 @@ class Builder:
                 raise JobyardError(
                     f"{name!r} is not a name", 'Give the name first, as in wf.rule("count", ...).'
                 )
-            if other := self._rules.get(check_name(name)):
+            name = plain(check_name(name))
+            if other := self._rules.get(name):
                 raise JobyardError(f"'{name}' is already defined at {other.place}", "Rename one.")
             rule = self._rules[name] = PythonRule(name, place, settings, explicit=explicit)
         except JobyardError as error:
@@ -121,7 +130,7 @@ class Builder:
 def blueprint_of(workflow: Builder) -> Blueprint:
     rules = workflow._rules.values()
     for rule in rules:
-        rule.check_body()
+        rule.prepare()
     jobs = [rule.job() for rule in rules if not rule.wildcards]
     named_only = bool(workflow._targets)
     return Blueprint(

@@ -7,12 +7,13 @@ import re
 from hashlib import sha256
 from typing import Final
 
-from jobyard.formats.text import read_text
+from jobyard.formats.text import read_text, warn
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint, Job, Rule, Setting
 from jobyard.model.layout import STDIN
 
 _NOT_FOR_NAMES: Final = re.compile(r"[^\w.]+")
+_ONLY_SETS_UP: Final = re.compile(r"(cd|export|source|module|conda activate) [^;&|<>]*")
 
 
 class _Line(Rule):
@@ -47,6 +48,9 @@ def parse(text: str, path: str) -> Blueprint:
                 "Join the lines.",
                 f"{rule.place}:{number}",
             )
+        if _ONLY_SETS_UP.fullmatch(command):
+            advice = "Each line has a shell of its own; put it before each command, with &&."
+            warn(f"{rule.place}:{number}", f"`{command}` does not affect other lines. {advice}")
         hint = _NOT_FOR_NAMES.sub("-", command[:28]).strip("-")
         label = f"{hint}~{sha256(command.encode()).hexdigest()[:8]}"
         copies[label] = copy = copies.get(label, 0) + 1

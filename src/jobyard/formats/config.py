@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
@@ -100,8 +101,14 @@ def parse_toml(text: str, path: str) -> Any:
 
 
 def _parse_json(text: str, path: str) -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values = dict(pairs)
+        if len(values) < len(pairs):
+            raise _given_twice(Counter(name for name, _ in pairs).most_common(1)[0][0], path)
+        return values
+
     try:
-        return json.loads(text) if text.strip() else {}
+        return json.loads(text, object_pairs_hook=table) if text.strip() else {}
     except ValueError as error:
         place = f"{path}:{getattr(error, 'lineno', 1)}"
         raise JobyardError(getattr(error, "msg", str(error)), "Correct the JSON.", place) from None
@@ -120,6 +127,18 @@ def _parse_yaml(text: str, path: str) -> Any:
     def switch(loader: Loader, node: yaml.ScalarNode) -> object:
         return node.value if node.value == "NO" else loader.construct_yaml_bool(node)
 
+    def table(loader: Loader, node: yaml.MappingNode) -> object:
+        names = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in names:
+                    raise _given_twice(key.value, f"{path}:{key.start_mark.line + 1}")
+                names.add(key.value)
+        return loader.construct_yaml_map(node)
+
+    scientific = re.compile(r"[-+]?\d+(\.\d*)?e-\d+$")  # 1e5 could be a name, but hardly 1e-5
+    Loader.add_implicit_resolver("tag:yaml.org,2002:float", scientific, list("+-0123456789"))
+    Loader.add_constructor("tag:yaml.org,2002:map", table)
     Loader.add_constructor("tag:yaml.org,2002:int", number)
     Loader.add_constructor("tag:yaml.org,2002:bool", switch)
     try:
@@ -160,3 +179,7 @@ def _check_size(document: object, path: str) -> None:
 
 def _too_deep(path: str) -> JobyardError:
     return JobyardError(f"it is nested over {DEEPEST_CONFIG} deep", "Flatten it.", path)
+
+
+def _given_twice(name: str, place: str) -> JobyardError:
+    return JobyardError(f"'{name}' is given twice", "Keep one.", place)

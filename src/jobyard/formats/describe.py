@@ -9,10 +9,12 @@ import ast
 import dis
 import linecache
 import os
+import sys
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from functools import cache, partial
 from hashlib import sha256
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final
 
 from jobyard.formats.user_code import is_users
@@ -24,7 +26,7 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def describe(value: object) -> str:
-    text = _describe(value, [])
+    text = _describe(value, [], set())
     return text if len(text) <= _LONGEST else sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
@@ -34,13 +36,14 @@ def describe_function(function: object) -> tuple[str, dict[str, str]]:
         return describe(function), {}
     uses = {
         f"'{name}' of the function": describe(value)
-        for name, value in _outside_values(function)
+        for name, value in dict(_outside_values(function)).items()
         if not isinstance(value, ModuleType) and value is not function
     }
     return sha256(_code_text(function.__code__).encode(errors="replace")).hexdigest()[:32], uses
 
 
-def _describe(value: Any, outer: list[int]) -> str:
+def _describe(value: Any, outer: list[int], seen: set[object]) -> str:
+    """`outer` has the ids of what contains it; `seen`, the functions and classes so far."""
     if value is None or type(value) in (str, int, float, bool, complex, range):
         return repr(value)
     if isinstance(value, bytes | bytearray):
@@ -51,24 +54,29 @@ def _describe(value: Any, outer: list[int]) -> str:
         return "..."
     if len(outer) > _DEEPEST:
         raise JobyardError(f"a value is nested over {_DEEPEST} deep", "Pass it in a file.")
-    inner = partial(_describe, outer=[*outer, id(value)])
+    inner = partial(_describe, outer=[*outer, id(value)], seen=seen)
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(inner, value))}]"
     if isinstance(value, set | frozenset):
         return f"{{{', '.join(sorted(map(inner, value)))}}}"
     if isinstance(value, Mapping):
         return f"{{{', '.join(sorted(f'{inner(k)}: {inner(v)}' for k, v in value.items()))}}}"
-    if isinstance(value, FunctionType) and is_users(value.__code__.co_filename):
+    if isinstance(value, type | FunctionType) and _is_users(value):
+        if value in seen:  # or helpers that share helpers would take exponential time
+            return value.__name__
+        seen.add(value)
+        if isinstance(value, type):
+            return value.__qualname__ + inner([value.__bases__, _members(value)])
         return _code_text(value.__code__) + inner(dict(_outside_values(value)))
-    if isinstance(value, type):
-        methods = [member for member in vars(value).values() if isinstance(member, FunctionType)]
-        own = [method for method in methods if is_users(method.__code__.co_filename)]
-        return value.__qualname__ + inner(own)
+    if isinstance(value, Enum):
+        return inner([type(value), value.name, value.value])
+    if isinstance(value, staticmethod | classmethod | property):
+        return inner(value.fget if isinstance(value, property) else value.__func__)
     if wrapped := getattr(value, "__dict__", {}).get("__wrapped__"):
         return inner(wrapped)
-    if isinstance(value, FunctionType | BuiltinFunctionType | ModuleType):
+    if isinstance(value, type | FunctionType | BuiltinFunctionType | ModuleType):
         return value.__name__
-    if hasattr(value, "__func__") and not is_users(value.__func__.__code__.co_filename):
+    if isinstance(value, MethodType) and not _is_users(value.__func__):
         return str(value.__name__)  # `random.choice` is a method of an object that keeps changing
     try:
         parts = value.__reduce_ex__(4)
@@ -79,10 +87,44 @@ def _describe(value: Any, outer: list[int]) -> str:
     return inner([list(part) if isinstance(part, Iterator) else part for part in parts])
 
 
+def _is_users(value: object) -> bool:
+    if isinstance(value, FunctionType):
+        return is_users(value.__code__.co_filename)
+    module = sys.modules.get(value.__module__) if isinstance(value, type) else value
+    file = getattr(module, "__file__", None)
+    return is_users(file) if file else getattr(module, "__name__", "") == "__main__"
+
+
+def _members(cls: type) -> dict[str, object]:
+    """Not what Python and decorators add, which differs between versions."""
+    members = {**vars(cls), **getattr(cls, "__members__", {})}
+    return {
+        name: member
+        for name, member in members.items()
+        if not name.endswith("_") or _is_written(getattr(member, "__func__", member))
+    }
+
+
+def _is_written(member: object) -> bool:
+    return (
+        isinstance(member, FunctionType)
+        and _is_users(member)
+        and not member.__code__.co_filename.startswith("<")
+    )
+
+
 def _outside_values(function: FunctionType) -> Iterator[tuple[str, object]]:
-    for name in sorted(_global_names(function.__code__)):
+    for name, attributes in sorted(_global_names(function.__code__)):
         if name in function.__globals__ and not name.startswith("__"):
-            yield name, function.__globals__[name]
+            value = function.__globals__[name]
+            for attribute in attributes:  # `helpers.tidy`, where the module is the user's own
+                if isinstance(value, ModuleType) and attribute in vars(value):
+                    member = vars(value)[attribute]
+                    if _is_users(value) or (isinstance(member, ModuleType) and _is_users(member)):
+                        name, value = f"{name}.{attribute}", member
+                        continue
+                break
+            yield name, value
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         try:
             yield name, cell.cell_contents
@@ -93,12 +135,18 @@ def _outside_values(function: FunctionType) -> Iterator[tuple[str, object]]:
 
 
 @cache
-def _global_names(code: CodeType) -> frozenset[str]:
-    names = {
-        instruction.argval
-        for instruction in dis.get_instructions(code)
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    }
+def _global_names(code: CodeType) -> frozenset[tuple[str, tuple[str, ...]]]:
+    """Each with the chain of attributes that is read from it."""
+    chains: list[list[str]] = []
+    chain: list[str] = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            chains.append(chain := [instruction.argval])
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(instruction.argval)
+        elif instruction.opname != "EXTENDED_ARG":
+            chain = []
+    names = {(name, tuple(attributes)) for name, *attributes in chains}
     return frozenset(names).union(
         *(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))
     )
@@ -111,7 +159,7 @@ def _code_text(code: CodeType) -> str:
 
 def _bytecode_text(code: CodeType) -> str:
     constants = [
-        _bytecode_text(constant) if isinstance(constant, CodeType) else _describe(constant, [])
+        _bytecode_text(constant) if isinstance(constant, CodeType) else describe(constant)
         for constant in code.co_consts
     ]
     return f"{code.co_code.hex()} {constants} {code.co_names}"

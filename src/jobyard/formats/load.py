@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint
@@ -28,7 +29,8 @@ def load(source: Source) -> Blueprint:
     if name.endswith(_OTHER_KINDS):
         raise JobyardError(
             "Jobyard cannot run this kind of file",
-            "Give a Python workflow (.py), or a list of commands, one a line (.txt).",
+            "Give a Python workflow (.py), or a list of commands, one a line (.txt). If each "
+            f"line is a job of its own, use `jobyard run - < {shlex.quote(source.file)}`.",
             source.file,
         )
     from jobyard.formats import command_list

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from jobyard.formats.paths import as_text, flatten
-from jobyard.formats.template import Names
-from jobyard.model.context import Values
+from jobyard.formats.text import plain
+from jobyard.model.context import Names, Values
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import normal_path
 from jobyard.model.job import NOTHING
-from jobyard.model.pattern import Pattern
+from jobyard.model.pattern import Pattern, escape_braces
 
 
 class PathList:
@@ -48,7 +48,7 @@ class PathList:
                 pattern = Pattern(normal_path(getattr(item, "pattern", "") or path))
                 self.items.append(pattern if pattern.names else pattern.literals[0])
             else:
-                self.items.append(path if type(path) is str else "".join(path))
+                self.items.append(plain(path))
         single = len(given) == 1 and given[0] is value
         self._groups.append((name, len(self.items), single))
         return single
@@ -60,6 +60,15 @@ class PathList:
     @property
     def has_functions(self) -> bool:
         return any(map(callable, self.items))
+
+    def formats(self, wildcards: tuple[str, ...]) -> tuple[str, ...]:
+        """Format strings where there are wildcards, and plain paths where there are none."""
+        literal = escape_braces if wildcards else str
+        return tuple(
+            item.format_string(wildcards) if type(item) is Pattern else literal(item)
+            for item in self.items
+            if not callable(item)
+        )
 
     def evaluate(self, wildcards: Values) -> tuple[tuple[str, ...], Names]:
         """For a list with functions, whose length and names may differ from job to job."""

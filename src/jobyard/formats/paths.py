@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from jobyard.formats.text import check_name
-from jobyard.model.context import Values
-from jobyard.model.errors import JobyardError
+from jobyard.formats.text import check_name, warn
+from jobyard.formats.user_code import caller
+from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.files import DIRECTORY, PROTECTED, TEMP, normal_path
 from jobyard.model.pattern import Pattern, escape_braces
 
@@ -22,6 +23,13 @@ class Marked(str):
 
     marks = 0
     pattern = ""
+
+
+class Found(tuple[list[str], ...]):
+    """A list of values for each wildcard, to unpack or to read by the wildcard's name."""
+
+    def __getattr__(self, name: str) -> list[str]:
+        raise AttributeError(f"there is no wildcard named '{name}'. {suggest(name, vars(self))}")
 
 
 def temp(path: PathLike | Iterable[PathLike]) -> Any:
@@ -52,10 +60,7 @@ def expand(pattern: PathLike | Iterable[PathLike], /, **values: object) -> list[
         )
     fill = parsed.format_string(parsed.names).format
     choices = [_choices(values[name]) for name in parsed.names]
-    total = 1
-    for options in choices:
-        total *= len(options)
-    if total > MOST_EXPANDED:
+    if (total := math.prod(map(len, choices))) > MOST_EXPANDED:
         raise JobyardError(
             f"expand() would make {total:,} paths; the limit is {MOST_EXPANDED:,}",
             "It takes every combination. To pair values, use zip() in a list comprehension.",
@@ -69,7 +74,7 @@ def expand(pattern: PathLike | Iterable[PathLike], /, **values: object) -> list[
     return _mark(paths, marks) if marks else paths
 
 
-def glob_wildcards(pattern: PathLike) -> Values:
+def glob_wildcards(pattern: PathLike) -> Found:
     """The values of each wildcard among existing files, in sorted order of their paths.
 
     As in a shell, names that start with a dot are found only where the pattern has the dot.
@@ -78,8 +83,13 @@ def glob_wildcards(pattern: PathLike) -> Values:
     match = parsed.regex({}).fullmatch
     root = parsed.literals[0].rpartition("/")[0] or "/" * parsed.text.startswith("/")
     dotted = "/." in "/" + parsed.text[len(root) :]
-    found = list(filter(None, map(match, sorted(_paths_below(root, dotted)))))
-    return Values({name: [check_name(one[name]) for one in found] for name in parsed.names})
+    if root and not os.path.isdir(root):
+        warn(caller(), f"there is no folder '{root}', so nothing matches '{parsed.text}'.")
+    matches = list(filter(None, map(match, sorted(_paths_below(root, dotted)))))
+    values = {name: [check_name(one[name]) for one in matches] for name in parsed.names}
+    found = Found(values.values())
+    vars(found).update(values)
+    return found
 
 
 def as_text(path: object) -> str:

@@ -41,7 +41,8 @@ def load(source: Source) -> Blueprint:
         loading.workflows = [handover.workflow]
     except SystemExit as stop:
         problem = f"the workflow exited while it was being loaded: {stop.code}"
-        raise blame(JobyardError(problem).with_traceback(stop.__traceback__), source.file) from stop
+        refusal = JobyardError(problem, "Let it run to its end, so that its rules are known.")
+        raise blame(refusal.with_traceback(stop.__traceback__), source.file) from stop
     except Exception as error:
         raise blame(error, source.file) from error
     finally:

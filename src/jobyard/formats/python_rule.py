@@ -3,42 +3,26 @@
 from __future__ import annotations
 
 import pickle
-import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
-from jobyard.formats import policy_settings, resource_settings
+from jobyard.formats import policy_settings, resource_settings, rule_settings
 from jobyard.formats.describe import describe, describe_function
 from jobyard.formats.path_list import PathList
-from jobyard.formats.paths import as_text, flatten
+from jobyard.formats.paths import as_text
 from jobyard.formats.template import Details, Template, compile_command
-from jobyard.formats.text import check_name
+from jobyard.formats.text import check_name, plain
 from jobyard.formats.user_code import blame
 from jobyard.model.context import JobContext, Paths, ResourceContext, Values
-from jobyard.model.errors import JobyardError, suggest
-from jobyard.model.job import LOCAL, NOTHING, Call, Job, Rule, Setting
+from jobyard.model.errors import JobyardError
+from jobyard.model.job import NOTHING, Call, Job, Rule, Setting
 from jobyard.model.pattern import Pattern, escape_braces
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB
 
-KEYWORDS: Final = frozenset(
-    {"input", "output", "shell", "params", "constraints", "after", "priority", "resources"}
-    | {"record", "site", "local", *resource_settings.READERS, *policy_settings.READERS}
-)
-_ELSEWHERE: Final = {
-    "threads": "cores",
-    "cpus": "cores",
-    "mem": "memory",
-    "mem_mb": "memory",
-    "runtime": "time",
-    "walltime": "time",
-    "command": "shell",
-    "cmd": "shell",
-    "wildcard_constraints": "constraints",
-}
 _ANY_SETTING: Final = Setting(Resources())
 _NO_DETAILS: Final = Details(NOTHING, NOTHING, NOTHING, {})
 
@@ -54,22 +38,18 @@ class PythonRule(Rule):
 
     def __init__(self, name: str, place: str, settings: dict[str, Any], *, explicit: bool) -> None:
         super().__init__(name, place)
-        for keyword in settings.keys() - KEYWORDS:
-            remedy = suggest(_ELSEWHERE.get(keyword, keyword), sorted(KEYWORDS))
-            raise JobyardError(f"'{keyword}' is not a keyword of a rule", remedy)
-        inputs, outputs = (
-            PathList(settings.pop("input", None)),
-            PathList(settings.pop("output", None)),
-        )
+        rule_settings.check_keywords(settings)
+        inputs = PathList(settings.pop("input", None))
+        outputs = PathList(settings.pop("output", None))
         self._read_outputs(outputs, settings.pop("constraints", None), explicit)
         self._read_inputs(inputs)
         self._read_params(settings.pop("params", None), inputs, outputs)
         if (shell := settings.pop("shell", None)) is not None:
             if not isinstance(shell, str):
-                raise JobyardError(
-                    "shell must be text", "For a function, use the rule as @wf.rule."
-                )
-            self._shell = compile_command(check_name(shell), self.wildcards)
+                remedy = "Give one string. For a function, use the rule as @wf.rule(...)."
+                raise JobyardError("shell must be text", remedy)
+            params = () if callable(self._params) else tuple(self._params)
+            self._shell = compile_command(check_name(shell), self.wildcards, params)
             if type(self._shell) is Template:
                 self.uses_scratch = "scratch" in self._shell.heads
                 self.uses_checkpoint = "checkpoint" in self._shell.heads
@@ -79,11 +59,16 @@ class PythonRule(Rule):
     def set_function(self, function: Callable[[JobContext], object]) -> None:
         if self._shell is not None:
             raise JobyardError(f"'{self.name}' has a shell command and a function", "Keep one.")
+        rule_settings.check_function(function)
         self.function = function
         self.uses_scratch = True
 
-    def check_body(self) -> None:
-        if self._outputs and self._shell is None and self.function is None:
+    def prepare(self) -> None:
+        """Before each run. What the function uses may have changed since the last."""
+        if self.function:
+            vars(self).pop("_function_recipe", None)
+            vars(self).pop("_function_bytes", None)
+        elif self._outputs and self._shell is None:
             raise JobyardError(
                 f"'{self.name}' has outputs, but nothing to make them",
                 'Give it shell="...", or put @ before it to decorate a function.',
@@ -170,50 +155,14 @@ class PythonRule(Rule):
         return self._record.format(*job.wildcards) if self._record else None
 
     def _read_outputs(self, outputs: PathList, constraints: object, explicit: bool) -> None:
-        if outputs.has_functions:
-            raise JobyardError("an output cannot be a function", "Give a path or a pattern.")
-        if len(outputs.items) > 1:
-            texts = [getattr(item, "text", item) for item in outputs.items]
-            if len(set(texts)) < len(texts):
-                raise JobyardError("an output is listed twice", "List each once.")
-        for path in outputs.items:
-            if type(path) is str and (path in (".", "/") or path.rpartition("/")[2] == ".."):
-                raise JobyardError(f"'{path}' cannot be an output", "Name something inside it.")
+        self.wildcards = rule_settings.wildcards_of(outputs, explicit=explicit)
+        if self.wildcards or constraints:
+            self.matchers = rule_settings.matchers_of(outputs, self.wildcards, constraints)
+            fields = ",".join(f"{name}={{}}" for name in self.wildcards)
+            self._id = f"{escape_braces(self.name)}[{fields}]"
         if any(outputs.marks):
             self.marks = tuple(outputs.marks)
-        if patterns := outputs.patterns:
-            if explicit:
-                raise JobyardError(
-                    f"the output '{patterns[0].text}' of an explicit job has a wildcard",
-                    "Use wf.rule, or double the braces.",
-                )
-            self._read_wildcards(outputs, constraints)
-        elif constraints:
-            raise JobyardError("there are constraints, but no wildcards", "Remove them.")
-        self._outputs = self._formats(outputs)
-
-    def _read_wildcards(self, outputs: PathList, constraints: object) -> None:
-        patterns = outputs.patterns
-        self.wildcards = patterns[0].names
-        for item in outputs.items:
-            if set(getattr(item, "names", ())) != set(self.wildcards):
-                raise JobyardError(
-                    f"the outputs '{patterns[0].text}' and '{getattr(item, 'text', item)}' "
-                    "have different wildcards, so several jobs would write one file",
-                    "Use the same wildcards in every output.",
-                )
-        if not isinstance(constraints, Mapping | None):
-            raise JobyardError("constraints must be a dict", r'Write it like {"lane": r"\d+"}.')
-        allowed = {
-            name: getattr(rx, "pattern", str(rx)) for name, rx in (constraints or {}).items()
-        }
-        for name in allowed.keys() - set(self.wildcards):
-            raise JobyardError(f"'{name}' is not a wildcard", suggest(name, self.wildcards))
-        for pattern in patterns:
-            allowed |= pattern.constraints
-        self.matchers = tuple(pattern.regex(allowed) for pattern in patterns)
-        fields = ",".join(f"{name}={{}}" for name in self.wildcards)
-        self._id = f"{escape_braces(self.name)}[{fields}]"
+        self._outputs = outputs.formats(self.wildcards)
 
     def _read_inputs(self, inputs: PathList) -> None:
         if any(inputs.marks):
@@ -221,53 +170,27 @@ class PythonRule(Rule):
                 "temp(), directory() and protected() mark outputs, not inputs",
                 "Mark the output of the rule that makes the file.",
             )
-        self._inputs = self._formats(inputs)
+        self._inputs = inputs.formats(self.wildcards)
         if inputs.has_functions:
             self._inputs, self._varying_inputs, self.inputs_vary = (), inputs, True
 
-    def _formats(self, paths: PathList) -> tuple[str, ...]:
-        """Format strings where there are wildcards, and plain paths where there are none."""
-        literal = escape_braces if self.wildcards else str
-        return tuple(
-            item.format_string(self.wildcards) if type(item) is Pattern else literal(item)
-            for item in paths.items
-            if not callable(item)
-        )
-
     def _read_params(self, params: object, inputs: PathList, outputs: PathList) -> None:
         if params is not None:
-            self._params = params if callable(params) else _checked_params(params)
+            self._params = (
+                params if callable(params) else rule_settings.read_params(params, self.wildcards)
+            )
             self._params_vary = callable(params) or any(map(callable, self._params.values()))
         fixed = NOTHING if self._params_vary else self._params
         if fixed or inputs.names or outputs.names:
             self._details = Details(inputs.names, outputs.names, fixed, _described(fixed))
 
     def _read_options(self, settings: dict[str, Any]) -> None:
-        if (after := settings.pop("after", None)) is not None:
-            self.after = tuple(flatten(after))
-            if not all(isinstance(name, str) for name in self.after):
-                raise JobyardError("after takes names", 'Write it like after=["total"].')
-        self.priority = settings.pop("priority", None)
-        if not isinstance(self.priority, int | None):
-            raise JobyardError(f"the priority {self.priority!r} is not a whole number", "Give one.")
-        self.site = settings.pop("site", None)
-        if not isinstance(self.site, str | None):
-            raise JobyardError(f"the site {self.site!r} is not a name", 'Write it like site="gpu".')
-        if settings.pop("local", False):
-            if self.site:
-                raise JobyardError("a rule cannot be local and have a site", "Keep one.")
-            self.site = LOCAL
+        self.after = rule_settings.read_after(settings.pop("after", None))
+        self.priority = rule_settings.read_priority(settings.pop("priority", None))
+        self.site = rule_settings.read_site(settings.pop("site", None), settings.pop("local", None))
         if (record := settings.pop("record", None)) is not None:
             self._record = Pattern(as_text(record)).format_string(self.wildcards)
-        named = settings.pop("resources", None) or {}
-        if not isinstance(named, Mapping) or not all(
-            re.fullmatch(r"[\w.-]+", str(n)) for n in named
-        ):
-            raise JobyardError("resources must map names to amounts", 'Write it like {"db": 1}.')
-        values = {
-            name: settings.pop(name) for name in resource_settings.READERS if name in settings
-        }
-        values |= named
+        values = rule_settings.take_resources(settings)
         fixed = {name: value for name, value in values.items() if not callable(value)}
         self.resources = resource_settings.read_resources(fixed)
         if len(fixed) < len(values):
@@ -285,7 +208,7 @@ class PythonRule(Rule):
             if self._varying_inputs:
                 job.inputs, details.inputs = self._varying_inputs.evaluate(wildcards)
             if callable(self._params):
-                details.params = _checked_params(self._params(wildcards))
+                details.params = rule_settings.read_params(self._params(wildcards))
             elif self._params_vary:
                 details.params = {
                     name: value(wildcards) if callable(value) else value
@@ -320,11 +243,5 @@ class PythonRule(Rule):
             ) from error
 
 
-def _checked_params(params: object) -> Mapping[str, Any]:
-    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
-        raise JobyardError("params must map names to values", 'Write it like {"depth": 10}.')
-    return dict(params)
-
-
 def _described(params: Mapping[str, Any]) -> dict[str, str]:
-    return {name: describe(value) for name, value in params.items()}
+    return {plain(name): describe(value) for name, value in params.items()}

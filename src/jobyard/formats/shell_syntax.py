@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from typing import Final
+from typing import Final, NamedTuple
 
 from jobyard.model.errors import JobyardError
 
@@ -12,11 +12,22 @@ Quoter = Callable[[str], str]
 
 _is_safe: Final = re.compile(r"[\w@%+:,./-]+").fullmatch
 _HERE_DOCUMENT: Final = re.compile(r"<<-?[ \t]*((?:'[^']*'|\"[^\"]*\"|[^\s;&|<>()])+)")
-_CLOSERS: Final = {"'": "'", "$'": "'", '"': '"', "`": "`", "(": ")", "((": "))"}
+_VARIABLE_AT_END: Final = re.compile(r"(?<![\\$])\$([A-Za-z_]\w*)\Z")
+_CASE: Final = re.compile(r"(?<![^\s;&|(])case\s(?=.*\besac\b)", re.DOTALL)
+_CODE: Final = ("(", "`", "case")
+_GROUP: Final = "(+"  # stands for a bracket inside arithmetic
+_CLOSERS: Final = {
+    "'": "'", "$'": "'", '"': '"', "`": "`", "${": "}", "(": ")", "((": "))", _GROUP: ")",
+    "case": "esac",
+}  # fmt: skip
 
 
 def quote(text: str) -> str:
-    return text if _is_safe(text) else "'" + text.replace("'", "'\\''") + "'"
+    return text if _is_safe(text) else _always_quote(text)
+
+
+def _always_quote(text: str) -> str:
+    return "'" + text.replace("'", "'\\''") + "'"
 
 
 def _escaping(characters: str) -> Quoter:
@@ -31,29 +42,24 @@ def _arithmetic(text: str) -> str:
 
 
 _in_backticks: Final = _escaping("\\`$")
+_in_double_quotes: Final = _escaping('\\"$`')
 _QUOTERS: Final[dict[str, Quoter]] = {
     "'": lambda text: text.replace("'", "'\\''"),
     "$'": _escaping("\\'"),
-    '"': _escaping('\\"$`'),
+    '"': _in_double_quotes,
+    "${": lambda text: text if text.isalnum() else f'"{_in_double_quotes(text)}"',
+    _GROUP: _arithmetic,
     "((": _arithmetic,
 }
 
 
-class Piece:
+class Piece(NamedTuple):
     """Shell text, a comment, or a match of the placeholder pattern with the way to quote it."""
 
-    def __init__(
-        self,
-        text: str,
-        *,
-        comment: bool = False,
-        match: re.Match[str] | None = None,
-        quoter: Quoter = quote,
-    ) -> None:
-        self.text = text
-        self.comment = comment
-        self.match = match
-        self.quoter = quoter
+    text: str
+    comment: bool = False
+    match: re.Match[str] | None = None
+    quoter: Quoter = quote
 
 
 class _Scanner:
@@ -69,8 +75,11 @@ class _Scanner:
         while self._at < len(text):
             match = self._placeholder.match(text, self._at)
             if match:
-                yield Piece(text[start : self._at])
-                yield Piece(match[0], match=match, quoter=self._quoter())
+                before = text[start : self._at]
+                if self._expands:  # the value must not lengthen the name of a variable
+                    before = _VARIABLE_AT_END.sub(r"${\1}", before)
+                yield Piece(before)
+                yield Piece(match[0], match=match, quoter=self._quoter(match.end()))
                 start = self._at = match.end()
             elif self._at_comment():
                 code = text[start : self._at].rstrip(" \t")
@@ -88,10 +97,15 @@ class _Scanner:
     def _context(self) -> str:
         return self._open[-1] if self._open else "("
 
+    @property
+    def _expands(self) -> bool:
+        context = self._context
+        return not _is_literal(context) if context.startswith("<<") else context not in ("'", "$'")
+
     def _at_comment(self) -> bool:
         return (
             self._text[self._at] == "#"
-            and self._context in "(`"
+            and self._context in _CODE
             and (self._at == 0 or self._text[self._at - 1] in " \t\n;&|(")
         )
 
@@ -99,9 +113,9 @@ class _Scanner:
         """Follow the syntax at the current position. Returns how many characters it takes."""
         context, ahead = self._context, self._text[self._at : self._at + 3]
         in_document = context.startswith("<<")
-        if ahead[0] == "\n" and (in_document or context in "(`"):
+        if ahead[0] == "\n" and (in_document or context in _CODE):
             return self._next_line(in_document)
-        if self._open and not in_document and ahead.startswith(_CLOSERS[context]):
+        if self._open and not in_document and self._text.startswith(_CLOSERS[context], self._at):
             return len(_CLOSERS[self._open.pop()])
         if context == "'" or (in_document and _is_literal(context)):
             return 1
@@ -109,22 +123,25 @@ class _Scanner:
             return 2
         if context == "$'":
             return 1
-        for opener, opened in ("$((", "(("), ("$(", "("), ("`", "`"):
+        for opener, opened in ("$((", "(("), ("$(", "("), ("${", "${"), ("`", "`"):
             if ahead.startswith(opener):
                 self._open.append(opened)
                 return len(opener)
         if context == '"' or in_document:
             return 1
-        if context == "((":
-            self._open += "(" * (ahead[0] == "(")
+        if context in ("((", _GROUP):
+            self._open += [_GROUP] * (ahead[0] == "(")
             return 1
-        for opener in "$'", "'", '"', "((", "(":
+        for opener in ("$'", "'", '"') if context == "${" else ("$'", "'", '"', "((", "("):
             if ahead.startswith(opener):
                 self._open.append(opener)
                 return len(opener)
+        if self._open and context in _CODE and _CASE.match(self._text, self._at):
+            self._open.append("case")  # the brackets of its patterns close nothing
+            return len("case")
         if ahead == "<<<":
             return 3
-        if document := _HERE_DOCUMENT.match(self._text, self._at):
+        if context != "${" and (document := _HERE_DOCUMENT.match(self._text, self._at)):
             self._documents.append("<<" + document[1])
             return len(document[0])
         return 1
@@ -140,13 +157,13 @@ class _Scanner:
         self._open.pop()
         return 1 + len(line)
 
-    def _quoter(self) -> Quoter:
+    def _quoter(self, end: int) -> Quoter:
         context = self._context
-        inner = _QUOTERS.get(context, quote)
-        if context.startswith("<<") and not _is_literal(context):
-            inner = _in_backticks
-        elif context.startswith("<<"):
-            inner = str
+        if context.startswith("<<"):
+            inner: Quoter = str if _is_literal(context) else _in_backticks
+        else:
+            redirects = self._text.startswith(("<", ">"), end)  # `echo 3>x` would print nothing
+            inner = _QUOTERS.get(context, _always_quote if redirects else quote)
         delimiters = {_delimiter(opened) for opened in self._open if opened.startswith("<<")}
         backticks = self._open.count("`")
         if not delimiters and not backticks:

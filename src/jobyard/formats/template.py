@@ -12,17 +12,17 @@ from typing import Any, Final
 from msgspec import Struct
 
 from jobyard.formats.shell_syntax import Piece, Quoter, scan
+from jobyard.model.context import Names
 from jobyard.model.errors import JobyardError, closest, count, suggest
 from jobyard.model.job import Job, Setting
 from jobyard.model.pattern import escape_braces
 from jobyard.model.units import MIB
 
-Names = Mapping[str, int | slice]
 _Getter = Callable[[Job, Setting], str]
 
-_BODY: Final = r"(?P<head>[A-Za-z_]\w*)(?P<path>(?:\.\w+|\[[^\]{}\s]+\])*)(?::(?P<flag>[a-z]+))?"
+_BODY: Final = r"(?P<head>[A-Za-z_]\w*)(?P<path>(?:\.[\w-]+|\[[^\]{}\s]+\])*)(?::(?P<flag>[\w.]+))?"
 _PLACEHOLDER: Final = re.compile(rf"(?<!\$)(?P<twice>\{{)?\{{{_BODY}\}}(?(twice)\}})")
-_STEP: Final = re.compile(r"\.(\w+)|\[['\"]?(.+?)['\"]?\]")
+_STEP: Final = re.compile(r"\.([\w-]+)|\[['\"]?(.+?)['\"]?\]")
 _SETTINGS: Final[dict[str, Callable[[Setting], object]]] = {
     "cores": lambda setting: setting.resources.cores,
     "memory_mb": lambda setting: setting.resources.memory // MIB,
@@ -31,7 +31,14 @@ _SETTINGS: Final[dict[str, Callable[[Setting], object]]] = {
     "checkpoint": lambda setting: setting.checkpoint,
 }
 _HEADS: Final = ("input", "output", "wildcards", "params", *_SETTINGS)
-_ELSEWHERE: Final = {"threads": "cores", "mem_mb": "memory_mb", "resources": "memory_mb"}
+_ELSEWHERE: Final = {
+    "threads": "cores",
+    "mem_mb": "memory_mb",
+    "resources": "memory_mb",
+    "tmpdir": "scratch",
+    "log": "output.log",
+    "config": "params.NAME",
+}
 
 
 class Details(Struct, gc=False):
@@ -44,9 +51,10 @@ class Details(Struct, gc=False):
 
 
 class Template:
-    def __init__(self, command: str, wildcards: tuple[str, ...]) -> None:
+    def __init__(self, command: str, wildcards: tuple[str, ...], params: tuple[str, ...]) -> None:
         self.heads: set[str] = set()
         self._wildcards = wildcards
+        self._params = params
         self._getters: list[_Getter] = []
         self._recipe_getters: list[_Getter] = []
         self._format = self._recipe_format = ""
@@ -87,6 +95,8 @@ class Template:
     def _meaning(self, word: str) -> str | None:
         if word in self._wildcards:
             return f"wildcards.{word}"
+        if word in self._params:
+            return f"params.{word}"
         alike = [head for head in _HEADS if head[0] == word[0].lower()]
         return _ELSEWHERE.get(word) or closest(word, alike, 0.8)
 
@@ -94,7 +104,10 @@ class Template:
         head, text = match["head"], match[0]
         steps = [name or key for name, key in _STEP.findall(match["path"])]
         if match["flag"] not in (None, "raw"):
-            raise JobyardError(f"{text} has an unknown flag", "Values are quoted unless :raw.")
+            raise JobyardError(
+                f"{text} has an unknown flag",
+                "The only one is :raw, which turns quoting off. Format values in params.",
+            )
         quoter = str if match["flag"] else quoter
         if head in _SETTINGS:
             if steps:
@@ -113,15 +126,15 @@ class Template:
         return lambda job, _: quoter(job.wildcards[index])
 
 
-@lru_cache(maxsize=256)
-def _compiled(command: str, wildcards: tuple[str, ...]) -> Template:
-    return Template(command, wildcards)
+_compiled: Final = lru_cache(maxsize=256)(Template)  # many explicit jobs may share one command
 
 
-def compile_command(command: str, wildcards: tuple[str, ...]) -> Template | str:
+def compile_command(
+    command: str, wildcards: tuple[str, ...], params: tuple[str, ...]
+) -> Template | str:
     """A command with nothing to replace or leave out is returned as text."""
     command = (textwrap.dedent(command) if "\n" in command else command).strip()
-    return _compiled(command, wildcards) if "{" in command or "#" in command else command
+    return _compiled(command, wildcards, params) if "{" in command or "#" in command else command
 
 
 def _path_getter(head: str, steps: list[str], quoter: Quoter, text: str) -> _Getter:

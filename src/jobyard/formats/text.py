@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import sys
 from typing import BinaryIO, Final
 
 from jobyard.model.errors import JobyardError
@@ -48,3 +49,13 @@ def check_name(text: str) -> str:
     if "\0" in text or any("\ud800" <= character <= "\udfff" for character in text):
         raise JobyardError(f"{text!a} is not valid UTF-8 text", "Rename it.")
     return text
+
+
+def plain(text: str) -> str:
+    """The store takes no subclass of `str`, such as NumPy's."""
+    return text if type(text) is str else "".join(text)
+
+
+def warn(place: str, text: str) -> None:
+    """For what is allowed, but is probably a mistake."""
+    print(f"warning: {place}: {text}", file=sys.stderr)
