@@ -1,0 +1,64 @@
+"""`--set` and `--config`."""
+
+import json
+
+import pytest
+
+SAME = {
+    "c.toml": 'name = "é"\nrate = 1e-5\nids = ["007", "NO"]\n[align]\nfast = true\n',
+    "c.yaml": "name: é\nrate: 1e-5\nids: [007, NO]\nalign:\n  fast: yes\n",
+    "c.json": '{"name": "é", "rate": 1e-5, "ids": ["007", "NO"], "align": {"fast": true}}',
+}
+
+
+def config(project, *arguments, defaults=None):
+    project.write(
+        "workflow.py",
+        f"import json, jobyard; print(json.dumps(jobyard.Workflow({defaults}).config))",
+    )
+    return json.loads(project.run("-n", *arguments).stderr)
+
+
+@pytest.mark.parametrize("name", SAME)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_every_format_as_windows_saves_it(project, name, encoding):
+    (project / name).write_text(SAME[name], encoding, newline="\r\n")
+    assert config(project, "--config", name) == json.loads(SAME["c.json"])
+
+
+def test_values_are_typed_only_where_nothing_is_lost(project):
+    values = {"3": 3, "0.5": 0.5, "True": True, "[1, 2]": [1, 2], '"3"': "3", "": ""}
+    values |= {text: text for text in ("007", "1.10", "1e5", "a=b", "null", "NaN")}
+    found = config(project, *(f"--set=k{n}={text}" for n, text in enumerate(values)))
+    assert list(found.values()) == list(values.values())
+
+
+def test_later_layers_override_single_values(project):
+    project.write("one.yaml", "t: {b: 1, c: 1, d: 1}")
+    project.write("two.toml", "t.c = 2\nt.d = 2")
+    arguments = "--set", "t.d=3", "--config", "one.yaml", "--config", "two.toml"
+    found = config(project, *arguments, defaults={"t": {"a": 0, "b": 0}})
+    assert found == {"t": {"a": 0, "b": 1, "c": 2, "d": 3}}
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        ("c.toml", "a = 1\nb = text\n", "c.toml:2: "),
+        ("c.yaml", "a:\n\tb: 1\n", "c.yaml:2: "),
+        ("c.yaml", "a: 1\nb: 2\na: 3\n", "c.yaml:3: 'a' is given twice"),
+        ("c.yaml", "- a\n", "not a table"),
+        ("c.json", '{"a": 1\n"b": 2}', "c.json:2: "),
+        ("c.json", '{"a": 1, "a": 2}', "'a' is given twice"),
+        ("c.ini", "a = 1", "Name it .toml, .yaml or .json"),
+    ],
+)
+def test_bad_files(project, name, text, message):
+    project.workflow("")
+    project.write(name, text)
+    assert message in project.run("--config", name, expect=2).stderr
+
+
+def test_a_setting_needs_a_value(project):
+    project.workflow("")
+    assert "Write --set NAME=VALUE" in project.run("--set", "data", expect=2).stderr
