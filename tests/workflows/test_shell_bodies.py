@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from jobyard import Workflow
@@ -55,6 +55,7 @@ def command_for(shell, **params):
 @example("$(echo x) `echo y` $HOME")
 @example('\\"')
 def test_a_value_reaches_bash_unchanged_in_every_context(value):
+    assume("<(" not in value and ">(" not in value)  # refused inside ${...}
     commands = [command_for(shell.replace("VALUE", "{params.v}"), v=value) for shell in CONTEXTS]
     script = "\nprintf '\\0'\n".join(commands)
     done = subprocess.run(["bash", "-euo", "pipefail", "-c", script], capture_output=True)

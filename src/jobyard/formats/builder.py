@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
 from jobyard.formats.config import Config
@@ -92,7 +93,7 @@ class Builder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A job's function that names the workflow gets its configuration, and no rules."""
-        return Builder, (self.config,)
+        return SimpleNamespace, (), {"config": self.config}
 
     def _add(
         self, name: str, place: str, settings: dict[str, Any], *, explicit: bool

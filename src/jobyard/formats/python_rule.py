@@ -231,10 +231,10 @@ class PythonRule(Rule):
         return pickle.dumps(sys.path) + self._serialise(self.function, "function")
 
     def _serialise(self, value: object, noun: str) -> bytes:
-        import cloudpickle
+        from jobyard.formats.pickling import dumps
 
         try:
-            return bytes(cloudpickle.dumps(value))
+            return dumps(value)
         except Exception as error:
             raise JobyardError(
                 f"the {noun} of '{self.name}' cannot be sent to a worker: {error}",

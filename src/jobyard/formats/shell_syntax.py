@@ -41,13 +41,19 @@ def _arithmetic(text: str) -> str:
     return text
 
 
+def _in_expansion(text: str) -> str:
+    if "<(" in text or ">(" in text:  # bash takes them for syntax there, even in quotes
+        raise JobyardError(f"{text!r} cannot go in ${{...}}", "Put it in a shell variable first.")
+    return text if text.isalnum() else f'"{_in_double_quotes(text)}"'
+
+
 _in_backticks: Final = _escaping("\\`$")
 _in_double_quotes: Final = _escaping('\\"$`')
 _QUOTERS: Final[dict[str, Quoter]] = {
     "'": lambda text: text.replace("'", "'\\''"),
     "$'": _escaping("\\'"),
     '"': _in_double_quotes,
-    "${": lambda text: text if text.isalnum() else f'"{_in_double_quotes(text)}"',
+    "${": _in_expansion,
     _GROUP: _arithmetic,
     "((": _arithmetic,
 }

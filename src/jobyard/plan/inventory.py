@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Container, Mapping, MutableMapping
-from hashlib import sha256
 from typing import Final
 
 from jobyard.model.files import FileState
@@ -108,11 +107,7 @@ class Inventory:
 
     def _version(self, job: Job) -> str:
         result = self._result(job)
-        if result is None:
-            return _MISSING
-        if not result.outputs:
-            return str(result.token)
-        return sha256(" ".join(state.digest for state in result.outputs).encode()).hexdigest()[:32]
+        return result.version if result else _MISSING
 
     def _result(self, job: Job) -> Result | None:
         record = self._records.get(job.id)

@@ -100,6 +100,13 @@ class Assessor:
 
     def _check_outputs(self, job: Job, result: Result) -> str:
         recorded, made = result.outputs, self._inventory.made
+        if len(recorded) == len(job.outputs):  # the usual case: every stamp still holds
+            for path, known in zip(job.outputs, recorded):  # noqa: B905
+                if known.path != path or observe(path, known) is not known:
+                    break
+                made[path] = known
+            else:
+                return ""
         states = []
         for index, path in enumerate(job.outputs):
             old = recorded[index] if index < len(recorded) else None
