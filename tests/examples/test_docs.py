@@ -12,7 +12,7 @@ import pytest
 
 from jobyard import Workflow
 from jobyard.cli import jobyard
-from jobyard.formats.python_rule import KEYWORDS
+from jobyard.formats.rule_settings import KEYWORDS
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 
