@@ -122,7 +122,10 @@ def launch(
 
     try:
         if touch:
-            return 0, _touch(graph, source, options)
+            counts = _touch(graph, source, options)
+            if on_begin:
+                on_begin()
+            return 0, counts
         with contextlib.closing(_reporter(quiet, live, on_begin)) as reporter:
             summary = run(blueprint, graph, source, settings, options, reporter)
     except (StoreError, LeaseLost) as error:

@@ -141,7 +141,7 @@ class Submitter:
             link.inbox.add(site.terms, messages.Orders(own, last=True))
             link.send()
         with open(job_script.stand_in_path(batch.token), "w", encoding="utf-8") as file:
-            file.write(job_script.stand_in(orders, sandbox=staged))
+            file.write(job_script.stand_in(orders, sandbox=staged, heartbeat=site.terms.poll))
         if any(order.function for order in orders.values()):
             job_script.write_runtime()
         needs = [

@@ -31,6 +31,7 @@ class JobStatus(Struct, gc=False):
     state: State = State.WAITING
     attempts: int = 0
     node: str | None = None
+    native_id: str | None = None
     cause: Cause | None = None
     reason: str = ""
     planned: bool = True
