@@ -78,3 +78,11 @@ def test_time_after_the_last_checkpoint_is_wasted(project):
     assert attempt["committed"] > 0.4 and attempt["wasted"] > 0.4
     assert abs(attempt["committed"] + attempt["wasted"] - attempt["wall"]) < 0.01
     assert abs(attempt["wasted_core_seconds"] - 2 * attempt["wasted"]) < 0.01
+
+
+def test_a_job_that_dies_of_its_warning_has_run_out_of_time(project):
+    project.workflow("""
+        wf.job("deaf", time="1s", shell="[ {attempt} = 2 ] || sleep 600; ls {checkpoint}")
+    """)
+    project.run()
+    assert column(project.history(), "cause", "time") == [("out_of_time", 1), ("success", 2)]
