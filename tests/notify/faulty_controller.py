@@ -65,7 +65,9 @@ def the_store_fails_once():
         real(store, table, changes)
         if table == "outbox" and holds_an_ending(store):
             Store._write = real
-            raise sqlite3.OperationalError("database or disk is full")
+            error = sqlite3.OperationalError("database or disk is full")
+            error.sqlite_errorcode = sqlite3.SQLITE_FULL
+            raise error
 
     Store._write = write
 
