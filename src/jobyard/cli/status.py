@@ -68,8 +68,13 @@ def _print_jobs(jobs: list[JobStatus], *, everything: bool) -> None:
         jobs.sort(key=lambda job: _NOTABLE.index(job.state))
     shown = jobs if everything else jobs[:_MOST_JOBS]
     if shown:
-        rows = ((j.id, j.state, j.attempts, j.node or "", j.reason) for j in shown)
-        console.print_table(("job", "state", "attempts", "node", "reason"), rows, "  r")
+        columns = ["job", "state", "attempts", "node", "reason"]
+        rows = [[j.id, j.state, j.attempts, j.node or "", j.reason] for j in shown]
+        if any(job.native_id for job in shown):
+            columns.insert(-1, "native id")
+            for row, job in zip(rows, shown, strict=True):
+                row.insert(-1, job.native_id or "")
+        console.print_table(columns, rows, "  r")
         more = len(jobs) - len(shown)
         console.say(f"... and {more:,} more; --all lists every job.\n" if more else "")
 
