@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
 PIP = $(BIN)/pip --quiet --disable-pip-version-check
 
-.PHONY: help install dev demo test test-install test-clusters lint format bench
+.PHONY: help install dev demo test test-install test-clusters lint format bench bench-slurm
 
 help:
 	@echo 'make demo           count the words in the Python library, twice'
@@ -13,6 +13,7 @@ help:
 	@echo 'make test-clusters  test on real schedulers, as root on a disposable Debian 12'
 	@echo 'make lint           check style, types and layers; make format mends the style'
 	@echo 'make bench          compare with ninja and make; ARGS=--help lists the options'
+	@echo 'make bench-slurm    compare with a hand-written array, on the Slurm of test-clusters'
 
 # pip compiles no editable source, and under PYTHONDONTWRITEBYTECODE every start would.
 install: $(VENV)/.base
@@ -55,6 +56,9 @@ format: dev
 
 bench: install
 	$(BIN)/python -m bench $(ARGS)
+
+bench-slurm:
+	tests/clusters/run slurm --exec python -m bench --rows array pilots $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

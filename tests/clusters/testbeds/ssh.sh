@@ -95,7 +95,7 @@ serve_host() {
     hostname "$1"
     # A copy of all /etc: a mount on passwd alone would vanish at the next useradd.
     mount -t tmpfs -o mode=755 tmpfs "$D/private"
-    cp -a /etc/. "$D/private"
+    cp -a /etc/. "$D/private" || true  # the lock files of a useradd may vanish meanwhile
     cp "$D/etc/$1.passwd" "$D/private/passwd"
     sed -i "s/^$LOGIN:[^:]*/$LOGIN:*/" "$D/private/shadow"  # sshd turns a locked account away
     mount --bind "$D/private" /etc
