@@ -1,0 +1,27 @@
+"""Wake a thread that is waiting on sockets."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+
+
+class Nudge:
+    def __init__(self) -> None:
+        self.reading, self.writing = socket.socketpair()
+        self.reading.setblocking(False)
+        self.writing.setblocking(False)
+
+    def give(self) -> None:
+        with contextlib.suppress(OSError):
+            self.writing.send(b"\0")
+
+    def take(self) -> bytes:
+        try:
+            return self.reading.recv(4096)
+        except BlockingIOError:
+            return b""
+
+    def close(self) -> None:
+        self.reading.close()
+        self.writing.close()
