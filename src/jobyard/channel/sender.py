@@ -29,11 +29,11 @@ class Sender:
             self._fetcher.note_delivered(lambda token: book.find(token) is not None)
             self._on_progress()
             self.wanted.clear()
-            data = mirror.read_lines(self._spool.journal, self.stored)
-            if not data and self.wanted.wait(protocol.PING_INTERVAL):
-                continue
+            if not (data := mirror.read_lines(self._spool.journal, self.stored)):
+                self.wanted.wait(protocol.PING_INTERVAL)
+                data = mirror.read_lines(self._spool.journal, self.stored)
             self._send(wire, book, data)
-            wire.send(Ping())
+            wire.send(Ping())  # even with no news: that is how a lost connection shows
             self.stored = wire.expect(Stored).size
 
     def _send(self, wire: Wire, book: ledger.Ledger, data: bytes) -> None:

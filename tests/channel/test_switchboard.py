@@ -1,0 +1,103 @@
+"""Listening, the contact file, and many connections."""
+
+import os
+import resource
+import socket
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.project import until
+
+from jobyard.channel import contact, listener
+from jobyard.channel.switchboard import Switchboard
+from jobyard.model.errors import JobyardError
+
+
+def test_the_secret_is_private_and_lasts_until_it_is_forgotten(rig):
+    first = contact.read()
+    assert contact.files() == [contact.CONTACT]
+    assert stat.S_IMODE(os.stat(contact.CONTACT).st_mode) == 0o600
+    assert "PRIVATE" in first.secret and "PRIVATE" not in repr(first)
+    rig.shut()
+    rig.open()
+    assert contact.read() == first
+    rig.shut()
+    contact.forget()
+    assert os.listdir(".jobyard") == []
+    rig.open()
+    assert contact.read().secret != first.secret
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"version": 2}', '{"addresses": [], "port": 1, "secret": "no"}']
+)
+def test_a_contact_file_that_cannot_be_used_is_replaced(rig, text):
+    rig.shut()
+    Path(contact.CONTACT).write_text(text)
+    rig.open()
+    assert "PRIVATE" in contact.read().secret
+
+
+def test_a_port_that_was_asked_for_is_the_only_one_tried(rig):
+    before = contact.read()
+    with pytest.raises(OSError, match="in use"):
+        Switchboard(print, listen="127.0.0.1", port=before.port)
+    with pytest.raises(JobyardError, match="not a port"):
+        Switchboard(print, listen="127.0.0.1", port=70000)
+    assert contact.read() == before
+
+
+def test_by_default_it_listens_only_where_the_host_name_points(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "localhost")
+    server, addresses = listener.listen_on("", [0])
+    with server:
+        assert server.getsockname()[0] == "127.0.0.1"
+        assert addresses == ("127.0.0.1", "localhost")
+
+
+CROWD = """
+import resource, sys
+from jobyard.channel.contact import CONTACT
+from jobyard.channel.dialer import dial
+from jobyard.channel.protocol import VERSION, Hello, Ring
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+wires = [dial(CONTACT, Hello(VERSION, f"crowd/{n}"))[0] for n in range(1100)]
+for wire in wires:
+    wire.send(wire.expect(Ring))
+sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096, reason="too few files")
+def test_1100_pilots_fit_under_the_usual_limit_and_leave_the_low_descriptors_free(rig):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    names, heard = {f"crowd/{n}" for n in range(1100)}, set()
+
+    def all_have_news():
+        heard.update(rig.board.news())
+        return heard == names
+
+    crowd = subprocess.Popen([sys.executable, "-c", CROWD], stdin=subprocess.PIPE)
+    try:
+        until(all_have_news, 120)
+        with open(os.devnull) as file:
+            assert file.fileno() < 1024
+        heard.clear()
+        for name in names:
+            rig.board.ring(name)
+        assert until(all_have_news)
+    finally:
+        crowd.kill()
+        crowd.communicate()
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_relay_loads_nothing_heavy():
+    code = "import sys, jobyard.channel.relay, jobyard.channel.sandbox; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"asyncio", "cryptography", "jobyard.channel.switchboard"}
