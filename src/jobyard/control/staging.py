@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 _END_OF_ARCHIVE: Final = bytes(1024)
 _SHOW: Final = """while read -r stem; do
     [ ! -e "$stem.result" ] || printf '\\n@result %s\\n' "$stem"
-    [ ! -e "$stem.journal" ] || { printf '\\n@journal %s\\n' "$stem"; cat "$stem.journal"; }
+    [ -e "$stem.journal" ] || continue
+    if [ ! -e "$stem.seen" ] || [ "$stem.claim" -nt "$stem.seen" ]; then
+        touch -r "$stem.claim" "$stem.seen" && printf '\\n@heartbeat %s\\n' "$stem"
+    fi
+    printf '\\n@journal %s\\n' "$stem"; cat "$stem.journal"
 done"""
 _FENCE: Final = """while read -r stem; do
     if [ ! -d "${stem%/*}" ] || (set -C; echo void >"$stem.claim") 2>/dev/null ||
@@ -127,6 +131,10 @@ class RemoteStaging(Staging):
             kind, stem = heading.split(" ")
             if kind == "result":
                 wanted.append(f"{stem}.result")
+                continue
+            if kind == "heartbeat":
+                with contextlib.suppress(FileNotFoundError):  # it has been settled meanwhile
+                    Path(f"{stem}.claim").touch()
                 continue
             journals[stem] = text[: text.rfind("\n") + 1]
             if '"type":"receipt"' in journals[stem] and stem not in self._fetched:
