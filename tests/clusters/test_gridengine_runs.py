@@ -1,11 +1,8 @@
 import pytest
-from support.site_runs import SiteRuns
-
-
-@pytest.fixture(params=[["--on", "drmaa"], ["--on", "cluster", "-o", "preset=gridengine"]])
-def site(request):
-    return request.param
+from support.site_runs import SiteRuns, on
 
 
 class TestRuns(SiteRuns):
-    pass
+    @pytest.fixture(params=[on("drmaa"), on("cluster", preset="gridengine")], ids=lambda a: a[1])
+    def site(self, request):
+        return request.param

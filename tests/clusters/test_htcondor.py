@@ -165,11 +165,6 @@ def test_refusals_keep_the_words_of_the_pool(driver, changes, words):
         driver.submit("true", options=having(driver, **changes))
 
 
-def test_time_limit(driver):
-    tickets = driver.submit("sleep 600", resources=Resources(time=2))
-    assert driver.wait(tickets, Phase.HELD)[0].cause is Cause.OUT_OF_TIME
-
-
 def test_a_hold_for_memory_by_the_pool(driver):
     tickets = driver.submit("sleep 600", options=having(driver, attributes={"Project": "greedy"}))
     assert driver.wait(tickets, Phase.HELD)[0].cause is Cause.OUT_OF_MEMORY

@@ -42,11 +42,6 @@ class TestOar(BackendConformance):
         return str(tmp_path)
 
 
-def test_time_limit(driver):
-    tickets = driver.submit("sleep 600", resources=Resources(time=2))
-    assert driver.wait(tickets, Phase.ENDED)[0].cause is Cause.OUT_OF_TIME
-
-
 def test_terminated_is_not_success(driver):
     tickets = driver.submit("[ $JOBYARD_INDEX = 0 ] && exit 3; kill -9 $$", 2)
     reports = driver.wait(tickets, Phase.ENDED)

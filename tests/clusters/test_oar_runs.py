@@ -1,11 +1,11 @@
 import pytest
-from support.site_runs import SiteRuns
+from support.site_runs import SiteFaults, SiteRuns, on
 
 
-@pytest.fixture(params=[["--on", "oar"]])
-def site(request):
-    return request.param
+@pytest.fixture
+def site():
+    return on("oar", poll=5)
 
 
-class TestRuns(SiteRuns):
-    pass
+class TestRuns(SiteRuns, SiteFaults):
+    submit, cancel = "oarsub", "oardel"

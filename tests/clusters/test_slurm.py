@@ -51,13 +51,6 @@ class TestConformance(BackendConformance):
         return str(tmp_path)
 
 
-def test_a_time_limit_is_named(driver):
-    (ticket,) = driver.submit("sleep 600", resources=Resources(time=20))
-    (report,) = driver.wait([ticket], Phase.ENDED)
-    assert report.cause is Cause.OUT_OF_TIME
-    assert "DUE TO TIME LIMIT" in driver.output(ticket)
-
-
 def test_slurm_gets_the_whole_request(driver):
     (ticket,) = driver.submit(
         driver.gated(),
@@ -178,13 +171,6 @@ def test_a_submit_limit_is_busy_until_there_is_room(driver):
     assert driver.wait(driver.submit("true", options=limited), Phase.ENDED)[0].cause == "success"
 
 
-def test_a_cancel_behind_our_back_is_named(driver):
-    (ticket,) = driver.submit("sleep 600")
-    driver.wait([ticket], Phase.RUNNING)
-    slurm("scancel", ticket.native_id)
-    assert driver.wait([ticket], Phase.ENDED)[0].cause is Cause.CANCELLED
-
-
 def test_the_users_environment_neither_reaches_nor_hides_a_job(driver, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "7")
     for name in "SBATCH_PARTITION", "SQUEUE_PARTITION", "SCANCEL_PARTITION":
@@ -279,18 +265,6 @@ class TestFaults:
         found = eventually(lambda: driver.find(ticket), lambda: "the job to show")
         (report,) = driver.wait([replace(ticket, native_id=found[0])], Phase.ENDED)
         assert report.cause is Cause.SUCCESS
-
-    def test_a_crashed_controller_is_no_answer_and_the_job_goes_on(self, driver, as_root):
-        tickets = driver.submit(driver.gated())
-        driver.wait(tickets, Phase.RUNNING)
-        time.sleep(7)  # slurmctld saves its state up to five seconds late
-        as_root("crash", "slurmctld")
-        with pytest.raises(Unavailable, match="squeue failed"):
-            driver.backend.poll(tickets)
-        with pytest.raises(Unavailable, match="Unable to contact"):
-            driver.submit("true")
-        as_root("up")
-        assert driver.report(tickets[0]).phase is Phase.RUNNING
 
     def test_a_forgotten_job_is_in_accounting_or_else_absent(self, driver, as_root):
         without_sacct = SlurmBackend(SlurmOptions(accounting=False), LocalTransport())

@@ -1,32 +1,10 @@
 import os
 
 import pytest
-from support.site_runs import SiteRuns
-
-
-@pytest.fixture(
-    params=[
-        [
-            "--on",
-            "ssh",
-            "-o",
-            f"ssh_config={os.environ['TESTBED_SSH_CONFIG']}",
-            "-o",
-            "hosts=tb-plain",
-        ],
-        [
-            "--on",
-            "ssh",
-            "-o",
-            f"ssh_config={os.environ['TESTBED_SSH_CONFIG']}",
-            "-o",
-            "hosts=tb-isolated",
-        ],
-    ]
-)
-def site(request):
-    return request.param
+from support.site_runs import SiteRuns, on
 
 
 class TestRuns(SiteRuns):
-    pass
+    @pytest.fixture(params=["tb-plain,tb-noisy,tb-jumped", "tb-isolated"])
+    def site(self, request):
+        return on("ssh", ssh_config=os.environ["TESTBED_SSH_CONFIG"], hosts=request.param)

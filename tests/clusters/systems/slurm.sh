@@ -1,5 +1,6 @@
 user=tbuser
 workers=8
+testbeds=(slurm ssh)
 export SLURM_TESTBED_CPUS=16 SLURM_TESTBED_NODE_SETTINGS="Features=fast Gres=gpu:tiny:2"
 
 before_up() {
@@ -19,14 +20,22 @@ PartitionName=hidden Nodes=ALL Hidden=YES
 PartitionName=urgent Nodes=ALL PriorityTier=2
 END
     cp "$etc/base.conf" "$etc/extra.conf"
+
+    # The SSH hosts are login nodes. tb-isolated shares only `remote` with the cluster.
+    export TESTBED_SSH_LOGIN=$user TESTBED_SSH_SETENV="SLURM_CONF=$etc/slurm.conf"
+    export TESTBED_SSH_KEEP=$etc:$TESTBED_DIR/slurm/run:$TESTBED_DIR/remote
+    rm -rf "$TESTBED_DIR/remote"
+    install -d -o "$user" "$TESTBED_DIR/remote"
 }
 
 after_up() {
     {
         sacctmgr -i add qos one-job MaxSubmitJobsPerUser=1
+        sacctmgr -i add qos two-jobs MaxSubmitJobsPerUser=2
         sacctmgr -i add qos brief MaxWall=5
         sacctmgr -i add account lab,other
-        sacctmgr -i add user "$user" Account=lab,other DefaultAccount=lab QOS=normal,one-job,brief
+        sacctmgr -i add user "$user" Account=lab,other DefaultAccount=lab \
+            QOS=normal,one-job,two-jobs,brief
     } >/dev/null
 }
 

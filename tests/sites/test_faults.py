@@ -1,0 +1,173 @@
+"""A scheduler that fails, lies or acts by itself."""
+
+import contextlib
+
+import psutil
+import pytest
+from support.project import until
+from support.site_runs import (
+    SiteFaults,
+    await_calls,
+    await_events,
+    await_job,
+    calls,
+    causes,
+    gated,
+    ran_once,
+    watch,
+    wrap,
+)
+
+WITH_EACH_RUNNER = pytest.mark.parametrize(
+    "python", [[], ["-o", "python=none"]], ids=["worker", "stand-in"]
+)
+
+
+class TestFaults(SiteFaults):
+    submit, cancel = "fake-submit", "fake-cancel"
+
+
+def kill_without_warning(queue, native_id, verdict):
+    path = queue / f"{native_id}.verdict"
+    path.write_text(verdict)
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("FAKE_VERDICT") == str(path):
+                process.suspend()
+                found.append(process)
+    for process in reversed(found):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+@WITH_EACH_RUNNER
+def test_the_schedulers_out_of_memory_overrules_exit_0(project, site, python):
+    project.workflow("""
+        wf.job("big", output="out", memory="40M", time="10m", shell='''
+            head -c 40000000 /dev/zero | tail -c 40000000 > /dev/null
+            [ {attempt} = 2 ] || echo out_of_memory > "$FAKE_VERDICT"
+            echo {attempt} > out''')
+        wf.job("reader", input="out", output="copy", shell="cp out copy")
+    """)
+    project.run(*site, *python)
+    assert causes(project, "big") == ["out_of_memory", "success"]
+    first, second, _ = project.lines("fake-submit.calls")
+    assert "--memory 40 --time 600" in first and "--memory 80 --time 600" in second
+    assert project.read("copy") == "2\n"
+
+
+def test_a_killed_and_forgotten_job_is_lost_within_three_polls(project, site, queue):
+    project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
+    run = project.start(*site)
+    await_events(project, "start only")
+    native_id = await_job(project, "only")["native_id"]
+    wrap(project, "fake-status", 'real | tee "$here/list"; [ -s "$here/list" ] || echo >>"$here/0"')
+    kill_without_warning(queue, native_id, "forgotten")
+    project.write("only.go")
+    run.finish()
+    assert causes(project) == ["node_lost", "success"]
+    assert 1 <= len(project.lines("0")) <= 3
+
+
+def test_a_failing_status_command_harms_no_job(project, site, queue):
+    project.workflow(f"""
+        wf.job("runs", shell={gated(project, "runs")!r})
+        wf.job("first", shell={gated(project, "first")!r})
+        wf.job("waits", shell={gated(project, "waits")!r}, after=["first"])
+    """)
+    run = project.start(*site)
+    await_events(project, "start runs", "start first")
+    (queue / "paused").touch()
+    wrap(project, "fake-status", "echo the server is away >&2; exit 1")
+    project.write("first.go")
+    await_job(project, "waits", state="queued")  # so a receipt was enough
+    await_calls(project, "fake-status", 2)
+    said = run.text
+    await_calls(project, "fake-status", 4)
+    assert "the server is away" in said and run.text == said
+    watch(project, "fake-status")
+    until(lambda: run.text.endswith("fake answers again.\n"))
+    for name in "runs.go", "waits.go":
+        project.write(name)
+    (queue / "paused").unlink()
+    run.finish()
+    assert ran_once(project, "runs", "first", "waits")
+    assert calls(project, "fake-submit") == 2
+
+
+@WITH_EACH_RUNNER
+def test_a_running_job_outlives_a_status_command_that_lists_nothing(project, site, python):
+    project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
+    run = project.start(*site, *python, "-o", "poll=3")
+    await_events(project, "start only")
+    wrap(project, "fake-status", "exit 0")
+    await_calls(project, "fake-status", 4)
+    project.write("only.go")
+    run.finish()
+    assert ran_once(project, "only")
+    assert calls(project, "fake-submit") == 1
+
+
+@pytest.mark.parametrize(
+    ("first_call", "submissions"),
+    [
+        ("", 2),
+        ('real "$@" >/dev/null', 1),
+        # The request surfaces only after it has been given up and sent again.
+        ('(until [ -e "$here/events" ]; do sleep 0.1; done; real "$@") >/dev/null 2>&1 &', 2),
+    ],
+    ids=["not queued", "queued", "queued late"],
+)
+def test_a_submission_that_times_out_runs_once(project, site, queue, first_call, submissions):
+    project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
+    script = f'mkdir "$here/tried" || {{ real "$@"; exit; }}\n{first_call}\n'
+    wrap(project, "fake-submit", script + "echo timed out >&2; exit 1")
+    run = project.start(*site)
+    await_job(project, "only", state="running")
+    if "until" in first_call:
+        until(lambda: any(" ended " in job.read_text() for job in queue.glob("*.job")))
+    project.write("only.go")
+    run.finish()
+    assert ran_once(project, "only")
+    assert calls(project, "fake-submit") == submissions
+    assert causes(project) == ["success"]
+
+
+@WITH_EACH_RUNNER
+def test_a_requeued_job_starts_again_alone_and_clean(project, site, queue, python):
+    command = f"echo {{attempt}} >> out; {gated(project, 'only')}"
+    project.workflow(f"wf.job('only', output='out', shell={command!r}, retries=2)")
+    run = project.start(*site, *python)
+    await_events(project, "start only")
+    kill_without_warning(queue, await_job(project, "only")["native_id"], "requeued")
+    await_events(project, "start only", "start only")
+    project.write("only.go")
+    run.finish()
+    assert project.lines("events") == ["start only", "start only", "end only"]
+    assert project.read("out") == "2\n"
+
+
+def test_a_failed_cancellation_is_repeated_even_by_the_next_controller(project, site):
+    project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
+    wrap(project, "fake-cancel", "echo not now >&2; exit 1")
+    first = project.start(*site, "--grace", "1")
+    await_events(project, "start only")
+    project.jobyard("hold", "only")
+    until(lambda: calls(project, "fake-cancel") >= 2)
+    assert project.states() == {"only": "running"}
+    first.kill()
+    watch(project, "fake-cancel")
+    project.run(*site, expect=1)
+    assert project.states() == {"only": "held"}
+    assert project.lines("events") == ["start only"]
+    until(lambda: not project.processes())
+
+
+def test_inherited_scheduler_variables_do_not_reach_a_submission(project, site):
+    inherited = "SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SBATCH_ARRAY_INX", "OAR_JOB_ID", "SGE_TASK_ID"
+    project.env |= dict.fromkeys([*inherited, "SLURM_CONF"], "7")
+    project.workflow("wf.job('only', shell='env > seen')")
+    project.run(*site)
+    seen = {line.partition("=")[0] for line in project.lines("seen")}
+    assert "SLURM_CONF" in seen and seen.isdisjoint(inherited)
