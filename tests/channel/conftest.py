@@ -39,10 +39,9 @@ if not (child := os.fork()):
     with open(spool.stem + ".status", "w") as file:
         file.write(str(status))
     os._exit(status)
-ring = ProcessId.ring
 loop = Worker(spool)
 flush = loop._flush
-loop._flush = lambda: (flush(), ring(ProcessId.of(child)))[0]
+loop._flush = lambda: (flush(), ProcessId.of(child).ring())[0]
 loop.run()
 """
 

@@ -34,7 +34,7 @@ from jobyard.channel.protocol import (
 from jobyard.channel.secret import make_secret, tls_context
 from jobyard.channel.wire import Wire
 from jobyard.model.files import FileState
-from jobyard.model.messages import Header, LogSpan, Receipt, Returned, Started
+from jobyard.model.messages import Header, Left, LogSpan, Receipt, Returned, Started
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.worker.mailbox import cksum, frame
 
@@ -232,3 +232,13 @@ def test_an_inbox_that_has_diverged_is_not_added_to(rig, join):
     wire.send(Pull(5, b"other"))
     with pytest.raises(Breach, match="not a copy"):
         wire.receive()
+
+
+def test_a_pilot_that_has_left_hears_so_even_if_its_claim_has_gone(rig, join):
+    pilot = rig.allocation(sandboxed=True).prepare()
+    wire = join(pilot.name, "journal")
+    wire.send(lines(Left()))
+    until(lambda: pilot.find(Left))
+    os.unlink(pilot.spool.claim)
+    wire.send(Ping())
+    assert wire.expect(Stored).size == len(frame(Left()))

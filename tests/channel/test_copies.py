@@ -152,10 +152,16 @@ def test_only_our_own_earlier_outputs_are_deleted_and_none_passes_for_new(rig, p
     assert str(kept) in rig.problems()
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may read anything")
-def test_an_unreadable_output_is_reported_and_left_out_whole(rig, pilot):
-    pilot.run("mkdir d; echo x | tee d/a > d/b; chmod 0 d/b", outputs=["d"], marks=(DIRECTORY,))
-    assert not Path("d").exists()
+def test_a_folder_with_an_unreadable_file_is_reported_and_left_out_whole(rig, pilot, monkeypatch):
+    def send_file(wire, source, name, real=trees._send_file):  # root may read anything
+        if name == b"b":
+            raise PermissionError(errno.EACCES, "Permission denied", source)
+        real(wire, source, name)
+
+    monkeypatch.setattr(trees, "_send_file", send_file)
+    for name in "abc":
+        write(f"d/{name}")
+    assert pilot.run("ls d", ["d"]).outcome.cause is Cause.EXIT_CODE
     assert "'d/b' may not be read" in rig.problems()
 
 

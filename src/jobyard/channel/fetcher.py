@@ -14,7 +14,7 @@ from jobyard.model.files import FileState
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Close, Order, Orders, Receipt
 from jobyard.worker.observe import observe
-from jobyard.worker.outputs import remove
+from jobyard.worker.outputs import remove, remove_quietly
 
 _PATHS_A_FRAME: Final = 256
 
@@ -24,7 +24,8 @@ class Fetcher:
         self.wanted = threading.Event()
         self.was_dismissed = False
         self._spool, self._ring_worker = spool, ring_worker
-        self._draft = f"{spool.stem}.arriving"
+        self._staging = f"{spool.stem}.arriving"  # is there only while a copy is under way
+        self._draft = f"{self._staging}/draft"
         self._seen: dict[str, FileState] = {}
         self._fetched: dict[str, tuple[str, str]] = {}  # the digest asked for, and the copy's
         self._owed: dict[int, tuple[str, ...]] = {}  # outputs that the controller lacks
@@ -62,16 +63,21 @@ class Fetcher:
         if order.function in needs and os.path.exists(order.function):
             del needs[order.function]  # it is named by its digest
         missing = [path for path, digest in needs.items() if not self._has(path, digest)]
-        for start in range(0, len(missing), _PATHS_A_FRAME):
-            paths = missing[start : start + _PATHS_A_FRAME]
-            wire.send(Want(order.token, paths))
-            for path in paths:
-                remove(self._draft)
-                trees.receive_tree(wire, self._draft)
-                self._install(path)
-                if needs[path] and (digest := self._digest(path)):
-                    self._fetched[path] = needs[path], digest
-                remove(self._draft)
+        if not missing:
+            return
+        os.makedirs(self._staging, exist_ok=True)
+        try:
+            for start in range(0, len(missing), _PATHS_A_FRAME):
+                paths = missing[start : start + _PATHS_A_FRAME]
+                wire.send(Want(order.token, paths))
+                for path in paths:
+                    remove(self._draft)
+                    trees.receive_tree(wire, self._draft)
+                    self._install(path)
+                    if needs[path] and (digest := self._digest(path)):
+                        self._fetched[path] = needs[path], digest
+        finally:
+            remove_quietly(self._staging)
 
     def _digest(self, path: str) -> str | None:
         if (state := observe(path, self._seen.get(path))) is None:

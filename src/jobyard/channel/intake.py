@@ -10,7 +10,7 @@ from jobyard.channel.bulletin import Bulletin
 from jobyard.channel.protocol import Breach, Lines, Log, Output, Ping, Stored, Welcome
 from jobyard.channel.wire import Wire, out_of_turn
 from jobyard.model.layout import Spool
-from jobyard.model.messages import FORMAT, Header, LogSpan, Message, Order, Receipt, Started
+from jobyard.model.messages import FORMAT, Header, Left, LogSpan, Message, Order, Receipt, Started
 from jobyard.worker import claim, outputs
 from jobyard.worker.observe import observe
 
@@ -25,6 +25,7 @@ class Intake:
         self._stored = mirror.whole_size(spool.journal)
         self._ledger = ledger.Ledger(spool, self._stored)
         self._staging = f"{spool.stem}.arriving"
+        self._has_left = False
         # What has come ahead of the next receipt.
         self._token: int | None = None
         self._allowed: set[str] = set()
@@ -46,8 +47,9 @@ class Intake:
                     case Lines():
                         self._store(wire.finish_lines(frame))
                     case Ping():
-                        self._check_owner()
-                        os.utime(self._spool.claim)  # the heartbeat, as a worker here would give
+                        if not self._has_left:  # after which its claim may be taken away
+                            self._check_owner()
+                            os.utime(self._spool.claim)  # the heartbeat, as a worker here gives
                         wire.send(Stored(self._stored))
                     case _:
                         raise out_of_turn(frame)
@@ -89,6 +91,7 @@ class Intake:
     def _enter(self, entry: Message | None) -> None:
         if isinstance(entry, Header) and entry.format > FORMAT:
             raise Breach("its journal is from a newer Jobyard")
+        self._has_left |= isinstance(entry, Left)
         if isinstance(entry, Started):
             self._order(entry.token)
         for token in ledger.ended_by(entry):

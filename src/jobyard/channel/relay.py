@@ -106,9 +106,7 @@ def _mirror(name: str, watch: _Watch, contact: str, patience: float) -> int:
             if sandbox.refusal:
                 return _give_up(watch, f"the controller refused this pilot: {sandbox.refusal}")
             if not sandbox.journal.has_connected and now - began > FIRST_CONNECTION:
-                return _give_up(
-                    watch, f"cannot reach the controller: {sandbox.journal.failure}"
-                )
+                return _give_up(watch, f"cannot reach the controller: {sandbox.journal.failure}")
             if watch.is_over and sandbox.owes_nothing():
                 return 0
             if watch.is_told_to_end:
