@@ -1,10 +1,10 @@
 user=tbuser
 workers=8
 testbeds=(slurm ssh)
-export SLURM_TESTBED_CPUS=16 SLURM_TESTBED_NODE_SETTINGS="Features=fast Gres=gpu:tiny:2"
 
 before_up() {
     local etc=$TESTBED_DIR/slurm/etc
+    export SLURM_TESTBED_CPUS=16 SLURM_TESTBED_NODE_SETTINGS="Features=fast Gres=gpu:tiny:2"
     rm -rf "$TESTBED_DIR"/slurm/{state,db,log}
     mkdir -p "$etc"
     # Slurm wants a device file for each GPU, and never opens it.
