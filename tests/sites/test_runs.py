@@ -119,10 +119,22 @@ def test_local_rules_keep_within_local_cores(project, site):
     assert not calls(project, "fake-submit")
 
 
-def test_a_failing_preamble_fails_the_job_with_its_words(project, site):
+def test_a_preamble_may_change_folder(project, site):
+    project.workflow("wf.job('only', output='ran', shell='echo $WHERE > ran')")
+    project.run(*site, "-o", "preamble=cd /; export WHERE=$PWD # no more")
+    assert project.read("ran") == "/\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("no-such-module load gcc", "no-such-module: command not found"),
+        ("false", "the preamble exited with status 1"),
+    ],
+)
+def test_a_failing_preamble_fails_the_job_with_its_words(project, site, line, words):
     project.workflow("wf.job('only', shell='touch ran')")
-    reply = project.run(*site, "-o", "preamble=no-such-module load gcc", expect=1)
-    assert "no-such-module: command not found" in reply.text
+    assert words in project.run(*site, "-o", f"preamble={line}", expect=1).text
     assert project.states() == {"only": "failed"}
     assert not (project / "ran").exists()
 
@@ -213,6 +225,9 @@ def test_doctor_reports_what_works_and_leaves_nothing(project, queue):
     assert {one["check"]: one["status"] for one in checks} == dict.fromkeys(names, "ok")
     bare = project.jobyard("doctor", "--on", "fake", "-o", "python=none")
     assert "the node has no Jobyard" in bare.stdout
+    (queue / "paused").touch()
+    waited = project.jobyard("doctor", "--on", "fake", "--timeout", "3s", expect=1)
+    assert "never started" in waited.stdout and not queued_or_running(queue)
     wrap(project, "fake-submit", "echo no such account >&2; exit 1")
     assert "no such account" in project.jobyard("doctor", "--on", "fake", expect=1).stdout
     assert not list(project.path.glob("jobyard-doctor-*"))

@@ -23,7 +23,7 @@ from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.settings import Settings
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import LOCAL
-from jobyard.model.records import Attempt, Source
+from jobyard.model.records import Attempt, Source, State
 from jobyard.model.units import format_duration
 from jobyard.plan.resolve import resolve
 
@@ -58,6 +58,8 @@ def examine(
         if summary.troubled:
             record, attempt = summary.troubled[0]
             detail = f"{record.reason}\n{logs.tail(attempt) if attempt else ''}".strip()
+            if not attempt and record.state is State.CANCELLED:
+                detail = f"the job was queued, but never started: {detail}. See --timeout."
             return [Finding("submission", "failed", detail)]
         with View.open() as view:
             attempt = list(view.attempts())[-1]

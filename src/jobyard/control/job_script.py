@@ -77,6 +77,13 @@ seal '{"type":"header","format":@FORMAT@}'
 seal '{"type":"joined","node":"'"$(uname -n | tr -cd 'A-Za-z0-9._-')"'"}'
 """
 
+_BEFORE_PREAMBLE: Final = """jobyard_folder=$PWD
+trap 'echo "the preamble exited with status $?" >&2' EXIT
+set -e"""
+_AFTER_PREAMBLE: Final = """cd "$jobyard_folder"
+trap - EXIT
+set +e"""
+
 _CARRY: Final = r"""
 start &
 worker=$!
@@ -110,7 +117,7 @@ def main_script(token: str, settings: PerRule, parcels: Mapping[int, Parcel]) ->
     if not settings.preamble:
         return "\n".join(lines)
     # `module` and `source` need bash. The script goes through a file, as it may be long.
-    body = "\n".join(["set -e", *settings.preamble, "set +e", *lines])
+    body = "\n".join([_BEFORE_PREAMBLE, *settings.preamble, _AFTER_PREAMBLE, *lines])
     return (
         f"script={layout.ALLOCATIONS}/{token}/$JOBYARD_INDEX.start\n"
         f'printf "%s\\n" {quote(body)} >"$script" || exit 1\n'
