@@ -54,7 +54,7 @@ def read(path: str = CONTACT) -> Contact:
         return msgspec.json.decode(data, type=Contact)
     except OSError as error:
         raise JobyardError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError:
+    except (ValueError, msgspec.DecodeError):
         raise JobyardError(f"{path} is not a contact file") from None
 
 

@@ -58,7 +58,7 @@ class _Watch:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_ENDINGS, DOORBELL))
 
     def wait(self, seconds: float) -> bool:
-        """Whether the journal has grown."""
+        """Whether the journal has news."""
         self._selector.select(seconds)
         signals = self.nudge.take()
         self.is_told_to_end |= any(number in signals for number in _ENDINGS)
@@ -68,7 +68,8 @@ class _Watch:
             self._size = mirror.size_of(self.spool.journal)
             if self._size != before:
                 self.is_over |= mirror.tail(self.spool.journal, self._size).endswith(frame(Left()))
-        return self._size != before
+        # On NFS, growth that was seen here shows elsewhere only once the worker has rung.
+        return self._size != before or DOORBELL in signals
 
 
 def _pass_on_rings(name: str, watch: _Watch, contact: str) -> None:
