@@ -102,6 +102,8 @@ class Survey(Struct, frozen=True):
 class Backend(ABC, Generic[OptionsT]):
     options_type: ClassVar[type[Struct]]
     has_dependencies = False  # it honours `Submission.after`
+    takes_submissions = True  # otherwise it has only the workers that join it
+    starts_workers = False  # such a site: the controller runs `jobyard worker` itself
     has_queue = True  # so being `Busy` is unusual, and worth a word to the user
     poll_interval = 60.0  # the default for a site's `poll`
     submit_rate = 2.0  # and for its `submit_rate`

@@ -9,6 +9,7 @@ from jobyard.backends.base import Backend
 from jobyard.model.errors import JobyardError, suggest
 
 _BUILT_IN = {
+    "allocation": "jobyard.backends.workers:AllocationBackend",
     "cluster": "jobyard.backends.cluster:ClusterBackend",
     "drmaa": "jobyard.backends.drmaa:DrmaaBackend",
     "htcondor": "jobyard.backends.htcondor:HTCondorBackend",
@@ -16,6 +17,7 @@ _BUILT_IN = {
     "oar": "jobyard.backends.oar:OarBackend",
     "slurm": "jobyard.backends.slurm:SlurmBackend",
     "ssh": "jobyard.backends.ssh:SshBackend",
+    "workers": "jobyard.backends.workers:WorkersBackend",
 }
 
 

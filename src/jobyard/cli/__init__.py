@@ -22,6 +22,7 @@ _HOMES = {
     "release": "steer",
     "cancel": "steer",
     "clean": "clean",
+    "worker": "worker",
     "sites": "sites",
     "doctor": "sites",
 }

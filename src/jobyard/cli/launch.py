@@ -39,6 +39,7 @@ def read_options(
     on: str | None = None,
     site_options: Mapping[str, object] | None = None,
     local_cores: object = None,
+    pilots: object = None,
     **switches: Any,
 ) -> Options:
     def read(flag: str, reader: Callable[[object], Any], value: object) -> Any:
@@ -57,6 +58,7 @@ def read_options(
         },
         force=tuple(force),
         on=on or LOCAL,
+        pilots=None if pilots is None else str(pilots),
         site_options=dict(site_options or {}),
         local_cores=read("--local-cores", lambda value: whole_number(value, 1), local_cores),
         policy=read_policy(policy),

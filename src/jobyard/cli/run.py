@@ -25,6 +25,7 @@ from jobyard.model.layout import STDIN
 @click.option("--on", metavar="SITE", help="A back end, such as slurm, or a site of jobyard.toml.")
 @click.option("-o", "site_options", multiple=True, metavar="KEY=VALUE", help="Set a site option.")
 @click.option("--local-cores", metavar="N", help="With --on, cores for local rules.  [default: 1]")
+@click.option("--pilots", metavar="auto|off|N", help="Pack short jobs into this many allocations.")
 @click.option("--submit-all", is_flag=True, help="Hand the whole graph to the scheduler, and exit.")
 @click.option("-n", "--dry-run", is_flag=True, help="Show what would run, and why.")
 @click.option("--touch", is_flag=True, help="Take existing outputs as up to date; run nothing.")
@@ -60,6 +61,7 @@ def run(arguments: tuple[str, ...], **given: Any) -> int:
         resources=dict(split_setting(text, "--resource") for text in given["resource"]),
         site_options=read_site_options(given["site_options"]),
         on=given["on"],
+        pilots=given["pilots"],
         local_cores=given["local_cores"],
         submit_all=given["submit_all"],
         policy={name: given[name] or None for name in ("retries", "on_failure", "enforce_memory")},

@@ -109,7 +109,7 @@ def doctor(on: str, site_options: tuple[str, ...], timeout: str, as_json: bool) 
     """Run one tiny job on a site, and report what works."""
     from jobyard.control.doctor import examine
 
-    options = Options(on=on, site_options=read_site_options(site_options))
+    options = Options(on=on, pilots="off", site_options=read_site_options(site_options))
     site = sites_of(Blueprint(), read_settings().sites, options).get(on)
     if site and site.common.ssh_config:  # the job runs in another folder
         absolute = Table(

@@ -1,4 +1,4 @@
-"""A scheduler, or a pool of hosts, that gets one allocation for each job."""
+"""A scheduler, or a pool of hosts, that gets an allocation for each job or each pilot."""
 
 from __future__ import annotations
 
@@ -12,11 +12,15 @@ from typing import Final
 from msgspec import structs
 
 from jobyard.backends.base import Phase, Report, Ticket, Unavailable
-from jobyard.backends.transport import NoAnswer
+from jobyard.backends.local import LocalOptions
+from jobyard.backends.transport import LocalTransport, NoAnswer
+from jobyard.backends.workers import WorkersBackend
 from jobyard.control.books import Books
 from jobyard.control.connection import Connection
+from jobyard.control.fleet import Fleet
 from jobyard.control.link import Link
 from jobyard.control.logs import tail_of_file
+from jobyard.control.pilot_channel import PilotChannel
 from jobyard.control.site import Answers, Site
 from jobyard.control.staging import Parcel, Staging, is_inside
 from jobyard.control.submitter import Submitter
@@ -25,6 +29,7 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.messages import Order, Terms
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Allocation, State
+from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.task import Task
 from jobyard.worker import outputs
 
@@ -36,7 +41,12 @@ _FAULTS: Final = (Unavailable, NoAnswer, OSError, JobyardError)
 
 class BatchSite(Site):
     def __init__(
-        self, connection: Connection, books: Books, wake: Callable[[], None], terms: Terms
+        self,
+        connection: Connection,
+        books: Books,
+        wake: Callable[[], None],
+        terms: Terms,
+        channel: PilotChannel,
     ) -> None:
         self.settings = settings = connection.settings
         backend = connection.backend
@@ -58,22 +68,25 @@ class BatchSite(Site):
             direct=True,
             sandbox=self.carries or self.staging.is_remote,
         )
-        self._submitter = Submitter(self)
+        self.submitter = Submitter(self)
         self._spools: dict[str, set[Link]] = {}  # by folder, until all its members are closed
         self._missing: dict[Link, tuple[float, float]] = {}  # since when; its heartbeat then
         self._removals: list[str] = []
         self._fetching = False
         self._next_look = self._next_fetch = self._next_cancel = 0.0
         self._complaint = ""
+        self._by_hand = WorkersBackend(LocalOptions(), LocalTransport())
+        self.fleet = Fleet(self, channel, terms, settings.most_pilots)
         for link in self.links:
-            self._track(link)
+            if link.allocation.direct:
+                self._track(link)
         for allocation in list(books.store.read("allocations", Allocation)):
             if allocation.site == self.name and allocation.direct and allocation.closed:
                 self._track(Link(allocation))
 
     @property
     def is_submitting(self) -> bool:
-        return self._submitter.is_busy or self._has_nameless()
+        return self.submitter.is_busy or self._has_nameless()
 
     @property
     def is_leaving(self) -> bool:
@@ -82,7 +95,9 @@ class BatchSite(Site):
         )
 
     def place(self, task: Task, order: Order) -> Link:
-        if self.terms.sandbox:  # the results will be copied over whatever is here
+        pilot = task.holder.name if isinstance(task.holder, Pilot) else ""
+        if self.books.links[pilot].allocation.staged if pilot else self.terms.sandbox:
+            # The results will be copied over whatever is here
             for path in filterfalse(is_inside, order.outputs):
                 problem = f"its output {path} is outside the folder, so it cannot be copied back"
                 raise JobyardError(problem, "Write it inside, or run the rule with local=True.")
@@ -90,21 +105,32 @@ class BatchSite(Site):
                 structs.replace(order, scratch="", checkpoint_folder="")
             ):
                 self.books.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
-        return self._track(self._submitter.add(order))
+        return self.fleet.place(pilot, order) if pilot else self._track(self.submitter.add(order))
 
     def send(self) -> None:
         self._clear_spools()  # first, while all that is closed is also stored
-        self._submitter.send()
+        self.fleet.send()
+        self.submitter.send()
         self._cancel_doomed()
 
     def stop(self, link: Link, token: int, *, at_once: bool = False) -> None:
-        if self._submitter.is_waiting(link):
+        if link.allocation.direct:
+            self.withdraw(link)
+        else:
+            self.fleet.tell(link, messages.Stop([token], at_once))
+
+    def steer(self) -> None:
+        self.fleet.steer()
+
+    def withdraw(self, link: Link) -> None:
+        if self.submitter.is_waiting(link):
             self.books.lose(link, Outcome(Cause.CANCELLED))
         else:
             self._doom(link)
 
     def wind_down(self) -> None:
-        self._submitter.withdraw()
+        self.submitter.withdraw()
+        self.fleet.wind_down()
         queued = {
             link.allocation.name: link
             for link in self.links
@@ -158,11 +184,13 @@ class BatchSite(Site):
     # Journals
 
     def _read_journals(self) -> None:
+        self.fleet.collect()
         began = time.monotonic()
         if began < self._next_look:
             return
         listings: dict[str, set[str]] = {}
-        for link in self.links:
+        direct = [link for link in self.links if link.allocation.direct]
+        for link in direct:
             if (names := listings.get(folder := link.spool.folder)) is None:
                 names = listings[folder] = set(os.listdir(folder) if os.path.isdir(folder) else ())
             if f"{link.allocation.index}.journal" in names:
@@ -170,7 +198,7 @@ class BatchSite(Site):
         now = time.monotonic()
         self._next_look = now + max(_SHORTEST_LOOK, 10 * (now - began))
         staged = [
-            link for link in self.links if link.allocation.staged and link not in self.unsubmitted
+            link for link in direct if link.allocation.staged and link not in self.unsubmitted
         ]
         if staged and not self._fetching and now >= self._next_fetch:
             self._fetching = True
@@ -193,21 +221,32 @@ class BatchSite(Site):
 
     def _has_urgent_question(self) -> bool:
         return self._has_nameless() or any(
-            link.awaits_verdict or link.allocation.doomed for link in self.links
+            link.awaits_verdict or link.allocation.doomed or link.is_suspect for link in self.links
         )
 
     def _question(self, links: list[Link], tickets: Mapping[str, Ticket]) -> Callable[[], Answers]:
         parcels = {
-            link.allocation.name: self.parcel(link) for link in links if link.allocation.staged
+            link.allocation.name: self.parcel(link)
+            for link in links
+            if link.allocation.staged and link.allocation.direct
         }
         doubted = {link.allocation.name for link in links if self._is_surely_gone(link)}
-        return partial(self._ask_and_fetch, tickets, parcels, doubted)
+        by_hand = {link.allocation.name for link in links if link.allocation.by_hand}
+        return partial(self._ask_and_fetch, tickets, parcels, doubted, by_hand)
 
     def _ask_and_fetch(
-        self, tickets: Mapping[str, Ticket], parcels: Mapping[str, Parcel], doubted: set[str]
+        self,
+        tickets: Mapping[str, Ticket],
+        parcels: Mapping[str, Parcel],
+        doubted: set[str],
+        by_hand: set[str],
     ) -> Answers:
         """Runs on the site's thread. Whatever has ended has its files here when this returns."""
-        answers = self._ask(tickets)
+        answers = self._ask({name: one for name, one in tickets.items() if name not in by_hand})
+        joined = {tickets[name]: name for name in by_hand if tickets[name].native_id}
+        answers.reports |= {
+            joined[t]: report for t, report in self._by_hand.poll(list(joined)).items()
+        }
         ended = [
             name
             for name, report in answers.reports.items()
@@ -224,7 +263,7 @@ class BatchSite(Site):
 
     def _is_surely_gone(self, link: Link) -> bool:
         """Whether one more answer without it would settle that it has ended."""
-        if link.awaits_verdict or not link.tokens:
+        if link.awaits_verdict or (not link.tokens and (link.allocation.direct or not link.offer)):
             return True
         if link not in self._missing:
             return False
@@ -250,7 +289,11 @@ class BatchSite(Site):
             self.books.save(link)
         if report.phase is Phase.HELD and not allocation.doomed:
             allocation.cause = report.cause
-            for task in self.books.tasks_of(link) if report.cause is None else ():
+            if not allocation.direct and not link.offer:
+                self.fleet.refused([link], report.reason, for_now=False)
+            for task in (
+                self.books.tasks_of(link) if report.cause is None and allocation.direct else ()
+            ):
                 words = f"{self.name} will not run it: {report.reason}"
                 self.books.scheduler.stop(task, State.HELD, words, by_user=False)
             self._doom(link)
@@ -260,7 +303,9 @@ class BatchSite(Site):
             self._doom(link)
         elif report.phase is Phase.RUNNING:
             link.has_run = True
-            if allocation.carried and not link.node:  # its journal comes only with its results
+            if (
+                allocation.carried and allocation.direct and not link.node
+            ):  # its journal comes only with its results
                 for token in list(link.tokens):
                     self.books.enter(link, messages.Joined(report.node or self.name))
                     self.books.enter(link, messages.Started(token, time.time()))
@@ -268,6 +313,9 @@ class BatchSite(Site):
     def _ended(self, link: Link, report: Report) -> None:
         allocation = link.allocation
         self._missing.pop(link, None)
+        if not allocation.direct:
+            self.fleet.ended(link, report)
+            return
         cause, words = report.cause, report.reason or f"{self.name} no longer lists it"
         if allocation.cause:  # we cancelled it, for this reason
             cause, words = allocation.cause, allocation.reason
@@ -289,7 +337,7 @@ class BatchSite(Site):
         self.books.lose(link, outcome, blame_unstarted=outcome.cause is not Cause.NODE_LOST)
 
     def _unknown(self, link: Link) -> None:
-        if not link.allocation.reason:
+        if not link.allocation.reason and not link.allocation.by_hand:
             link.allocation.reason = (
                 f"{self.name} gives no word of it; if it is gone for good, "
                 "use `jobyard cancel --assume-dead`"
@@ -319,7 +367,15 @@ class BatchSite(Site):
             # A job gets its grace before a second request, which some systems take for KILL.
             again = max(self.terms.grace + 1, min(self.pace.longest, 15))
             self._next_cancel = now + again if len(tickets) == len(doomed) else now + 1
-            self.driver.call(partial(self.backend.cancel, tickets), self._done)
+            named = [link for link in doomed if link.allocation.native_id]
+            self.driver.call(partial(self.backend.cancel, tickets), partial(self._cancelled, named))
+
+    def _cancelled(self, links: list[Link], answer: Exception | None) -> None:
+        """One that has no job, and will get none, needs no more watching."""
+        self._done(answer)
+        for link in links if answer is None else ():
+            if not link.tokens and not link.over:
+                self.books.lose(link, Outcome(Cause.CANCELLED))
 
     def _done(self, answer: Exception | None) -> None:
         if answer:

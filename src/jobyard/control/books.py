@@ -145,7 +145,7 @@ class Books:
             for token in entry.tokens:
                 self.give_back(token)
         elif type(entry) is messages.Joined:
-            link.node = entry.node
+            link.node, link.offer = entry.node, entry.offer
         elif type(entry) is messages.Left and not link.awaits_verdict:
             self.lose(link, Outcome(Cause.NODE_LOST, detail="its receipt was damaged"))
 

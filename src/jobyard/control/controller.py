@@ -114,14 +114,14 @@ class Controller:
             controller = cls(lease, store, capacity, options, reporter, courier)
             stack.callback(controller._close)
             recovery.recover(controller.books)
-            controller._open_sites(options.sites)
+            controller._open_sites(options.sites, options.on)
             for task in controller.scheduler.in_flight:
                 if task.record.intent:  # repeated until it is confirmed
                     controller._stop(task)
             controller._obey()
             yield controller
 
-    def _open_sites(self, wanted: Mapping[str, SiteSettings]) -> None:
+    def _open_sites(self, wanted: Mapping[str, SiteSettings], on: str) -> None:
         """Also those on which an earlier run has left jobs, with the options that it had."""
         wake, last = self.wakeups.wake, self.store.last_run()
         self.sites[LOCAL] = LocalSite(self.books, wake, self._terms)
@@ -129,11 +129,14 @@ class Controller:
         if wanted or inherited:
             from jobyard.control.batch_site import BatchSite
             from jobyard.control.connection import Connection, with_inherited
+            from jobyard.control.pilot_channel import PilotChannel
 
+            channel = PilotChannel(wake, self.reporter.notice, on)
+            self._closing.callback(lambda: channel.close(for_good=not self.books.links))
             for name, settings in with_inherited(wanted, inherited, last).items():
                 connection = Connection(settings)
                 self._closing.callback(connection.close)
-                self.sites[name] = BatchSite(connection, self.books, wake, self._terms)
+                self.sites[name] = BatchSite(connection, self.books, wake, self._terms, channel)
                 self.site_tables[name] = dict(settings.table)
 
     def pump(self, finished: Callable[[], bool]) -> None:
@@ -154,6 +157,8 @@ class Controller:
             if self.dispatches:
                 self.scheduler.dispatch()
             self._obey()
+            for site in self.sites.values() if self.execution and self.dispatches else ():
+                site.steer()
             stored = self.commit()
             self.reporter.tick()
             if stored and finished():

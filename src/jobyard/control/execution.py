@@ -139,6 +139,7 @@ class Execution:
             rule.record_path(job) or "",
             bool(policy.on_exit),
             parents,
+            task.needs,
         )
 
     def discard(self, path: str) -> bool:

@@ -9,6 +9,7 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.messages import Parent
 from jobyard.model.records import IN_FLIGHT, State
 from jobyard.schedule import overrides
+from jobyard.schedule.ready import withdraw
 from jobyard.schedule.task import Task
 
 
@@ -43,7 +44,7 @@ def hand_over(controller: Controller, execution: Execution) -> None:
         resources = task.resources
         if not task.ticket and task.record.overrides:
             resources = overrides.applied(task.record, resources, resources)
-        scheduler.selector.remove(task)
+        withdraw(task)
         scheduler.resume(task, task.site, resources, ())
         task.record.attempts += 1
         attempts = [books.open[parent.record.token] for parent in unfinished]

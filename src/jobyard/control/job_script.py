@@ -114,6 +114,20 @@ def main_script(token: str, settings: PerRule, parcels: Mapping[int, Parcel]) ->
         lines += "*) exit 0 ;;", "esac", _CARRY
     else:
         lines.append("start")
+    return _with_preamble(lines, settings, token)
+
+
+def pilot_script(settings: PerRule, arguments: str, token: str, *, sandboxed: bool) -> str:
+    # A back end that carries files expects a result, though a pilot's go through its channel.
+    lines = [': >"$JOBYARD_INDEX.result"'] if sandboxed else []
+    for test, python in _pythons(settings):
+        lines.append(f"if {test}; then exec {python} -P -m jobyard.pilot {arguments}; fi")
+    lines.append('echo "a pilot needs Jobyard, and no Python on $(uname -n) has it"; exit 1')
+    script = _with_preamble(lines, settings, token)
+    return f"mkdir -p {layout.ALLOCATIONS}/{token}\n{script}" if sandboxed else script
+
+
+def _with_preamble(lines: list[str], settings: PerRule, token: str) -> str:
     if not settings.preamble:
         return "\n".join(lines)
     # `module` and `source` need bash. The script goes through a file, as it may be long.

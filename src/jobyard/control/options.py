@@ -25,6 +25,7 @@ class Options(Struct, frozen=True, kw_only=True):
     site_options: Mapping[str, object] = {}
     sites: Mapping[str, SiteSettings] = {}  # all that the run uses, other than this machine
     local_cores: int | None = None
+    pilots: str | None = None
     submit_all: bool = False
     keep_going: bool = False
     wait: bool = False

@@ -33,6 +33,8 @@ def sites_of(
         if name == options.on:
             places = {key: f"-o {key}" for key in options.site_options}
             table = table.overridden_by(Table(options.site_options, "", places))
+        if pilots := "off" if options.submit_all else options.pilots:
+            table = table.overridden_by(Table({"pilots": pilots}, "", {"pilots": "--pilots"}))
         sites[name] = SiteSettings(name, table)
     return sites
 

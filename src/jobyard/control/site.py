@@ -62,6 +62,9 @@ class Site(ABC):
     def stop(self, link: Link, token: int, *, at_once: bool = False) -> None:
         link.inbox.add(messages.Stop([token], at_once))
 
+    def steer(self) -> None:  # noqa: B027
+        """Ask for allocations, or give some up, in the light of the work that is still ready."""
+
     def discard(self, path: str) -> None:  # noqa: B027
         """A temporary file has been deleted here."""
 

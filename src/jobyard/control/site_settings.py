@@ -12,7 +12,9 @@ from jobyard.backends.registry import backend_class, backend_names
 from jobyard.backends.transport import LocalTransport
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.resources import Resources
-from jobyard.model.tables import Duration, Table, read_table
+from jobyard.model.tables import Duration, Size, Table, read_table
+
+MOST_PILOTS = 100  # for `auto`
 
 
 class PerRule(Struct, frozen=True, kw_only=True):
@@ -30,6 +32,15 @@ class Common(PerRule, frozen=True, kw_only=True):
     max_queued: int = 1000
     submit_rate: float | None = None
     poll: Duration | None = None
+    pilots: int | str = "auto"
+    pilot_cores: int = 8
+    pilot_memory: Size = Size(0)
+    pilot_gpus: int = 0
+    pilot_time: Duration = Duration(7200)
+    pilot_idle: Duration = Duration(60)
+    pilot_wait: Duration = Duration(600)
+    listen: str = ""
+    port: int = 0
 
 
 class SiteSettings:
@@ -44,11 +55,17 @@ class SiteSettings:
             raise error.at(table.place_of("backend")) from None
         self._plain = Table({"backend": given.lower()}, table.place).overridden_by(plain)
         self.common, self.options = self._read(self._plain, Common)
-        for key in "max_queued", "submit_rate", "poll":
+        for key in "max_queued", "submit_rate", "poll", "pilot_cores", "pilot_time", "pilot_wait":
             if (value := getattr(self.common, key)) is not None and not value > 0:
                 raise JobyardError(
                     f"{key} cannot be {value}", "Give more than 0.", table.place_of(key)
                 )
+        try:
+            self.most_pilots = most_pilots(self.common.pilots)
+        except JobyardError as error:
+            raise error.at(table.place_of("pilots")) from None
+        if not self.most_pilots and not self.backend_class.takes_submissions:
+            raise JobyardError(f"the site '{name}' has only pilots", "Leave out --pilots off.")
         if self.common.backend == "local":
             problem = f"the site '{name}' cannot have the local back end"
             raise JobyardError(problem, "Use --on local, with -j and --memory.", table.place)
@@ -84,6 +101,13 @@ class SiteSettings:
             problem, remedy = "job_name has a bad placeholder", "Use {job}, {rule} or {project}."
             raise JobyardError(problem, remedy, table.place_of("job_name")) from None
         return structs.replace(common, backend=common.backend.lower()), options
+
+
+def most_pilots(setting: int | str) -> int:
+    word = str(setting).strip().lower()
+    if word not in ("auto", "off") and not (word.isdecimal() and len(word) < 9):
+        raise JobyardError(f"pilots cannot be {setting!r}", "Give auto, off or a number.")
+    return {"auto": MOST_PILOTS, "off": 0}.get(word) or (int(word) if word.isdecimal() else 0)
 
 
 def site_table(name: str, tables: Mapping[str, Table], place: str = "") -> Table:

@@ -39,6 +39,7 @@ class _Batch(Struct, eq=False):
     opened: float
     parents: tuple[str, ...]  # allocations
     links: list[Link] = []
+    of_pilots: bool = False
 
 
 class Submitter:
@@ -75,6 +76,17 @@ class Submitter:
         batch.links.append(link)
         return link
 
+    def add_pilots(self, size: Resources, number: int) -> list[Link]:
+        site, links = self._site, []
+        for start in range(0, number, site.largest):
+            token = self._books.new_allocation_token()
+            members = [site.new_link(token, n) for n in range(min(site.largest, number - start))]
+            for link in members:
+                link.allocation.staged = link.allocation.carried = site.carries
+            self._batches.appendleft(_Batch(token, (), "", size, 0.0, (), members, of_pilots=True))
+            links += members
+        return links
+
     def send(self) -> None:
         now = time.monotonic()
         if self._pause and now >= self._next_raise:
@@ -85,7 +97,7 @@ class Submitter:
             if self._should_wait(batch, now):
                 return
             self._close(self._batches.popleft())
-            if any(link.tokens for link in batch.links):
+            if not all(link.over for link in batch.links):
                 self._submit(batch)
             else:
                 self._site.unsubmitted.difference_update(batch.links)
@@ -99,6 +111,8 @@ class Submitter:
         return any(batch.token == link.allocation.token for batch in self._batches)
 
     def _should_wait(self, batch: _Batch, now: float) -> bool:
+        if batch.of_pilots:
+            return False
         if batch.parents:
             return any(not link.allocation.native_id for link in self._live_parents(batch))
         worthwhile = min(self._site.largest, self._places // 10)
@@ -119,7 +133,9 @@ class Submitter:
 
     def _submit(self, batch: _Batch) -> None:
         try:
-            submission, inputs = self._prepare(batch)
+            submission, inputs = (
+                (self._for_pilots(batch), {}) if batch.of_pilots else self._prepare(batch)
+            )
         except OSError:
             self._give_back(batch)
             raise
@@ -175,6 +191,28 @@ class Submitter:
         )
         return submission, {path: digest for files in needs for path, digest in files.items()}
 
+    def _for_pilots(self, batch: _Batch) -> Submission[Any]:
+        site = self._site
+        transfers: tuple[Transfer, ...] = ()
+        if site.carries:
+            from jobyard.channel import contact
+
+            transfers = tuple(
+                Transfer(tuple(contact.files()), f"{n}.result") for n in range(len(batch.links))
+            )
+        project = os.path.basename(os.getcwd())
+        return Submission(
+            batch.token,
+            site.settings.common.job_name.format(job="pilot", rule="pilot", project=project),
+            site.fleet.script(batch.token, batch.resources),
+            len(batch.links),
+            batch.resources,
+            site.settings.options,
+            site.folder,
+            os.path.join(site.folder, batch.links[0].spool.folder),
+            transfers=transfers,
+        )
+
     def _call(self, submission: Submission[Any], spool: str, inputs: dict[str, str]) -> list[str]:
         """Runs on the site's thread."""
         try:
@@ -190,7 +228,10 @@ class Submitter:
         self._submitting, self._not_before = False, now + self._gap
         site.unsubmitted.difference_update(batch.links)
         site.pace.start(now)
-        if isinstance(answer, Busy):
+        if batch.of_pilots and isinstance(answer, Busy | Refused | JobyardError):
+            self._give_back(batch)
+            site.fleet.refused(batch.links, str(answer), for_now=isinstance(answer, Busy))
+        elif isinstance(answer, Busy):
             self._slow_down(batch, str(answer), now)
         elif isinstance(answer, Refused | JobyardError):
             self._give_back(batch, hold=f"{site.name} refused it: {answer}")
@@ -208,7 +249,7 @@ class Submitter:
         site = self._site
         self._give_back(batch)
         self.withdraw()
-        accepted = sum(bool(link.tokens) for link in site.links)
+        accepted = sum(bool(link.tokens) and link.allocation.direct for link in site.links)
         self._resize(accepted + len(batch.links) // 2)
         if len(batch.links) == 1:
             self._pause = min(site.pace.longest, self._pause * 2 or _FIRST_PAUSE)

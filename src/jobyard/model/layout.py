@@ -15,6 +15,8 @@ ASIDE: Final = f"{STATE_FOLDER}/aside"
 CHECKPOINTS: Final = f"{STATE_FOLDER}/checkpoints"
 SCRATCH: Final = f"{STATE_FOLDER}/scratch"
 FUNCTIONS: Final = f"{STATE_FOLDER}/functions"
+JOINING: Final = f"{STATE_FOLDER}/joining"
+WORKERS_LOG: Final = f"{STATE_FOLDER}/workers.log"
 STDIN: Final = f"{STATE_FOLDER}/stdin.txt"
 CONTROLLER_LOG: Final = f"{STATE_FOLDER}/controller.log"
 

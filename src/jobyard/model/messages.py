@@ -51,12 +51,37 @@ class Order(Struct, omit_defaults=True, gc=False):
     record_file: str = ""
     contested: bool = False  # the exit policy may not take a success as done
     parents: tuple[Parent, ...] = ()
+    needs: float = 0.0  # seconds that a pilot must have left to start it
 
 
 class LogSpan(Struct, array_like=True, frozen=True, gc=False):
     file: str  # in the allocation's folder
     offset: int
     length: int
+
+
+class Offer(Struct, omit_defaults=True):
+    """What a pilot has found that it may use."""
+
+    cores: int
+    memory: int
+    gpus: tuple[str, ...] = ()
+    lifetime: float | None = None
+    deadline: float | None = None  # by its own clock
+    process: str = ""
+    slurm_job: str = ""
+
+
+class PilotSettings(Struct, omit_defaults=True):
+    """A pilot's command line. A size of 0 is for it to find out."""
+
+    cores: int = 0
+    memory: int = 0
+    seconds: float = 0.0
+    patience: float = 600.0  # how long it stays with no work
+    sandboxed: bool = False
+    by_hand: bool = False
+    contact: str = ""
 
 
 class Message(Struct, tag=str.lower, omit_defaults=True, gc=False):
@@ -93,6 +118,7 @@ class Orders(Message):
 class Stop(Message):
     tokens: list[int]
     at_once: bool = False
+    only_waiting: bool = False  # leave alone any that has started
 
 
 class Close(Message):
@@ -101,6 +127,7 @@ class Close(Message):
 
 class Joined(Message):
     node: str
+    offer: Offer | None = None  # from a pilot
 
 
 class Started(Message):

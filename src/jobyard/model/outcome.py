@@ -7,6 +7,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+EXPIRED = "its pilot's time was up"  # the detail for a job that was cut off so
+
 
 class Cause(StrEnum):
     SUCCESS = "success"

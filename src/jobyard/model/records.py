@@ -70,6 +70,7 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     cause: Cause | None = None
     result: Result | None = None
     seconds: float | None = None  # how long the last success took
+    outgrew: bool = False  # a pilot's time ran out under it, so it gets an allocation of its own
     intent: State | None = None  # where it goes once the attempt in flight has stopped
     by_user: bool = False  # a person asked for the hold or the cancellation
     excused: bool = False  # released, so its start window no longer applies
@@ -112,6 +113,8 @@ class Allocation(Struct, omit_defaults=True):
     direct: bool = False  # it is for one job
     staged: bool = False  # its outputs are copied here
     carried: bool = False  # by the back end
+    by_hand: bool = False  # a person started its worker, so the site's back end knows nothing of it
+    closing: bool = False  # a pilot that has been told to leave
     doomed: bool = False  # it is to be cancelled, until the system confirms that
     cause: Cause | None = None  # why, where that is the system's doing
 

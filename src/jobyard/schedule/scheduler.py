@@ -8,7 +8,7 @@ from random import Random
 from typing import Final
 
 from jobyard.model.job import LOCAL, Job
-from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.outcome import EXPIRED, Cause, Outcome
 from jobyard.model.policy import Action, Policy
 from jobyard.model.records import FINAL, IN_FLIGHT, JobRecord, State
 from jobyard.model.resources import Resources
@@ -16,6 +16,8 @@ from jobyard.plan.graph import Graph
 from jobyard.schedule import exit_policy, overrides, periodic, ranking
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.exit_policy import STATE_AFTER, Verdict
+from jobyard.schedule.pilots import PilotPool
+from jobyard.schedule.ready import withdraw
 from jobyard.schedule.selection import Selector
 from jobyard.schedule.tally import Tally
 from jobyard.schedule.task import LEGAL_MOVES, Check, Discard, Instruction, Moved, Start, Stop, Task
@@ -34,6 +36,8 @@ class Scheduler:
         self.tasks: dict[str, Task] = {}
         self.capacity = capacity
         self.selector = Selector(capacity.amounts())
+        self.selector.gpus = capacity.gpus
+        self.pools: dict[str, PilotPool] = {}  # by site
         self.tally = Tally()
         self.readers = Readers(Graph([], {}, set()))
         self.halted = ""  # why nothing new starts
@@ -55,11 +59,15 @@ class Scheduler:
         """Whether anything more will happen without a person's help."""
         if self._instructions or any(not task.stray for task in self.in_flight):
             return True
-        return not self.halted and bool(self.selector.waiting or self._sleeping)
+        waiting = self.selector.waiting or any(pool.queue.waiting for pool in self.pools.values())
+        return not self.halted and bool(waiting or self._sleeping)
 
     def time_left(self) -> float | None:
         running = sum(task.resources.cores for task in self.in_flight if task.site != LOCAL)
         return self.tally.time_left(self.in_flight, running or self.capacity.cores, self.now)
+
+    def add_pool(self, site: str, pool: PilotPool) -> None:
+        self.pools[site], pool.tally = pool, self.tally
 
     # The graph
 
@@ -84,6 +92,8 @@ class Scheduler:
         """Take on the jobs of `graph` that may have to run, parents first."""
         self.tasks = {task.job.id: task for task in (*self.in_flight, *tasks)}
         self.tally, self.readers = Tally(), Readers(graph)
+        for pool in self.pools.values():
+            pool.tally = self.tally
         for task in tasks:
             for parent in task.job.parents:
                 if blocker := self.tasks.get(parent.id):
@@ -161,7 +171,11 @@ class Scheduler:
         if record.reason and record.reason.startswith(_DEFERRED):
             self._explain(task, "")
         task.idle_since = task.idle_since or self.now
-        self.selector.add(task, freed, input_size)
+        if self.pools and (pool := self.pools.get(task.site)) and pool.takes(task):
+            task.demand = pool.demand(resources)
+            pool.queue.add(task, freed, input_size)
+        else:
+            self.selector.queue.add(task, freed, input_size)
         self._review(task)
 
     # Attempts
@@ -169,10 +183,17 @@ class Scheduler:
     def dispatch(self) -> None:
         if self.halted:
             return
-        for task in self.selector.select(self.now, self._depth):
-            if task.site == LOCAL and (wanted := task.resources.gpus):
-                taken = {gpu for holder in self.selector.holders for gpu in holder.gpus}
-                task.gpus = tuple([gpu for gpu in self.capacity.gpus if gpu not in taken][:wanted])
+        for pool in self.pools.values():
+            for task in pool.outcasts():
+                task.demand = self.capacity.demand(task.site, task.resources)
+                self.selector.queue.add(task, 0, 0)
+        chosen = self.selector.select(self.now, self._depth)
+        for pool in self.pools.values():
+            chosen += pool.select(self.now)
+        for task in chosen:
+            if task.resources.gpus and (task.site == LOCAL or task.holder is not self.selector):
+                assert task.holder
+                task.gpus = task.holder.free_gpus(task.resources.gpus)
             self.in_flight[task] = None
             self._move(task, State.QUEUED)
             task.record.attempts += 1
@@ -195,7 +216,9 @@ class Scheduler:
     def vacate(self, task: Task) -> None:
         """Its processes are gone, though its ending may take longer."""
         self.selector.vacate(task)
-        task.gpus = ()
+        if task.holder:
+            task.holder.vacate(task)
+        task.holder, task.gpus, task.needs = None, (), 0.0
 
     def judge(self, task: Task, outcome: Outcome) -> Verdict:
         """Changes nothing: a verdict of done still needs the outputs to be there."""
@@ -214,6 +237,9 @@ class Scheduler:
         record = task.record
         self.vacate(task)
         record.cause = outcome.cause
+        record.outgrew = verdict.state is not State.DONE and (
+            record.outgrew or outcome.detail == EXPIRED
+        )
         record.by_user &= record.intent is verdict.state
         record.failures += verdict.spends_retry
         if verdict.state is State.WAITING and exit_policy.made_progress(task, outcome):
@@ -313,7 +339,7 @@ class Scheduler:
         """Keep the queues in step with a job that is no longer waiting its turn or in flight."""
         record = task.record
         self.in_flight.pop(task, None)
-        self.selector.remove(task)
+        withdraw(task)
         self._sleeping.discard(task)
         record.intent, task.due = None, None
         if state is not State.WAITING:
@@ -381,7 +407,7 @@ class Scheduler:
                 producer.blockers += 1
             else:
                 self._block(reader, producer)
-                self.selector.remove(reader)
+                withdraw(reader)
                 reader.idle_since = None
         for parent in producer.job.parents:  # one may be being made again too
             if (known := self.tasks.get(parent.id)) and known.record.state is not State.DONE:

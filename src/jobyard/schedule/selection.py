@@ -5,24 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from heapq import heapify, heappop, heappush
-from typing import Any, Final
+from typing import Final
 
+from jobyard.schedule.ready import ReadyQueue, withdraw
 from jobyard.schedule.task import Demand, Task
 
 _PATIENCE: Final = 8  # a wide job goes first after this many narrower starts for each core
 _SMALLEST_BACKLOG: Final = 16  # the last jobs are chosen one by one, which keeps the tail short
-
-# Negated priority, rank, bytes freed, input size and width; then the ticket and the task.
-_Entry = tuple[Any, ...]
-
-
-class _Shape:
-    __slots__ = ("heap", "passed", "width")
-
-    def __init__(self, width: float) -> None:
-        self.heap: list[_Entry] = []
-        self.width = width  # its largest share of any resource
-        self.passed = 0  # narrower jobs that have started since one of these did
 
 
 class _Reservation:
@@ -55,15 +44,22 @@ class _Reservation:
 class Selector:
     """`free` goes below zero by the jobs that are sent ahead to wait in a worker."""
 
-    def __init__(self, capacity: Mapping[str, int]) -> None:
+    def __init__(self, capacity: Mapping[str, int], queue: ReadyQueue | None = None) -> None:
         self.capacity = dict(capacity)
         self.free = dict(capacity)
+        self.queue = queue or ReadyQueue(self.capacity)
         self.holders: dict[Task, None] = {}
-        self.waiting = 0
-        self._shapes: dict[Demand, _Shape] = {}
-        self._shape_keys: dict[Demand, Demand] = {}
-        self._tickets = 0
-        self._changed = False
+        self.gpus: tuple[str, ...] = ()
+        self.freed = True  # since it last chose
+        self._seen = 0
+
+    @property
+    def waiting(self) -> int:
+        return self.queue.waiting
+
+    @property
+    def has_news(self) -> bool:
+        return self.freed or self._seen != self.queue.version
 
     def excess(self, demand: Demand) -> tuple[str, int] | None:
         """The part of a demand that could not be met even with nothing else running."""
@@ -72,29 +68,10 @@ class Selector:
     def resize(self, name: str, amount: int) -> None:
         self.free[name] = self.free.get(name, 0) + amount - self.capacity.get(name, 0)
         self.capacity[name] = amount
-        self._changed = True
-
-    def add(self, task: Task, freed: int, input_size: int) -> None:
-        if (key := self._shape_keys.get(task.demand)) is None:
-            if len(self._shape_keys) > 10_000:
-                self._shape_keys.clear()
-            key = self._shape_keys[task.demand] = tuple((n, _rounded(a)) for n, a in task.demand)
-        if (shape := self._shapes.get(key)) is None:
-            width = max(amount / max(1, self.capacity.get(name, 0)) for name, amount in key)
-            shape = self._shapes[key] = _Shape(width)
-        task.ticket = self._tickets = self._tickets + 1
-        order = -task.priority, -task.rank, -freed, -input_size, -shape.width
-        heappush(shape.heap, (*order, task.ticket, task))
-        self.waiting += 1
-        self._changed = True
-
-    def remove(self, task: Task) -> None:
-        if task.ticket:
-            task.ticket = 0  # its entry is dropped when it reaches the top
-            self.waiting -= 1
-            self._changed = True
+        self.freed = True
 
     def occupy(self, task: Task) -> None:
+        task.holder = self
         self.holders[task] = None
         for name, amount in task.demand:
             self.free[name] = self.free.get(name, 0) - amount
@@ -104,21 +81,25 @@ class Selector:
             del self.holders[task]
             for name, amount in task.demand:
                 self.free[name] += amount
-            self._changed = True
+            self.freed = True
 
-    def select(self, now: float, depth: Callable[[Task], int]) -> list[Task]:
+    def select(
+        self, now: float, depth: Callable[[Task], int], allows: Callable[[Task], bool] | None = None
+    ) -> list[Task]:
         """Occupy and return the jobs to start. `depth` says how many like a job may wait ahead."""
-        if not self._changed:
+        if not self.has_news:
             return []
-        self._changed = False
-        heads = [head for key in list(self._shapes) if (head := self._head(key))]
+        patience = _PATIENCE * max(2, next(iter(self.capacity.values())))  # cores come first
+        heads = [shape.head(patience) for shape in self.queue.shapes.values()]
         heapify(heads)
         chosen: list[tuple[Task, float]] = []
         blocked: list[Task] = []
         reservations: dict[Task, _Reservation] = {}
         upcoming: tuple[int, float] | None = None
         while heads:
-            *_, task, key = heappop(heads)
+            *_, task, shape = heappop(heads)
+            if allows and not allows(task):
+                continue
             rivals = [other for other in blocked if _compete(task, other)] if blocked else blocked
             if all(amount <= self.free.get(name, 0) for name, amount in task.demand):
                 if rivals and not self._backfills(task, rivals, reservations, now):
@@ -129,32 +110,23 @@ class Selector:
                 if rivals or not self._may_wait_ahead(task, depth(task), upcoming):
                     blocked.append(task)
                     continue
-            shape = self._shapes[key]
-            heappop(shape.heap)
-            shape.passed = task.ticket = 0
-            self.waiting -= 1
+            withdraw(task)
+            shape.passed = 0
             task.began = now
             self.occupy(task)
             chosen.append((task, shape.width))
             if upcoming and task.unlocks:
                 upcoming = max(upcoming, task.unlocks)
-            if head := self._head(key):
-                heappush(heads, head)
-        if len(self._shapes) > 1:
+            if shape.count:
+                heappush(heads, shape.head(patience))
+        if len(self.queue.shapes) > 1:
             self._count_passes(chosen)
+        self.freed, self._seen = False, self.queue.version
         return [task for task, _ in chosen]
 
-    def _head(self, key: Demand) -> _Entry | None:
-        shape = self._shapes[key]
-        heap = shape.heap
-        while heap and heap[0][-1].ticket != heap[0][-2]:
-            heappop(heap)
-        if not heap:
-            del self._shapes[key]
-            return None
-        if shape.passed and shape.passed >= _PATIENCE * max(2, self.capacity.get("cores", 0)):
-            return heap[0][0], -math.inf, *heap[0][2:], key
-        return *heap[0], key
+    def free_gpus(self, wanted: int) -> tuple[str, ...]:
+        taken = {gpu for holder in self.holders for gpu in holder.gpus}
+        return tuple([gpu for gpu in self.gpus if gpu not in taken][:wanted])
 
     def _backfills(
         self, task: Task, rivals: list[Task], reservations: dict[Task, _Reservation], now: float
@@ -182,8 +154,8 @@ class Selector:
         return max(unlocked, default=(-(1 << 62), 0.0))
 
     def _count_passes(self, chosen: list[tuple[Task, float]]) -> None:
-        for shape in self._shapes.values():
-            head = shape.heap[0][-1]
+        for shape in self.queue.shapes.values():
+            head = shape.first()[-1]
             shape.passed += sum(
                 width < shape.width and task.priority <= head.priority and _compete(task, head)
                 for task, width in chosen
@@ -196,9 +168,3 @@ def _compete(task: Task, other: Task) -> bool:
 
 def _expected_end(task: Task) -> float:
     return math.inf if task.estimate is None else task.began + task.estimate
-
-
-def _rounded(amount: int) -> int:
-    """To three bits, so that there are few shapes even where every job has its own size."""
-    dropped = max(0, amount.bit_length() - 3)
-    return amount >> dropped << dropped

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct
 
@@ -12,6 +12,10 @@ from jobyard.model.outcome import Outcome
 from jobyard.model.policy import Policy
 from jobyard.model.records import JobRecord, State
 from jobyard.model.resources import Resources
+
+if TYPE_CHECKING:
+    from jobyard.schedule.ready import Shape
+    from jobyard.schedule.selection import Selector
 
 Demand = tuple[tuple[str, int], ...]
 
@@ -51,6 +55,9 @@ class Task(Struct, eq=False, gc=False):
     resources: Resources = Resources()
     demand: Demand = ()
     ticket: int = 0  # of its entry in the ready queue; 0 if it is not there
+    shape: Shape | None = None
+    holder: Selector | None = None  # whose resources it has
+    needs: float = 0.0  # see `Order.needs`
     gpus: tuple[str, ...] = ()
     idle_since: float | None = None
     began: float = 0.0

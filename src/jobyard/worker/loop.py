@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import select
@@ -12,8 +13,8 @@ from typing import Final
 
 from jobyard.model import messages
 from jobyard.model.layout import Spool
-from jobyard.model.messages import Order, Receipt, Returned, Started, Terms
-from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.messages import Offer, Order, Receipt, Returned, Started, Terms
+from jobyard.model.outcome import EXPIRED, Cause, Outcome
 from jobyard.worker import kernel, outputs
 from jobyard.worker.capture import Capture
 from jobyard.worker.identity import DOORBELL, ProcessId
@@ -28,7 +29,20 @@ _COULD_NOT_START: Final = 126
 
 
 class Worker:
-    def __init__(self, spool: Spool) -> None:
+    def __init__(
+        self,
+        spool: Spool,
+        offer: Offer | None = None,
+        relay: ProcessId | None = None,
+        patience: float = math.inf,
+    ) -> None:
+        """A pilot makes an `offer`, rings its `relay`, and leaves when idle for `patience`."""
+        now = time.monotonic()
+        self._offer = offer
+        self._relay = relay
+        self._patience = patience
+        self._deadline = now + offer.lifetime if offer and offer.lifetime else math.inf
+        self._last_busy = self._next_heartbeat = now
         self._spool = spool
         self._inbox: Reader[messages.Instruction] = Reader(spool.inbox, messages.Instruction)
         self._journal = Writer(spool.journal)
@@ -47,7 +61,8 @@ class Worker:
 
     def run(self) -> None:
         wakeups = _catch(signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM, signal.SIGINT, DOORBELL)
-        self._journal.add(messages.Joined(os.uname().nodename))
+        self._journal.add(messages.Joined(os.uname().nodename, self._offer))
+        self._urgent = True
         next_poll, signals, slept = 0.0, b"", time.monotonic()
         while True:
             now = time.monotonic()
@@ -55,7 +70,12 @@ class Worker:
                 for running in self._running.values():
                     running.note_freeze(slept, now)
             if signal.SIGTERM in signals or signal.SIGINT in signals:
-                self._evict(now)
+                self._evict("its worker was told to end", now)
+            if now >= self._deadline:
+                self._deadline = math.inf
+                self._evict(EXPIRED, now)
+            if self._running:
+                self._last_busy = now
             if now >= next_poll or DOORBELL in signals:
                 self._read_inbox(now)
                 next_poll = now + self._terms.poll
@@ -83,15 +103,18 @@ class Worker:
                 case messages.Orders():
                     self._accept(message)
                 case messages.Stop():
-                    self._stop(set(message.tokens), message.at_once, now)
+                    self._stop(message, now)
                 case messages.Close():
                     self._closing = True
                     self._give_back_queue()
-        try:
-            os.utime(self._spool.claim)  # the heartbeat
-        except OSError as error:
-            abandoned |= isinstance(error, FileNotFoundError)
-        self._closing |= abandoned
+        if now >= self._next_heartbeat:
+            self._next_heartbeat = now + self._terms.poll / 2
+            try:
+                os.utime(self._spool.claim)
+            except OSError as error:
+                abandoned |= isinstance(error, FileNotFoundError)
+        idle = not self._queue and not self._running and now - self._last_busy > self._patience
+        self._closing |= abandoned or idle
 
     def _accept(self, batch: messages.Orders) -> None:
         self._queue += batch.orders
@@ -104,18 +127,19 @@ class Worker:
             self._give_back_queue()
         self._closing |= batch.last
 
-    def _stop(self, tokens: set[int], at_once: bool, now: float) -> None:
+    def _stop(self, request: messages.Stop, now: float) -> None:
+        tokens = set(request.tokens)
         self._give_back([order for order in self._queue if order.token in tokens])
         self._queue = deque(order for order in self._queue if order.token not in tokens)
         for running in self._running.values():
-            if running.order.token in tokens:
-                running.stop(Cause.CANCELLED, "", now, at_once=at_once)
+            if running.order.token in tokens and not request.only_waiting:
+                running.stop(Cause.CANCELLED, "", now, at_once=request.at_once)
 
-    def _evict(self, now: float) -> None:
+    def _evict(self, why: str, now: float) -> None:
         self._closing = True
         self._give_back_queue()
         for running in self._running.values():
-            running.stop(Cause.PREEMPTED, "its worker was told to end", now)
+            running.stop(Cause.PREEMPTED, why, now)
 
     def _give_back_queue(self) -> None:
         self._give_back(list(self._queue))
@@ -153,6 +177,10 @@ class Worker:
                 or 0 < terms.memory < self._memory + needs.memory
             ):
                 break
+            if queue[0].needs and time.monotonic() + queue[0].needs > self._deadline:
+                self._closing = True  # the claim is closing
+                self._give_back_queue()
+                break
             self._start(queue.popleft())
             started = True
         return started
@@ -180,6 +208,7 @@ class Worker:
             self._running[pid] = Running(order, pid, slot, self._terms, self._running, now)
 
     def _finish(self, order: Order, slot: int, outcome: Outcome) -> None:
+        self._last_busy = time.monotonic()
         self._cores -= order.resources.cores
         self._memory -= order.resources.memory
         vouched = self._terms.direct and self._oom_kills is not None and _has_own_control_group()
@@ -217,8 +246,8 @@ class Worker:
             return True
         except OSError:
             return False
-        if self._urgent and self._controller:
-            self._controller.ring()
+        if self._urgent and (listener := self._relay or self._controller):
+            listener.ring()
         self._urgent = False
         return True
 

@@ -1,0 +1,195 @@
+"""Feed a site's pilots with short jobs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from functools import lru_cache, partial
+from typing import Final
+
+from msgspec import Struct
+
+from jobyard.model.messages import Offer
+from jobyard.model.resources import Resources
+from jobyard.schedule.ready import ReadyQueue, withdraw
+from jobyard.schedule.selection import Selector
+from jobyard.schedule.tally import Tally
+from jobyard.schedule.task import Demand, Task
+
+CORES: Final = "pilot cores"
+MEMORY: Final = "pilot memory"
+GPUS: Final = "pilot gpus"
+LONGEST_SHORT_JOB: Final = 1800.0
+_MARGIN: Final = 1.5  # on a remembered time
+_WORTH_SENDING_AHEAD: Final = 2.0  # seconds; beside a longer job, a round trip costs nothing
+_AHEAD_SECONDS: Final = 0.5
+_AHEAD_JOBS: Final = 64  # for each core
+
+
+class PilotRules(Struct, frozen=True):
+    most: int
+    cores: int
+    time: float
+    idle: float
+    memory: int = 0  # 0: as much as the jobs ask for
+    gpus: int = 0
+    node: Resources | None = None  # the largest
+    direct_rules: Collection[str] = ()  # those with site options of their own
+    only_pilots: bool = False  # the site takes no submissions
+
+
+class Pilot(Selector):
+    """Until it joins it has the size that was asked for, and takes no jobs."""
+
+    def __init__(self, name: str, queue: ReadyQueue, size: Resources, now: float) -> None:
+        super().__init__({CORES: size.cores, MEMORY: size.memory, GPUS: size.gpus}, queue)
+        self.name = name
+        self.joined = False
+        self.closing = False
+        self.lifetime = size.time or math.inf
+        self.deadline = math.inf
+        self.last_used = now
+        self.recalled: set[Task] = set()
+
+    def holds(self, demand: Demand) -> bool:
+        return all(n <= self.capacity[name] for name, n in demand if name in (CORES, MEMORY, GPUS))
+
+
+class PilotPool:
+    def __init__(self, rules: PilotRules, main: Selector) -> None:
+        self.rules = rules
+        self.queue = ReadyQueue({CORES: rules.cores})
+        self.pilots: dict[str, Pilot] = {}
+        self.is_open = True  # false once it is known that no pilot can run here
+        self.longest: dict[str, float] = {}  # by rule, how long a job is known to have run
+        self.tally = Tally()
+        self._main = main
+        self._cores = 0
+
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def demand(resources: Resources) -> Demand:
+        own = (CORES, resources.cores), (MEMORY, resources.memory), (GPUS, resources.gpus)
+        return *(part for part in own if part[1]), *resources.named
+
+    def expect(self, name: str, size: Resources, now: float) -> None:
+        self.pilots[name] = Pilot(name, self.queue, size, now)
+
+    def join(self, name: str, offer: Offer, held: Collection[Task], now: float) -> None:
+        """`held` are the jobs that an earlier controller gave it."""
+        size = Resources(offer.cores, offer.memory, len(offer.gpus), offer.lifetime)
+        pilot = self.pilots[name] = Pilot(name, self.queue, size, now)
+        pilot.joined, pilot.gpus = True, offer.gpus
+        pilot.deadline = offer.deadline or math.inf
+        self._cores += offer.cores
+        for task in held:
+            if task in self._main.holders:
+                self._main.vacate(task)
+                task.demand = self.demand(task.resources)
+                pilot.occupy(task)
+                self._claim_named(task, pilot)
+
+    def leave(self, name: str) -> None:
+        if (pilot := self.pilots.pop(name, None)) and pilot.joined:
+            self._cores -= pilot.capacity[CORES]
+
+    def takes(self, task: Task) -> bool:
+        rules, asked = self.rules, task.resources
+        if rules.only_pilots:
+            return True
+        odd = asked.nodes > 1 or asked.tasks > 1 or asked.components or asked.cores > rules.cores
+        if not self.is_open or odd or task.record.outgrew or task.record.rule in rules.direct_rules:
+            return False
+        if 0 < rules.memory < asked.memory or 0 < rules.gpus < asked.gpus:
+            return False
+        if rules.node and (0 < rules.node.memory < asked.memory or rules.node.gpus < asked.gpus):
+            return False
+        seconds = self.expected(task) or self.longest.get(task.record.rule, 0.0)
+        return seconds <= min(LONGEST_SHORT_JOB, rules.time / 2)
+
+    def expected(self, task: Task) -> float | None:
+        """Its own last time; else what its rule's jobs take; else what it declares."""
+        if task.record.seconds is None and not task.job.rule.resources_vary:
+            rule = self.tally.rules.get(task.record.rule)
+            if rule and rule.runs:
+                return max(rule.seconds / rule.runs, 1e-3)
+        return task.estimate
+
+    def time_needed(self, task: Task, lifetime: float) -> float:
+        """What a pilot must have left to start it. A fresh one of the site's own always has."""
+        limit = task.resources.time
+        if limit and limit <= lifetime / 2:
+            return limit
+        if (seconds := self.expected(task)) is None:
+            return min(LONGEST_SHORT_JOB, lifetime / 4)
+        needed = seconds * _MARGIN
+        return needed if self.rules.only_pilots else min(needed, lifetime / 2)
+
+    def suits(self, pilot: Pilot, task: Task, now: float) -> bool:
+        if pilot.closing or not pilot.holds(task.demand):
+            return False
+        return pilot.deadline - now >= self.time_needed(task, pilot.lifetime)
+
+    def outcasts(self) -> Iterator[Task]:
+        """Withdraw the jobs that have turned out not to belong here."""
+        for shape in list(self.queue.shapes.values()):
+            while shape.count and not self.takes(task := shape.first()[-1]):
+                withdraw(task)
+                yield task
+
+    def select(self, now: float) -> Iterator[Task]:
+        """Every free core gets a job before any pilot is sent more than it can start."""
+        if not self.queue.waiting:
+            return
+        hungry = [
+            pilot
+            for pilot in self.pilots.values()
+            if (pilot.freed or pilot.free[CORES] > 0) and pilot.joined and not pilot.closing
+        ]
+        named = {name for key in self.queue.shapes for name, _ in key} - {CORES, MEMORY, GPUS}
+        fed = []
+        for pilot in hungry:
+            if pilot.has_news or named:
+                fed.append(pilot)
+                yield from self._feed(pilot, named, now, ahead=False)
+        for pilot in fed:
+            if pilot.free[CORES] <= 0:
+                yield from self._feed(pilot, named, now, ahead=True)
+
+    def _feed(self, pilot: Pilot, named: set[str], now: float, *, ahead: bool) -> Iterator[Task]:
+        for name in named:
+            pilot.free[name] = self._main.free.get(name, 0)
+        pilot.freed = True
+        verdicts: dict[tuple[object, ...], bool] = {}
+
+        def allows(task: Task) -> bool:
+            record = task.record
+            alike = record.rule, task.resources, task.estimate, record.seconds, record.outgrew
+            if (verdict := verdicts.get(alike)) is None:
+                verdict = verdicts[alike] = self.suits(pilot, task, now) and self.takes(task)
+            return verdict
+
+        # No pilot gets more than its share of what is left, which keeps the run's tail short.
+        share = self.queue.waiting * pilot.capacity[CORES] // (2 * self._cores)
+        depth = partial(self._depth, pilot.capacity[CORES], share if ahead else 0)
+        for task in pilot.select(now, depth, allows):
+            self._claim_named(task, pilot)
+            task.needs = (
+                self.time_needed(task, pilot.lifetime) if pilot.deadline < math.inf else 0.0
+            )
+            pilot.last_used = now
+            yield task
+
+    def _claim_named(self, task: Task, pilot: Pilot) -> None:
+        if task.resources.named:
+            self._main.occupy(task)
+            task.holder = pilot
+
+    def _depth(self, cores: int, share: int, task: Task) -> int:
+        recent = self.tally.rules[task.record.rule].recent
+        if recent is None or not share or task.resources.gpus or task.resources.named:
+            return 0
+        if max(recent, task.record.seconds or 0) >= _WORTH_SENDING_AHEAD:
+            return 0
+        each = min(_AHEAD_JOBS, math.ceil(_AHEAD_SECONDS / max(recent, 1e-4)))
+        return cores + min(cores * each, share)
