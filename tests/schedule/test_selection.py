@@ -11,7 +11,7 @@ def offer(selector, name, estimate=None, rank=0, priority=0, **demand):
     task = Task(Job(name, Rule(name)), JobRecord(0, name, name), Policy())
     task.demand, task.estimate = tuple(demand.items()), estimate
     task.rank, task.priority = rank, priority
-    selector.add(task, 0, 0)
+    selector.queue.add(task, 0, 0)
     return task
 
 

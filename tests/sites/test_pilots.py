@@ -1,0 +1,127 @@
+"""When pilots are asked for, and what happens when they cannot help."""
+
+import time
+
+import pytest
+from support.pilot_runs import PilotRuns, journals, offers, short_jobs, with_pilots
+from support.project import until
+from support.site_runs import await_events, calls, causes, gated, wrap
+
+
+@pytest.fixture
+def site(queue):
+    return with_pilots("fake")
+
+
+def submitted(project):
+    """What each submission was named for."""
+    return [line.split()[1].partition(".")[0] for line in project.lines("fake-submit.calls")]
+
+
+class TestRuns(PilotRuns):
+    @pytest.fixture(params=["127.0.0.1", "off"], ids=["channel", "shared-folder"])
+    def site(self, queue, request):
+        return with_pilots("fake", listen=request.param)
+
+
+def test_pitfall_16_a_chain_gets_one_pilot_of_one_core(project, site):
+    project.workflow("""
+        for n in range(10):
+            wf.job(f"s{n}", input=f"{n - 1}" if n else None, output=f"{n}", shell="touch {output}")
+    """)
+    project.run(*site, "--pilots", 10)
+    assert submitted(project) == ["pilot"]
+    assert [offer["cores"] for offer in offers(project)] == [1]
+
+
+def test_long_and_wide_jobs_are_submitted_by_themselves(project, site):
+    project.workflow("""
+        wf.job("long", shell="true", time="3h")
+        wf.job("wide", shell="true", cores=16)
+        wf.job("brief", shell="true", time="1m")
+    """)
+    project.run(*site)
+    assert sorted(submitted(project)) == ["long", "pilot", "wide"]
+    project.run(*site, "--force", "long")  # it is now remembered as short
+    assert submitted(project)[3:] == ["pilot"]
+
+
+def test_off_submits_every_job(project, site):
+    short_jobs(project, 3)
+    project.run(*site, "--pilots", "off")
+    assert submitted(project) == ["one"] and not journals(project)
+
+
+def test_pitfall_17_a_job_that_is_cut_off_keeps_its_retries_and_its_checkpoint(project, site):
+    project.workflow("""
+        wf.job("slow", output="out", checkpoint=True, shell='''
+            if [ -e {checkpoint}/saved ]; then cp {checkpoint}/saved out; exit; fi
+            echo half > {checkpoint}/saved; sleep 200''')
+    """)
+    project.run(*site, "-o", "pilot_time=8s")
+    assert project.read("out") == "half\n"
+    assert causes(project) == ["preempted", "success"]
+    assert submitted(project)[-1] == "slow"  # and it is not put in a pilot again
+
+
+def test_pitfall_17_no_job_starts_in_a_pilot_that_has_too_little_time(project, site):
+    project.workflow(f"""
+        wf.job("first", shell={gated(project, "first")!r})
+        wf.job("second", shell="true", time="13s", after=["first"])
+    """)
+    run = project.start(*site, "-o", "pilot_time=30s")
+    await_events(project, "start first")
+    (offer,) = offers(project)
+    until(lambda: offer["deadline"] - time.time() < 12.5)
+    project.write("first.go")
+    run.finish()
+    jobs = project.jobs()
+    assert jobs["first"]["native_id"] != jobs["second"]["native_id"]
+    assert causes(project, "second") == ["success"]
+
+
+def test_pitfall_18_after_three_pilots_fail_their_error_is_shown_and_no_more_go(project, site):
+    project.workflow('wf.job("only", shell="true")')
+    reply = project.run(*site, "-o", "preamble=no-such-module load tool", expect=1)
+    assert submitted(project) == ["pilot", "pilot", "pilot", "only"]
+    assert "3 pilots in a row did not start" in reply.stderr
+    assert "no-such-module: command not found" in reply.stderr.partition("FAILED")[0]
+
+
+def test_a_site_whose_nodes_lack_jobyard_runs_the_jobs_directly(project, site):
+    short_jobs(project, 2)
+    reply = project.run(*site, "-o", "python=/no/such/python")
+    assert "a pilot needs Jobyard" in reply.stderr
+    assert set(project.states().values()) == {"done"}
+
+
+def test_a_refused_pilot_is_followed_by_a_smaller_one(project, site):
+    short_jobs(project, 8)
+    refuse = 'case "$*" in *"--time 7200"*) echo too long >&2; exit 1;; esac; real "$@"'
+    wrap(project, "fake-submit", refuse)
+    project.run(*site)
+    assert set(submitted(project)) == {"pilot"}
+    assert max(offer["cores"] for offer in offers(project)) == 4
+
+
+def test_queued_pilots_are_cancelled_when_their_work_has_gone(project, site, queue):
+    short_jobs(project, 3)
+    (queue / "paused").touch()
+    run = project.start(*site)
+    until(lambda: list(queue.glob("101*")))
+    project.jobyard("cancel", "--all")
+    run.finish(expect=1)
+    assert calls(project, "fake-cancel") >= 1 and not journals(project)
+
+
+def test_an_idle_pilot_leaves_while_a_long_job_goes_on(project, site):
+    project.workflow(f"""
+        wf.job("brief", shell="true")
+        wf.job("long", shell={gated(project, "long")!r}, time="3h")
+        wf.job("last", shell="true", after=["long"])
+    """)
+    run = project.start(*site, "-o", "pilot_idle=1s")
+    until(lambda: any(each[-1]["type"] == "left" for each in journals(project).values()))
+    project.write("long.go")
+    run.finish()
+    assert len(journals(project)) == 2
