@@ -46,6 +46,7 @@ def main(allocation: str, settings: PilotSettings) -> int:
 def _relay(allocation: str, worker: int, settings: PilotSettings) -> int:
     status = 1
     try:
+        os.setpgid(0, 0)  # the groups of a dead worker's survivors are killed, and ours is shared
         from jobyard.channel.contact import CONTACT
         from jobyard.channel.relay import run_relay
 

@@ -45,10 +45,10 @@ def test_a_pilot_that_slurm_suspends_and_resumes_overlaps_nothing(project, site,
     run = project.start(*site, "-o", "poll=1")
     await_events(project, "start only")
     native_id = await_job(project, "only", state="running")["native_id"]
-    as_root("scontrol", "suspend", native_id)
+    as_root("job", "suspend", native_id)
     asked = calls(project, "squeue")
     until(lambda: calls(project, "squeue") >= asked + 6, PATIENCE)
-    as_root("scontrol", "resume", native_id)
+    as_root("job", "resume", native_id)
     project.write("only.go")
     run.finish(seconds=PATIENCE)
     assert project.lines("events") == ["start only", "end only"]
@@ -58,7 +58,8 @@ def test_a_pilot_that_slurm_suspends_and_resumes_overlaps_nothing(project, site,
 def test_a_run_inside_an_allocation_uses_all_of_its_nodes(project):
     project.workflow("""
         for n in range(4):  # none can end until all have started
-            wf.job(f"j{n}", shell=f"touch here{n}; until [ $(ls here? | wc -l) = 4 ]; do sleep 0.3; done")
+            wait = "until [ $(ls here? | wc -l) = 4 ]; do sleep 0.3; done"
+            wf.job(f"j{n}", shell=f"touch here{n}; {wait}")
     """)
     command = shlex.join([*JOBYARD, "run", *with_pilots("allocation")])
     size = "--nodes=2", "--ntasks-per-node=1", "--cpus-per-task=2", "--time=10"

@@ -128,7 +128,8 @@ def test_jobs_share_a_pilot_within_its_memory_gpus_and_the_runs_named_resources(
         for n in range(4):
             wf.job(f"big{n}", shell=alone("big"), memory="600M")
             wf.job(f"db{n}", shell=alone("db"), resources={"db": 1})
-            wf.job(f"gpu{n}", shell=alone("gpu$CUDA_VISIBLE_DEVICES") + "; echo $CUDA_VISIBLE_DEVICES >> gpus", gpus=1)
+            note = "; echo $CUDA_VISIBLE_DEVICES >> gpus"
+            wf.job(f"gpu{n}", shell=alone("gpu$CUDA_VISIBLE_DEVICES") + note, gpus=1)
     """)
     run = begin(project, "--resource", "db=1")
     join(project, "-j", 2, "--memory", "100M")

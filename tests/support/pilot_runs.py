@@ -34,9 +34,9 @@ def pid_of(offer):
 
 def short_jobs(project, number, pause=0):
     """Each body adds its number to the file `bodies`."""
+    command = f"sleep {pause}; echo {{wildcards.i}} | tee -a bodies > {{output}}"
     project.workflow(f"""
-        wf.rule("one", output="out/{{i}}",
-                shell="sleep {pause}; echo {{wildcards.i}} | tee -a {project / "bodies"} > {{output}}")
+        wf.rule("one", output="out/{{i}}", shell={command!r})
         wf.target(expand("out/{{i}}", i=range({number})))
     """)
 

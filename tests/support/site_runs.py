@@ -18,7 +18,7 @@ PATIENCE = 200  # seconds; the testbeds share a small machine
 def on(site, **options):
     """The arguments of a run in which each job has an allocation of its own."""
     settings = (word for key, value in options.items() for word in ("-o", f"{key}={value}"))
-    return ["--on", site, *settings]
+    return ["--on", site, "--pilots", "off", *settings]
 
 
 def wrap(project, command, script):

@@ -17,7 +17,7 @@ from jobyard.control.options import Options, Summary
 from jobyard.control.run_sites import sites_of, unknown_rules
 from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.resource_settings import memory_size, whole_number
-from jobyard.formats.settings import read_settings
+from jobyard.formats.settings import Settings, read_settings
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.job import LOCAL, Blueprint
 from jobyard.model.records import IN_FLIGHT, Source, State
@@ -124,7 +124,7 @@ def launch(
 
     try:
         if touch:
-            counts = _touch(graph, source, options)
+            counts = _touch(graph, source, settings, options)
             if on_begin:
                 on_begin()
             return 0, counts
@@ -160,10 +160,10 @@ def _reporter(quiet: bool, live: bool, on_begin: Callable[[], None] | None) -> L
     return Lines(quiet=quiet, on_begin=on_begin)
 
 
-def _touch(graph: Graph, source: Source, options: Options) -> dict[str, int]:
+def _touch(graph: Graph, source: Source, settings: Settings, options: Options) -> dict[str, int]:
     from jobyard.control.run import touch
 
-    touched, plan = touch(graph, source, options, Lines(quiet=True))
+    touched, plan = touch(graph, source, settings, options, Lines(quiet=True))
     console.say(f"Marked {count(touched, 'job')} as up to date.")
     if left := plan.assessment.pending:
         reasons = abridge(f"{job.id} ({reason})" for job, reason in left.items())

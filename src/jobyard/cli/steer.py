@@ -94,10 +94,11 @@ def _request(
             else choose_records(names, records, view.open_attempts())
         )
     # A job that is being stopped counts as being where it is going.
-    jobs = [r.id for r in chosen if not _APPLIES_TO[action].isdisjoint((r.state, r.intent))]
+    states = {r.id: (State.RUNNING if r.id in view.unjudged else r.state, r.intent) for r in chosen}
+    jobs = [job for job, both in states.items() if not _APPLIES_TO[action].isdisjoint(both)]
     if not jobs:
-        states = abridge(f"{record.id} is {record.state}" for record in chosen if names)
-        console.say(f"Nothing to {action}{f': {states}' * bool(states)}.")
+        others = abridge(f"{record.id} is {record.state}" for record in chosen if names)
+        console.say(f"Nothing to {action}{f': {others}' * bool(others)}.")
         return 0
     past = _PAST[action]
     request = Request(action, jobs, check_name(reason or f"{past} by the user"), **details)

@@ -50,7 +50,7 @@ class BatchSite(Site):
     ) -> None:
         self.settings = settings = connection.settings
         backend = connection.backend
-        poll = settings.common.poll or backend.poll_interval
+        poll = float(settings.common.poll or backend.poll_interval)
         super().__init__(settings.name, backend, books, wake, poll)
         try:
             self.staging: Staging = connection.open()
@@ -97,15 +97,16 @@ class BatchSite(Site):
     def place(self, task: Task, order: Order) -> Link:
         pilot = task.holder.name if isinstance(task.holder, Pilot) else ""
         if self.books.links[pilot].allocation.staged if pilot else self.terms.sandbox:
-            # The results will be copied over whatever is here
             for path in filterfalse(is_inside, order.outputs):
                 problem = f"its output {path} is outside the folder, so it cannot be copied back"
                 raise JobyardError(problem, "Write it inside, or run the rule with local=True.")
-            for path, name in outputs.make_room(
-                structs.replace(order, scratch="", checkpoint_folder="")
-            ):
+        if pilot:
+            return self.fleet.place(pilot, order)
+        if self.terms.sandbox:  # the results will be copied over whatever is here
+            only_outputs = structs.replace(order, scratch="", checkpoint_folder="")
+            for path, name in outputs.make_room(only_outputs):
                 self.books.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
-        return self.fleet.place(pilot, order) if pilot else self._track(self.submitter.add(order))
+        return self._track(self.submitter.add(order))
 
     def send(self) -> None:
         self._clear_spools()  # first, while all that is closed is also stored

@@ -202,6 +202,12 @@ class Controller:
         while not self.commit(durable=True):
             self.wakeups.wait(_TICK)
 
+    def finish(self) -> None:
+        """Store the last changes, send what is owed, and store that too."""
+        self.save()
+        self.notices.close()
+        self.commit()
+
     @property
     def has_idle_workers(self) -> bool:
         return any(site.is_leaving for site in self.sites.values())

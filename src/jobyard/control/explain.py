@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from jobyard.control.planning import Plan, foreseen_resources
 from jobyard.control.view import View
-from jobyard.model.errors import abridge
-from jobyard.model.job import Job
+from jobyard.model.errors import abridge, count
+from jobyard.model.job import LOCAL, Job
 from jobyard.model.records import IN_FLIGHT, JobRecord, Run, State
 from jobyard.model.resources import describe_amount
 from jobyard.model.units import format_duration
@@ -30,9 +30,12 @@ class Explainer:
         self._view = view
         self._plan = plan
         self._books = view.books
+        self._standby = plan.assessment.on_standby(plan.graph, plan.inventory)
 
     def explain(self, job: Job) -> Explanation:
         pending, record = self._plan.assessment.pending, self._books.records.get(job.id)
+        if reason := self._standby.get(job):
+            return Explanation(job.id, State.DONE, False, reason, [], "")
         if job not in pending:
             return Explanation(job.id, State.DONE, False, self._up_to_date(job, record), [], "")
         blockers = [parent for parent in job.parents if parent in pending]
@@ -82,7 +85,7 @@ class Explainer:
         if attempt.started:
             elapsed = format_duration(max(0, time.time() - attempt.started))
             text = f"attempt {record.attempts} has been running on {attempt.node} for {elapsed}"
-        elif allocation.site == "local":
+        elif not allocation.direct:
             text = "it is next in line at its worker"
         else:
             text = f"it is queued on {allocation.site} as {allocation.native_id or 'a new job'}"
@@ -109,4 +112,16 @@ class Explainer:
                     f"run's {describe_amount(name, capacity.get(name, 0))} too much is taken by "
                     f"{abridge(task.job.id for task in holders)}"
                 )
+        if (job.rule.site or run.on) != LOCAL:
+            return f"it waits for a pilot or a place on {job.rule.site or run.on}{self._pilots()}"
         return "it waits its turn: the free resources are kept for a job that comes before it"
+
+    def _pilots(self) -> str:
+        pilots = [link for link in self._books.links.values() if not link.allocation.direct]
+        pilots = [link for link in pilots if link.allocation.site != LOCAL]
+        queued = [link.allocation for link in pilots if not link.offer]
+        reasons = abridge(dict.fromkeys(one.reason for one in queued if one.reason))
+        if not pilots:
+            return ""
+        running = count(len(pilots) - len(queued), "pilot")
+        return f"; {running} running and {len(queued)} queued{f' ({reasons})' * bool(reasons)}"

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import time
+from itertools import filterfalse
 from typing import TYPE_CHECKING, Final
 
 import msgspec
@@ -26,7 +27,8 @@ from jobyard.model.outcome import EXPIRED, Cause, Outcome
 from jobyard.model.records import State
 from jobyard.model.resources import Resources
 from jobyard.schedule.pilot_sizing import Sizer
-from jobyard.schedule.pilots import Pilot, PilotPool, PilotRules
+from jobyard.schedule.pilots import CORES, Pilot, PilotPool, PilotRules
+from jobyard.worker.claim import VOID
 
 if TYPE_CHECKING:
     from jobyard.control.batch_site import BatchSite
@@ -51,9 +53,9 @@ class Fleet:
         rules = PilotRules(
             most,
             common.pilot_cores,
-            common.pilot_time,
+            float(common.pilot_time),
             common.pilot_idle,
-            common.pilot_memory,
+            int(common.pilot_memory),
             common.pilot_gpus,
             direct_rules=site.settings.rules.keys(),
             only_pilots=not site.backend.takes_submissions,
@@ -69,7 +71,8 @@ class Fleet:
         self._orders: dict[Link, list[Order]] = {}
         self._unsent: set[Link] = set()
         self._failures = 0
-        self._surveyed = self._wound_down = self._said_it_waits = False
+        self._surveyed = self._wound_down = False
+        self._said: set[str] = set()
         self._launcher: subprocess.Popen[bytes] | None = None
         self._next_look = self._next_slow_look = self._next_advice = self._not_before = 0.0
         for link in site.links:
@@ -100,7 +103,7 @@ class Fleet:
     def collect(self) -> None:
         now, channel = time.monotonic(), self._channel
         rung, dropped = channel.take(self._links.keys())
-        for name in dropped:
+        for name in filterfalse(channel.is_connected, dropped):
             self._links[name].is_suspect = True
             self._site.pace.hurry()
         if now >= self._next_look:
@@ -143,7 +146,7 @@ class Fleet:
     def script(self, token: str, size: Resources) -> str:
         common, sandboxed = self._common, self._site.carries
         settings = PilotSettings(
-            size.cores, size.memory, size.time or 0.0, common.pilot_wait, sandboxed=sandboxed
+            size.cores, size.memory, size.time or 0.0, float(common.pilot_wait), sandboxed=sandboxed
         )
         arguments = (
             f'"{token}/$JOBYARD_INDEX" {shlex.quote(msgspec.json.encode(settings).decode())}'
@@ -155,10 +158,11 @@ class Fleet:
         if for_now:
             self._not_before = time.monotonic() + min(self._site.pace.longest, 10)
             return
-        rules, size = self.pool.rules, links[0].size
+        rules, pilot = self.pool.rules, self.pool.pilots.get(links[0].allocation.name)
+        cores = pilot.capacity[CORES] if pilot else 1
         self.pool.rules = structs.replace(
             rules,
-            cores=max(1, min(rules.cores, size.cores) // 2) if size.cores > 1 else rules.cores,
+            cores=min(rules.cores, cores // 2) or rules.cores,
             time=max(rules.time / 2, min(rules.time, _SHORTEST_PILOT)),
         )
         self._failed(words)
@@ -181,7 +185,6 @@ class Fleet:
         self._books.lose(link, outcome)
 
     def _track(self, link: Link, size: Resources) -> None:
-        link.size = size
         self._links[link.allocation.name] = link
         self.pool.expect(link.allocation.name, size, self._books.scheduler.now)
         self.pool.pilots[link.allocation.name].closing = link.allocation.doomed
@@ -199,7 +202,7 @@ class Fleet:
         name, offer, scheduler = link.allocation.name, link.offer, self._books.scheduler
         if offer is None or link.over or (expected := self.pool.pilots[name]).joined:
             return
-        self._failures, link.is_suspect = 0, False
+        self._failures, link.is_suspect, link.is_ours = 0, False, True
         if link.allocation.by_hand:
             self._books.identify(link, native_id_of(offer))
             self._site.unsubmitted.discard(link)
@@ -219,6 +222,9 @@ class Fleet:
         del self._links[link.allocation.name]
         self._orders.pop(link, None)
         self._unsent.discard(link)
+        if link.allocation.staged:  # were it to wake up, the channel would now turn it away
+            with contextlib.suppress(OSError), open(link.spool.claim, "w") as claim:
+                claim.write(VOID)
         self.pool.leave(link.allocation.name)
 
     def _queue_orders(self, link: Link) -> None:
@@ -263,22 +269,32 @@ class Fleet:
             self.tell(link, self._terms)
 
     def _await_workers(self) -> None:
-        if not self._site.backend.starts_workers:
-            if not self._said_it_waits and not self._links:
-                self._said_it_waits = True
-                self._books.notice("Waiting for workers: start `jobyard worker` in this folder.")
-        elif not self._links and (self._launcher is None or self._launcher.poll() is not None):
+        pilots, now = self.pool.pilots.values(), self._books.scheduler.now
+        if any(pilot.joined for pilot in pilots):
+            for task in (shape.first()[-1] for shape in self.pool.queue.shapes.values()):
+                if not any(self.pool.suits(pilot, task, now) for pilot in pilots):
+                    self._say_once(
+                        f"No worker has the room or time for {task.job.id} ({task.resources})."
+                    )
+        elif not self._site.backend.starts_workers:
+            self._say_once("Waiting for workers: start `jobyard worker` in this folder.")
+        elif not pilots and (self._launcher is None or self._launcher.poll() is not None):
             if self._launcher and (failures := self._failures + 1) >= MOST_FAILURES:
                 raise JobyardError(f"no worker could start:\n{tail_of_file(layout.WORKERS_LOG)}")
             self._failures = failures if self._launcher else 0
             with open(layout.WORKERS_LOG, "ab") as log:
                 self._launcher = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "jobyard", "worker"],
+                    [sys.executable, "-P", "-m", "jobyard", "worker", "--wait", "52w"],
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._books.notice(text)
 
     def _welcome_newcomers(self) -> None:
         if self._site.name != self._channel.door:

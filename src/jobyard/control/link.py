@@ -7,7 +7,6 @@ import os
 from jobyard.model import messages
 from jobyard.model.layout import Spool
 from jobyard.model.records import Allocation
-from jobyard.model.resources import Resources
 from jobyard.worker.identity import ProcessId
 from jobyard.worker.mailbox import Reader, Writer
 
@@ -22,11 +21,10 @@ class Link:
         self.node = ""
         self.over = False  # no process of it is left, and none will start
         self.offer: messages.Offer | None = None  # from a pilot that has joined
-        self.size = Resources()  # what was asked for, for a pilot
         self.is_suspect = False  # something suggests that it has ended, so it is worth asking
         self.has_run = False  # by the system's word
         self.awaits_verdict = False  # it has a receipt that only the system can interpret
-        self.is_ours = False  # this controller made it
+        self.is_ours = False  # this controller made it, or feeds it
 
     def send(self) -> None:
         """Deliver what has been added to the inbox. Raises `OSError`, and may then be repeated."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
+from contextlib import AbstractContextManager
 from typing import Final
 
 from jobyard.control import planning
@@ -20,6 +21,7 @@ from jobyard.model.policy import Policy
 from jobyard.model.records import IN_FLIGHT, Run, Source, State
 from jobyard.model.tables import Table
 from jobyard.plan.graph import Graph
+from jobyard.plan.resolve import resolve
 
 _TROUBLE: Final = (State.FAILED, State.HELD, State.CANCELLED)
 _LEAVING: Final = 5.0  # seconds to wait for an idle worker to say goodbye
@@ -33,16 +35,15 @@ def run(
     options: Options,
     reporter: Reporter,
 ) -> Summary:
-    notify = settings.notify.overridden_by(Table(options.notify))
-    courier = courier_for(notify) if notify else None
-    capacity = planning.capacity_for(options)
-    with Controller.open(capacity, options, reporter, courier) as controller:
+    with _controller(settings, options, reporter) as controller:
         return _Run(controller, blueprint, graph, settings, options).go(source)
 
 
-def touch(graph: Graph, source: Source, options: Options, reporter: Reporter) -> tuple[int, Plan]:
+def touch(
+    graph: Graph, source: Source, settings: Settings, options: Options, reporter: Reporter
+) -> tuple[int, Plan]:
     """Record existing outputs as up to date. Returns how many jobs that changed."""
-    with Controller.open(planning.capacity_for(options), options, reporter, None) as controller:
+    with _controller(settings, options, reporter) as controller:
         books = controller.books
         books.judges_strays = True
         books.settle()
@@ -54,8 +55,16 @@ def touch(graph: Graph, source: Source, options: Options, reporter: Reporter) ->
         controller.store.runs[number] = Run(
             number, now, source, sites=controller.site_tables, ended=now, exit_status=0
         )
-        controller.save()
+        controller.finish()
         return touched, plan
+
+
+def _controller(
+    settings: Settings, options: Options, reporter: Reporter
+) -> AbstractContextManager[Controller]:
+    notify = settings.notify.overridden_by(Table(options.notify))
+    courier = courier_for(notify) if notify else None
+    return Controller.open(planning.capacity_for(options), options, reporter, courier)
 
 
 class _Run:
@@ -77,6 +86,7 @@ class _Run:
         self._policy = Policy()
         for layer in settings.policy, blueprint.policy, options.policy:
             self._policy = self._policy.overridden_by(layer)
+        self._targets: tuple[str, ...] = ()
         self._said_it_waits = False
 
     def go(self, source: Source) -> Summary:
@@ -85,7 +95,7 @@ class _Run:
             from jobyard.control import hand_over
 
             hand_over.check_site(controller, self._options.on)
-        previous = store.last_run()
+        self._targets, previous = source.targets, store.last_run()
         cut_short = previous is not None and previous.ended is None
         plan = self._plan(self._options.force, may_adopt=not cut_short and not store.damage)
         planning.check_plan(plan, self._options)
@@ -113,6 +123,7 @@ class _Run:
             hand_over.hand_over(controller, execution)
         if self._options.submit_all and self._scheduler.in_flight and not self._scheduler.halted:
             counts = self._counts()
+            controller.finish()
             status = int(any(counts[state] for state in _TROUBLE))
             return self._summary(status, counts, time.monotonic() - began, handed_over=True)
         self._execute(execution)
@@ -128,9 +139,7 @@ class _Run:
             controller.notices.run_event(kind, counts, self._scheduler.halted or problem)
         record.ended, record.exit_status = time.time(), status
         store.runs[number] = record
-        controller.save()
-        controller.notices.close()
-        controller.commit()
+        controller.finish()
         return self._summary(status, counts, time.monotonic() - began)
 
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
@@ -148,6 +157,8 @@ class _Run:
             self._controller.pump(
                 lambda: all(task.record.state not in IN_FLIGHT for task, _ in obsolete)  # noqa: B023
             )
+            # Their partial outputs are gone now, and may have been taken for sources.
+            self._graph = resolve(self._blueprint, self._targets)
 
     def _begin(self, plan: Plan, *, keeps_temporary: bool) -> Execution:
         execution = Execution(

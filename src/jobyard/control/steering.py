@@ -47,5 +47,4 @@ def _stand_in(request: Request, last_run: Run | None, reporter: Reporter, deadli
         controller.pump(
             lambda: time.monotonic() > deadline or not any(r and r.intent for r in records)
         )
-        controller.notices.close()
-        controller.save()
+        controller.finish()

@@ -35,7 +35,6 @@ class JobStatus(Struct, gc=False):
     cause: Cause | None = None
     reason: str = ""
     planned: bool = True
-    native_id: str | None = None
 
 
 class View:
@@ -46,6 +45,7 @@ class View:
         self.notices: list[str] = []
         self.controller = controller
         self.run = store.last_run()
+        self.unjudged: set[str] = set()  # shown as failed, though the next run's policy decides
 
     @classmethod
     @contextlib.contextmanager
@@ -84,6 +84,8 @@ class View:
         books.settle()
         for instruction in scheduler.take():
             if type(instruction) is Moved:
+                if instruction.state is State.FAILED:
+                    self.unjudged.add(instruction.task.job.id)
                 self.store.jobs[instruction.task.record.row] = instruction.task.record
         return books
 

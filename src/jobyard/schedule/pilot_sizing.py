@@ -50,15 +50,10 @@ class Sizer:
             p.recalled & p.holders.keys() for p in open_pilots
         )
         crowded = bool(heads) and len(pool.pilots) >= pool.rules.most
-        for pilot in idle:
+        for pilot in () if pool.rules.only_pilots else idle:  # those could not be had back
             patience = pool.rules.idle if pilot.joined else _UNWANTED
             spent = any(pilot.holds(task.demand) for _, task in heads)  # only its time is wrong
-            if (
-                spent
-                or not more_to_come
-                or now - pilot.last_used >= patience
-                or (crowded and not pool.rules.only_pilots)
-            ):
+            if spent or crowded or not more_to_come or now - pilot.last_used >= patience:
                 pilot.closing = True
                 advice.dismiss.append(pilot)
         if pool.is_open:

@@ -14,7 +14,7 @@ from jobyard.model.records import FINAL, IN_FLIGHT, JobRecord, State
 from jobyard.model.resources import Resources
 from jobyard.plan.graph import Graph
 from jobyard.schedule import exit_policy, overrides, periodic, ranking
-from jobyard.schedule.capacity import Capacity
+from jobyard.schedule.capacity import Capacity, place_on
 from jobyard.schedule.exit_policy import STATE_AFTER, Verdict
 from jobyard.schedule.pilots import PilotPool
 from jobyard.schedule.ready import withdraw
@@ -438,4 +438,6 @@ class Scheduler:
             return 0
         if task.site != LOCAL or task.resources.gpus or task.resources.named:
             return 0
-        return self.capacity.cores * min(_AHEAD_JOBS, int(_AHEAD_SECONDS / max(recent, 1e-4)))
+        elsewhere = sum(map(self.selector.in_use, map(place_on, self.capacity.places)))
+        each = min(_AHEAD_JOBS, int(_AHEAD_SECONDS / max(recent, 1e-4)))
+        return elsewhere + self.capacity.cores * each

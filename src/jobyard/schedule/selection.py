@@ -51,6 +51,7 @@ class Selector:
         self.holders: dict[Task, None] = {}
         self.gpus: tuple[str, ...] = ()
         self.freed = True  # since it last chose
+        self._allowed: dict[str, int] = {}
         self._seen = 0
 
     @property
@@ -65,9 +66,13 @@ class Selector:
         """The part of a demand that could not be met even with nothing else running."""
         return next((part for part in demand if part[1] > self.capacity.get(part[0], 0)), None)
 
+    def in_use(self, name: str) -> int:
+        return self._allowed.get(name, self.capacity.get(name, 0)) - self.free.get(name, 0)
+
     def resize(self, name: str, amount: int) -> None:
-        self.free[name] = self.free.get(name, 0) + amount - self.capacity.get(name, 0)
-        self.capacity[name] = amount
+        """Allow less than the capacity for now. What exceeds that waits, and is not refused."""
+        self.free[name] = amount - self.in_use(name)
+        self._allowed[name] = amount
         self.freed = True
 
     def occupy(self, task: Task) -> None:
