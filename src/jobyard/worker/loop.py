@@ -86,6 +86,8 @@ class Worker:
                 break
             slept = time.monotonic()
             ready = select.select([wakeups], [], [], max(0, due - slept))[0]
+            if not ready:  # after a long stop, Python gives up on the wait without looking
+                ready = select.select([wakeups], [], [], 0)[0]
             signals = os.read(wakeups, 4096) if ready else b""
         self._capture.close()
         self._journal.add(messages.Left())
