@@ -22,7 +22,7 @@ from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.scheduler import Scheduler
 from jobyard.schedule.task import Task
 from jobyard.store.store import Store
-from jobyard.worker import outputs
+from jobyard.worker import claim, outputs
 
 _LOOK_AGAIN: Final = 0.2  # seconds between looks for a late output
 
@@ -164,6 +164,8 @@ class Books:
     def lose(self, link: Link, outcome: Outcome, *, blame_unstarted: bool = False) -> None:
         """The allocation is over. What it has no receipt for ends with `outcome`."""
         link.over, link.awaits_verdict = True, False
+        if link.allocation.staged and not link.allocation.direct and not self.read_only:
+            claim.revoke(link.spool)  # were the pilot to wake up, the channel would turn it away
         for token in sorted(link.tokens - self._endings.keys()):
             started = self.open[token].started
             if started is None and not (blame_unstarted and not self._task(token).record.intent):

@@ -28,7 +28,6 @@ from jobyard.model.records import State
 from jobyard.model.resources import Resources
 from jobyard.schedule.pilot_sizing import Sizer
 from jobyard.schedule.pilots import CORES, Pilot, PilotPool, PilotRules
-from jobyard.worker.claim import VOID
 
 if TYPE_CHECKING:
     from jobyard.control.batch_site import BatchSite
@@ -222,9 +221,6 @@ class Fleet:
         del self._links[link.allocation.name]
         self._orders.pop(link, None)
         self._unsent.discard(link)
-        if link.allocation.staged:  # were it to wake up, the channel would now turn it away
-            with contextlib.suppress(OSError), open(link.spool.claim, "w") as claim:
-                claim.write(VOID)
         self.pool.leave(link.allocation.name)
 
     def _queue_orders(self, link: Link) -> None:

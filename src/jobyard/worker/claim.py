@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Final
 
@@ -32,3 +33,8 @@ def fence(allocation: str) -> bool:
     """Claim it for no one. True if no worker has started there, and so none ever will."""
     spool = Spool(allocation)
     return claim(spool, VOID) or not os.path.isdir(spool.folder) or owner(spool) == VOID
+
+
+def revoke(spool: Spool) -> None:
+    with contextlib.suppress(OSError), open(spool.claim, "w") as file:
+        file.write(VOID)

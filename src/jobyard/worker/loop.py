@@ -115,6 +115,8 @@ class Worker:
                 os.utime(self._spool.claim)
             except OSError as error:
                 abandoned |= isinstance(error, FileNotFoundError)
+        if self._terms.sandbox and os.path.isdir(f"{self._spool.stem}.arriving"):
+            self._last_busy = now  # its relay is fetching inputs
         idle = not self._queue and not self._running and now - self._last_busy > self._patience
         self._closing |= abandoned or idle
 
