@@ -148,6 +148,28 @@ def test_a_requeued_job_starts_again_alone_and_clean(project, site, queue, pytho
     assert project.read("out") == "2\n"
 
 
+def test_a_submit_limit_makes_jobs_wait_and_only_the_impossible_is_held(project, site):
+    project.workflow("""
+        wf.job("huge", shell="true", memory="9T")
+        for n in range(4):
+            wf.job(f"small{n}", shell="echo ran >> events")
+    """)
+    script = """
+        case $* in *--memory*) echo no node has so much >&2; exit 1; esac
+        if [ ! -e "$here/room" ] || [ "$3" = --array ]; then echo too many jobs >&2; exit 1; fi
+        real "$@"
+    """
+    wrap(project, "fake-submit", script)
+    run = project.start(*site, "-k")
+    until(lambda: "too many jobs" in project.jobyard("why", "small3").stdout)
+    project.write("room")
+    run.finish(1)
+    jobs = project.jobs()
+    assert jobs["huge"]["state"] == "held" and "no node has so much" in jobs.pop("huge")["reason"]
+    assert {(job["state"], job["attempts"]) for job in jobs.values()} == {("done", 1)}
+    assert project.lines("events") == ["ran"] * 4
+
+
 def test_a_failed_cancellation_is_repeated_even_by_the_next_controller(project, site):
     project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
     wrap(project, "fake-cancel", "echo not now >&2; exit 1")
