@@ -1,0 +1,53 @@
+"""The channel under the real controller."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from support.project import until
+
+from jobyard.channel.contact import CONTACT
+
+ON_WORKERS = "--on", "workers", "-o", "listen=127.0.0.1"
+SIMULATOR = Path(__file__).resolve().parents[2] / "bench/pilots_simulated.py"
+
+
+def test_sandboxed_workers_run_each_job_once_through_three_crashes(project, tmp_path):
+    project.workflow(f"""
+        wf.rule("part", output="parts/{{i}}",
+                shell="echo {{wildcards.i}} | tee -a {project / "ran"} > {{output}}")
+        wf.rule("all", input=expand("parts/{{i}}", i=range(400)), output="all",
+                shell="until [ -e {project / "go"} ]; do sleep 0.02; done; cat {{input}} > all")
+        wf.target("all")
+    """)
+    run = project.start(*ON_WORKERS)
+    until((project / CONTACT).exists)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    shutil.copy(project / CONTACT, elsewhere)
+    arguments = "-C", elsewhere, "--contact", "contact.json", "-j", 2
+    workers = [project.start(*arguments, command="worker") for _ in range(2)]
+    until(lambda: len(list(project.path.glob(".jobyard/allocations/*/0.inbox"))) == 2)
+    for number in 50, 150, 250:
+        until(lambda number=number: len(project.lines("ran")) >= number)
+        run.kill()
+        run = project.start(*ON_WORKERS)
+    until(lambda: len(project.lines("ran")) >= 400)
+    project.write("go")
+    run.finish()
+    assert project.lines("all") == sorted(project.lines("ran"), key=int) == [*map(str, range(400))]
+    for worker in workers:
+        worker.finish()
+
+
+def test_the_simulated_pilots_of_the_benchmark_finish_a_run(project):
+    project.workflow("""
+        wf.rule("one", output="{i}.out", shell="false")
+        wf.target(expand("{i}.out", i=range(200)))
+    """)
+    run = project.start(*ON_WORKERS)
+    subprocess.run(
+        [sys.executable, "-P", SIMULATOR, "10"], cwd=project.path, check=True, timeout=99
+    )
+    run.finish()
+    assert project.json("status")["counts"]["done"] == 200
