@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import AbstractContextManager
 from typing import Final
 
-from jobyard.control import planning
+from jobyard.control import planning, shortcut
 from jobyard.control.controller import INTERRUPTED, Controller
 from jobyard.control.execution import Execution
 from jobyard.control.hooks import run_hooks
@@ -35,8 +35,15 @@ def run(
     options: Options,
     reporter: Reporter,
 ) -> Summary:
+    if not options.force and shortcut.holds(graph, source):
+        return Summary(0, 0.0, {State.DONE: len(graph.jobs)}, 0, "", [])
     with _controller(settings, options, reporter) as controller:
-        return _Run(controller, blueprint, graph, settings, options).go(source)
+        this_run = _Run(controller, blueprint, graph, settings, options)
+        summary = this_run.go(source)
+        evidence = this_run.certify(summary, source)
+    if evidence:
+        shortcut.remember(evidence)
+    return summary
 
 
 def touch(
@@ -141,6 +148,21 @@ class _Run:
         store.runs[number] = record
         controller.finish()
         return self._summary(status, counts, time.monotonic() - began)
+
+    def certify(self, summary: Summary, source: Source) -> str:
+        """The evidence that nothing is left to do, where a second look is worth its time."""
+        books, total = self._books, len(self._graph.jobs)
+        if summary.exit_status or total < shortcut.SMALLEST_GRAPH or 0 < summary.ran < total / 4:
+            return ""
+        if books.links or books.store.last_key("outbox"):
+            return ""
+        evidence = shortcut.evidence(self._graph, source)
+        if evidence:
+            plan = planning.make_plan(self._graph, books, may_adopt=False)
+            inventory, found = plan.inventory, plan.assessment
+            if found.pending or found.edited or self._graph.temporary - inventory.absent:
+                return ""
+        return evidence
 
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
         while True:

@@ -8,6 +8,7 @@ from jobyard.model.files import STATE_FOLDER
 
 DATABASE: Final = f"{STATE_FOLDER}/state.db"
 SEAL: Final = f"{STATE_FOLDER}/state.seal"
+UP_TO_DATE: Final = f"{STATE_FOLDER}/up-to-date"
 LEASES: Final = f"{STATE_FOLDER}/lease"
 REQUESTS: Final = f"{STATE_FOLDER}/requests"
 ALLOCATIONS: Final = f"{STATE_FOLDER}/allocations"

@@ -15,7 +15,7 @@ from jobyard.worker.observe import measure, observe
 
 _MISSING: Final = "missing"
 # A file can change again within one tick of the file system's clock, and keep its stamp.
-_SETTLING_NS: Final = 2_000_000_000
+SETTLING_NS: Final = 2_000_000_000
 
 
 def never_seen(path: str, mtime: int) -> FileState:
@@ -92,7 +92,7 @@ class Inventory:
             state = self._recent[path] = observe(path, known)
             if state and state is not known:
                 self._sources[path] = state
-                if not 0 <= time.time_ns() - state.ctime < _SETTLING_NS:
+                if not 0 <= time.time_ns() - state.ctime < SETTLING_NS:
                     self._changed_sources[path] = state
         return self._recent[path]
 

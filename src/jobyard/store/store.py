@@ -52,7 +52,7 @@ class Store:
     @classmethod
     def open(cls, lease: Lease) -> Store:
         """For the one writer."""
-        sealed = _is_sealed()
+        sealed = sealed_stamp()
         if lease.seized and not sealed and os.path.exists(layout.DATABASE):
             database.fence(layout.DATABASE)
         return cls._mended(layout.DATABASE, lease, check=not sealed)
@@ -69,7 +69,7 @@ class Store:
         with tempfile.TemporaryDirectory(prefix="jobyard-") as folder:
             path = os.path.join(folder, "state.db")
             database.copy(layout.DATABASE, path)
-            store = cls._mended(path, None, check=not _is_sealed() and not Lease.holder())
+            store = cls._mended(path, None, check=not sealed_stamp() and not Lease.holder())
             store._connection.execute("PRAGMA synchronous = OFF")
             with contextlib.closing(store._connection):
                 yield store
@@ -218,9 +218,10 @@ def _connect(path: str, check: bool) -> sqlite3.Connection:
     return connection
 
 
-def _is_sealed() -> bool:
+def sealed_stamp() -> str:
+    """The database's stamp, if nothing has touched it since it was closed in good order."""
     seal, logged = _text_of(layout.SEAL), os.path.exists(layout.DATABASE + "-wal")
-    return not logged and seal == database.stamp(layout.DATABASE)
+    return seal if not logged and seal == database.stamp(layout.DATABASE) else ""
 
 
 def _note_unmended(damage: str) -> None:

@@ -1,0 +1,40 @@
+"""A large graph that is up to date is recognised without its records, and no change slips by."""
+
+import time
+
+from support.project import until
+
+WORKFLOW = """
+    wf.rule("many", output="out/{i}", shell="touch {output}")
+    wf.job("copy", input="source", output="copy", shell="cp source copy; echo {params.word}",
+           params={"word": wf.config.get("word", "a")})
+    wf.target(expand("out/{i}", i=range(1000)))
+"""
+
+
+def test_every_kind_of_change_is_seen_after_a_run_that_skipped_the_store(project):
+    project.workflow(WORKFLOW)
+    project.write("source", "one")
+    database = project / ".jobyard/state.db"
+
+    def settle():
+        until(lambda: time.time() - (project / "source").stat().st_ctime > 2.1)
+        project.run("-q")
+        stamp = database.stat().st_mtime_ns
+        assert "Nothing to do: 1,001 jobs" in project.run().stdout
+        assert database.stat().st_mtime_ns == stamp
+
+    settle()
+    (project / "out/7").unlink()
+    assert "done many[i=7]" in project.run().stdout
+    settle()
+    project.write("source", "two")
+    assert "done copy" in project.run().stdout
+    settle()
+    assert "done many[i=9]" in project.run("--force", "many[i=9]").stdout
+    settle()
+    assert "done copy" in project.run("--set", "word=b").stdout
+    assert "done copy" in project.run().stdout  # as it was when remembered, but the store is not
+    settle()
+    project.workflow(WORKFLOW.replace("cp source", "cp -p source"))
+    assert "done copy" in project.run().stdout
