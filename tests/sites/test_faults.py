@@ -193,3 +193,30 @@ def test_inherited_scheduler_variables_do_not_reach_a_submission(project, site):
     project.run(*site)
     seen = {line.partition("=")[0] for line in project.lines("seen")}
     assert "SLURM_CONF" in seen and seen.isdisjoint(inherited)
+
+
+def test_a_job_submitted_ahead_runs_again_if_its_parent_is_overruled(project, site, queue):
+    project.workflow("""
+        wf.job("big", output="out", memory="8M", shell='''echo {attempt} > out
+            [ {attempt} = 2 ] || echo out_of_memory > "$FAKE_VERDICT" ''')
+        wf.job("reader", input="out", output="copy", shell="cp out copy")
+        wf.job("last", input="copy", output="end", shell="cp copy end")
+    """)
+    (queue / "paused").touch()
+    project.run(*site, "-o", "python=none", "--submit-all")
+    (queue / "paused").unlink()
+    until((project / "end").exists)
+    project.run(*site, "-o", "python=none")
+    assert project.read("end") == "2\n"
+
+
+def test_jobs_on_a_site_that_is_gone_can_be_assumed_dead(project, site, queue):
+    (queue / "paused").touch()
+    project.workflow("wf.job('only', shell='true')")
+    project.run(*site, "--submit-all")
+    wrap(project, "sh", 'case $* in *missing:*) echo no route >&2; exit 1; esac; real "$@"')
+    assert "no route" in project.run(expect=2).stderr
+    project.jobyard("cancel", "--all", "--assume-dead")
+    assert project.states() == {"only": "cancelled"}
+    project.run()
+    assert project.states() == {"only": "done"}

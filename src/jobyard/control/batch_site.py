@@ -317,7 +317,8 @@ class BatchSite(Site):
         if not allocation.direct:
             self.fleet.ended(link, report)
             return
-        cause, words = report.cause, report.reason or f"{self.name} no longer lists it"
+        listing = "lists it as ended" if report.phase is Phase.ENDED else "no longer lists it"
+        cause, words = report.cause, report.reason or f"{self.name} {listing}"
         if allocation.cause:  # we cancelled it, for this reason
             cause, words = allocation.cause, allocation.reason
         if cause in (Cause.SUCCESS, Cause.EXIT_CODE):

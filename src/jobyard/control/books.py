@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from jobyard.control import aftermath, receipts
 from jobyard.control.archive import Archive
@@ -172,9 +172,7 @@ class Books:
                 self.give_back(token)
             else:
                 wall = max(0.0, round(time.time() - started, 3)) if started else 0.0
-                self._receive(
-                    Receipt(token, Outcome(outcome.cause, detail=outcome.detail, wall=wall))
-                )
+                self._receive(Receipt(token, structs.replace(outcome, wall=wall)))
         self._close_if_settled(link)
 
     def overrule(self, link: Link, cause: Cause | None, words: str) -> None:
@@ -222,6 +220,8 @@ class Books:
         if task.stray and needs_policy and not self.judges_strays:
             return
         verdict = self.scheduler.judge(task, outcome)
+        if order.parents and not task.record.intent:
+            verdict = receipts.unless_parent_failed(verdict, order, self.records)
         made = None
         if verdict.state is State.DONE and (made := self._outputs(attempt, ending)) is None:
             if self.read_only or self._waits_for_outputs(task, order, ending, now):

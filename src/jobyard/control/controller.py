@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Final
 
 from jobyard.control import aftermath, recovery
@@ -33,7 +33,6 @@ from jobyard.store.store import Store, StoreError
 from jobyard.worker.identity import ProcessId
 
 if TYPE_CHECKING:
-    from jobyard.control.site_settings import SiteSettings
     from jobyard.notify.courier import Courier
 
 INTERRUPTED: Final = 130
@@ -114,26 +113,26 @@ class Controller:
             controller = cls(lease, store, capacity, options, reporter, courier)
             stack.callback(controller._close)
             recovery.recover(controller.books)
-            controller._open_sites(options.sites, options.on)
+            controller._open_sites(options)
             for task in controller.scheduler.in_flight:
                 if task.record.intent:  # repeated until it is confirmed
                     controller._stop(task)
             controller._obey()
             yield controller
 
-    def _open_sites(self, wanted: Mapping[str, SiteSettings], on: str) -> None:
+    def _open_sites(self, options: Options) -> None:
         """Also those on which an earlier run has left jobs, with the options that it had."""
         wake, last = self.wakeups.wake, self.store.last_run()
         self.sites[LOCAL] = LocalSite(self.books, wake, self._terms)
         inherited = {link.allocation.site for link in self.books.links.values()} - {LOCAL}
-        if wanted or inherited:
+        if (options.sites or inherited) and not options.offline:
             from jobyard.control.batch_site import BatchSite
             from jobyard.control.connection import Connection, with_inherited
             from jobyard.control.pilot_channel import PilotChannel
 
-            channel = PilotChannel(wake, self.reporter.notice, on)
+            channel = PilotChannel(wake, self.reporter.notice, options.on)
             self._closing.callback(lambda: channel.close(for_good=not self.books.links))
-            for name, settings in with_inherited(wanted, inherited, last).items():
+            for name, settings in with_inherited(options.sites, inherited, last).items():
                 connection = Connection(settings)
                 self._closing.callback(connection.close)
                 self.sites[name] = BatchSite(connection, self.books, wake, self._terms, channel)
@@ -268,8 +267,8 @@ class Controller:
         self.store.jobs[task.record.row] = task.record
         if attempt := self.books.open.get(task.record.token):
             link = self.books.links[attempt.allocation]
-            if not link.over:
-                self.sites[link.allocation.site].stop(link, attempt.order.token, at_once=at_once)
+            if not link.over and (site := self.sites.get(link.allocation.site)):
+                site.stop(link, attempt.order.token, at_once=at_once)
 
     def _signalled(self, number: int) -> None:
         if number == signal.SIGHUP:

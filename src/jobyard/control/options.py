@@ -27,6 +27,7 @@ class Options(Struct, frozen=True, kw_only=True):
     local_cores: int | None = None
     pilots: str | None = None
     submit_all: bool = False
+    offline: bool = False  # leave alone the sites on which jobs are out
     keep_going: bool = False
     wait: bool = False
     policy: Mapping[str, Any] = {}  # fields of `Policy`

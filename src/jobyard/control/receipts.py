@@ -11,7 +11,8 @@ from jobyard.model.files import PROTECTED
 from jobyard.model.fingerprint import UNDECIDED
 from jobyard.model.messages import Order, Receipt
 from jobyard.model.outcome import Cause, Outcome
-from jobyard.model.records import JobRecord
+from jobyard.model.records import JobRecord, State
+from jobyard.schedule.exit_policy import Verdict
 from jobyard.worker.observe import observe
 
 _NEAR_THE_LIMIT: Final = 0.5
@@ -35,6 +36,17 @@ def is_doubtful(order: Order, receipt: Receipt) -> bool:
 def is_overruled(outcome: Outcome, verdict: Cause) -> bool:
     """A job that finished stays finished if its node then fails, or its time then runs out."""
     return outcome.cause is not Cause.SUCCESS or verdict is Cause.OUT_OF_MEMORY
+
+
+def unless_parent_failed(
+    verdict: Verdict, order: Order, records: Mapping[str, JobRecord]
+) -> Verdict:
+    """A job that was submitted ahead went by its parents' receipts, which may be overruled."""
+    for parent in order.parents:
+        record = records.get(parent.job)
+        if not record or not record.result or record.result.token != parent.token:
+            return Verdict(State.WAITING, f"it ran after an attempt of {parent.job} that failed")
+    return verdict
 
 
 def complete_fingerprint(order: Order, records: Mapping[str, JobRecord]) -> None:
