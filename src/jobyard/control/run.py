@@ -38,9 +38,9 @@ def run(
     if not options.force and shortcut.holds(graph, source):
         return Summary(0, 0.0, {State.DONE: len(graph.jobs)}, 0, "", [])
     with _controller(settings, options, reporter) as controller:
-        this_run = _Run(controller, blueprint, graph, settings, options)
-        summary = this_run.go(source)
-        evidence = this_run.certify(summary, source)
+        this_run = _Run(controller, blueprint, graph, source, settings, options)
+        summary = this_run.go()
+        evidence = this_run.certify(summary)
     if evidence:
         shortcut.remember(evidence)
     return summary
@@ -80,6 +80,7 @@ class _Run:
         controller: Controller,
         blueprint: Blueprint,
         graph: Graph,
+        source: Source,
         settings: Settings,
         options: Options,
     ) -> None:
@@ -93,76 +94,87 @@ class _Run:
         self._policy = Policy()
         for layer in settings.policy, blueprint.policy, options.policy:
             self._policy = self._policy.overridden_by(layer)
-        self._targets: tuple[str, ...] = ()
-        self._said_it_waits = False
+        self._source = source
+        self._began = time.monotonic()
+        self._has_work = self._said_it_waits = False
 
-    def go(self, source: Source) -> Summary:
-        controller, store, began = self._controller, self._controller.store, time.monotonic()
-        if self._options.submit_all:
+    def go(self) -> Summary:
+        controller, options = self._controller, self._options
+        if options.submit_all:
             from jobyard.control import hand_over
 
-            hand_over.check_site(controller, self._options.on)
-        self._targets, previous = source.targets, store.last_run()
-        cut_short = previous is not None and previous.ended is None
-        plan = self._plan(self._options.force, may_adopt=not cut_short and not store.damage)
-        planning.check_plan(plan, self._options)
-        self._books.run = number = store.last_key("runs") + 1
-        self._books.run_record = store.runs[number] = record = Run(
-            number,
-            time.time(),
-            source,
-            self._scheduler.capacity.amounts(),
-            dict(self._options.notify),
-            self._options.on,
-            controller.site_tables,
-        )
-        has_work = bool(plan.assessment.pending) or cut_short
-        execution = self._begin(plan, keeps_temporary=False)
-        if has_work:
-            controller.notices.run_event(EventKind.RUN_STARTED, self._counts())
-        controller.save()
-        controller.reporter.begin(self._scheduler, len(self._graph.jobs))
-        problem = self._hooks("start") if has_work else ""
+            hand_over.check_site(controller, options.on)
+        execution = self._open()
+        problem = self._hooks("start") if self._has_work else ""
         if problem:
             self._scheduler.halt(problem)
-        if self._options.submit_all and not problem:
-            controller.wakeups.listen()
+        controller.wakeups.listen()
+        if options.submit_all and not problem:
             hand_over.hand_over(controller, execution)
-        if self._options.submit_all and self._scheduler.in_flight and not self._scheduler.halted:
-            counts = self._counts()
-            controller.finish()
-            status = int(any(counts[state] for state in _TROUBLE))
-            return self._summary(status, counts, time.monotonic() - began, handed_over=True)
+            if self._scheduler.in_flight and not self._scheduler.halted:
+                controller.finish()  # the run stays open, for the one that collects it
+                counts = self._counts()
+                return self._summary(int(any(counts[s] for s in _TROUBLE)), handed_over=True)
         self._execute(execution)
-
-        counts = self._counts()
-        succeeded = counts[State.DONE] == len(self._graph.jobs) and not problem
         controller.wakeups.stop_listening()
-        if has_work and not controller.exit_status:
-            problem = self._hooks("success" if succeeded else "failure") or problem
-        status = controller.exit_status or (0 if succeeded and not problem else 1)
-        if has_work:
-            kind = EventKind.RUN_FAILED if status else EventKind.RUN_SUCCEEDED
-            controller.notices.run_event(kind, counts, self._scheduler.halted or problem)
-        record.ended, record.exit_status = time.time(), status
-        store.runs[number] = record
-        controller.finish()
-        return self._summary(status, counts, time.monotonic() - began)
+        return self._summary(self._conclude(problem))
 
-    def certify(self, summary: Summary, source: Source) -> str:
+    def certify(self, summary: Summary) -> str:
         """The evidence that nothing is left to do, where a second look is worth its time."""
         books, total = self._books, len(self._graph.jobs)
         if summary.exit_status or total < shortcut.SMALLEST_GRAPH or 0 < summary.ran < total / 4:
             return ""
         if books.links or books.store.last_key("outbox"):
             return ""
-        evidence = shortcut.evidence(self._graph, source)
+        evidence = shortcut.evidence(self._graph, self._source)
         if evidence:
             plan = planning.make_plan(self._graph, books, may_adopt=False)
             inventory, found = plan.inventory, plan.assessment
             if found.pending or found.edited or self._graph.temporary - inventory.absent:
                 return ""
         return evidence
+
+    def _open(self) -> Execution:
+        """Plan, refuse what cannot work, and store the plan before anything starts."""
+        controller, store, options = self._controller, self._controller.store, self._options
+        previous = store.last_run()
+        cut_short = previous is not None and previous.ended is None
+        plan = self._plan(options.force, may_adopt=not cut_short and not store.damage)
+        planning.check_plan(plan, options)
+        self._books.run = number = store.last_key("runs") + 1
+        self._books.run_record = store.runs[number] = Run(
+            number,
+            time.time(),
+            self._source,
+            self._scheduler.capacity.amounts(),
+            dict(options.notify),
+            options.on,
+            controller.site_tables,
+        )
+        # A run that was cut short still owes its closing hooks and notices.
+        self._has_work = bool(plan.assessment.pending) or cut_short
+        execution = self._begin(plan, keeps_temporary=False)
+        if self._has_work:
+            controller.notices.run_event(EventKind.RUN_STARTED, self._counts())
+        controller.save()
+        controller.reporter.begin(self._scheduler, len(self._graph.jobs))
+        return execution
+
+    def _conclude(self, problem: str) -> int:
+        """Returns the exit status. `problem` is that of a start hook."""
+        controller, counts, record = self._controller, self._counts(), self._books.run_record
+        succeeded = counts[State.DONE] == len(self._graph.jobs) and not problem
+        if self._has_work and not controller.exit_status:
+            problem = self._hooks("success" if succeeded else "failure") or problem
+        status = controller.exit_status or (0 if succeeded and not problem else 1)
+        if self._has_work:
+            kind = EventKind.RUN_FAILED if status else EventKind.RUN_SUCCEEDED
+            controller.notices.run_event(kind, counts, self._scheduler.halted or problem)
+        assert record
+        record.ended, record.exit_status = time.time(), status
+        controller.store.runs[record.number] = record
+        controller.finish()
+        return status
 
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
         while True:
@@ -180,7 +192,7 @@ class _Run:
                 lambda: all(task.record.state not in IN_FLIGHT for task, _ in obsolete)  # noqa: B023
             )
             # Their partial outputs are gone now, and may have been taken for sources.
-            self._graph = resolve(self._blueprint, self._targets)
+            self._graph = resolve(self._blueprint, self._source.targets)
 
     def _begin(self, plan: Plan, *, keeps_temporary: bool) -> Execution:
         execution = Execution(
@@ -193,7 +205,6 @@ class _Run:
 
     def _execute(self, execution: Execution) -> None:
         controller = self._controller
-        controller.wakeups.listen()
         controller.pump(self._is_over)
         while execution.needs_another_pass and self._counts()[State.DONE] == len(self._graph.jobs):
             self._books.notice(
@@ -237,15 +248,14 @@ class _Run:
         counts[State.DONE] += len(self._graph.jobs) - counts.total()
         return counts
 
-    def _summary(
-        self, status: int, counts: Counter[State], seconds: float, *, handed_over: bool = False
-    ) -> Summary:
+    def _summary(self, status: int, *, handed_over: bool = False) -> Summary:
         troubled = [
             (task.record, self._books.setbacks.get(task.job.id))
             for task in (self._scheduler.tasks.values() if status else ())
             if not task.stray and task.record.state in _TROUBLE
         ]
-        ran = self._books.successes
+        counts, ran = self._counts(), self._books.successes
+        seconds = time.monotonic() - self._began
         return Summary(
             status, seconds, dict(+counts), ran, self._scheduler.halted, troubled, handed_over
         )
