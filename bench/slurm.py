@@ -1,7 +1,7 @@
 """Rows for a Slurm that runs nothing else.
 
-`make bench-slurm` starts one with 24 CPUs and Slurm's default scheduling parameters. Those pace
-both arrays. With `batch_sched_delay=0` on two real cores, starting Python for each job shows.
+`make bench-slurm` starts one with 24 CPUs and Slurm's default scheduling parameters. On two real
+cores, starting Python for each job still shows, and more so with `batch_sched_delay=0`.
 """
 
 from __future__ import annotations

@@ -1,8 +1,19 @@
 import pytest
 from support.site_runs import SiteRuns, on
 
+SITES = {
+    "drmaa": on("drmaa"),
+    "preset": on("cluster", preset="gridengine"),
+    "synchronous": on(
+        "cluster",
+        synchronous="true",
+        submit="qsub -sync y -j y -o /dev/null -N {name} {flags} {script}",
+        cancel="qdel {name}",
+    ),
+}
+
 
 class TestRuns(SiteRuns):
-    @pytest.fixture(params=[on("drmaa"), on("cluster", preset="gridengine")], ids=lambda a: a[1])
+    @pytest.fixture(params=SITES)
     def site(self, request):
-        return request.param
+        return SITES[request.param]
