@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import time
 
 import psutil
 import pytest
@@ -166,6 +167,18 @@ def test_an_abandoned_pilot_finishes_its_job_and_leaves_its_receipt(project):
     worker.finish()
     project.run(*SITE)
     assert ran_once(project, "only")
+
+
+def test_an_allocation_that_can_run_nothing_more_is_not_waited_out(project):
+    project.env |= {"SLURM_JOB_ID": "1", "SLURM_CPUS_ON_NODE": "1", "SLURMD_NODENAME": "here"}
+    project.env["SLURM_JOB_END_TIME"] = str(int(time.time()) + 3600)
+    project.workflow("""
+        wf.job("wide", shell="true", cores=2)
+        wf.job("narrow", shell="true")
+    """)
+    reply = project.run(*with_pilots("allocation", pilot_idle="1s"), expect=1, seconds=60)
+    assert "No worker has the room or time for wide" in reply.stderr
+    assert project.states() == {"wide": "waiting", "narrow": "done"}
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """When pilots are asked for, and what happens when they cannot help."""
 
+import signal
 import time
 
 import pytest
 from support.pilot_runs import PilotRuns, journals, offers, short_jobs, with_pilots
 from support.project import until
-from support.site_runs import await_events, calls, causes, gated, wrap
+from support.site_runs import await_events, calls, causes, gated, ran_once, wrap
 
 
 @pytest.fixture
@@ -102,6 +103,80 @@ def test_a_refused_pilot_is_followed_by_a_smaller_one(project, site):
     project.run(*site)
     assert set(submitted(project)) == {"pilot"}
     assert max(offer["cores"] for offer in offers(project)) == 4
+
+
+def test_a_refused_wave_counts_as_one_refusal(project, site):
+    project.write("jobyard.toml", project.read("jobyard.toml").replace("array_flag", "# "))
+    short_jobs(project, 8)
+    refuse = 'case "$*" in *"--time 7200"*) echo too long >&2; exit 1;; esac; real "$@"'
+    wrap(project, "fake-submit", refuse)
+    reply = project.run(*site, "-o", "pilot_cores=2")
+    assert set(submitted(project)) == {"pilot"} and "No more pilots" not in reply.stderr
+
+
+def test_pilots_that_join_and_leave_at_once_are_not_sent_for_ever(project, site):
+    project.workflow('wf.job("only", shell="true")')
+    reply = project.run(*site, "-o", "pilot_wait=0.000001s", seconds=60)
+    assert submitted(project) == ["pilot", "pilot", "pilot", "only"]
+    assert "left before it had started a job" in reply.stderr
+
+
+def test_a_gpu_job_goes_by_itself_if_its_pilot_finds_no_gpu(project, site):
+    project.env["CUDA_VISIBLE_DEVICES"] = ""
+    project.workflow('wf.job("only", shell="true", gpus=1)')
+    reply = project.run(*site, seconds=60)
+    assert submitted(project) == ["pilot", "only"]
+    assert "found fewer GPUs" in reply.stderr
+
+
+def busy_pilot(project, site):
+    project.workflow(f"""
+        wf.job("first", shell={gated(project, "first")!r})
+        wf.job("second", shell="true", after=["first"])
+    """)
+    run = project.start(*site)
+    await_events(project, "start first")
+    return run
+
+
+def await_leaving(project):
+    until(lambda: all(each[-1]["type"] == "left" for each in journals(project).values()))
+
+
+def test_a_drain_lets_a_pilots_job_finish_and_the_pilot_go(project, site):
+    run = busy_pilot(project, site)
+    run.signal(signal.SIGTERM)
+    until(lambda: "Draining" in run.text)
+    project.write("first.go")
+    run.finish(expect=143)
+    assert project.states() == {"first": "done", "second": "waiting"}
+    await_leaving(project)
+
+
+def test_ctrl_c_cancels_a_pilots_job_and_lets_the_pilot_go(project, site):
+    run = busy_pilot(project, site)
+    run.signal(signal.SIGINT)
+    run.finish(expect=130)
+    assert project.states() == {"first": "cancelled", "second": "waiting"}
+    await_leaving(project)
+
+
+def test_a_pilots_job_is_held_with_no_controller(project, site):
+    busy_pilot(project, site).kill()
+    project.jobyard("hold", "first")
+    assert project.states()["first"] == "held"
+    assert causes(project, "first") == ["cancelled"]
+
+
+@pytest.mark.parametrize("elsewhere", [False, True], ids=["pilots-off", "local"])
+def test_a_run_that_wants_no_pilots_awaits_the_old_one_and_lets_it_go(project, site, elsewhere):
+    busy_pilot(project, site).kill()
+    run = project.start(*([] if elsewhere else [*site, "--pilots", "off"]))
+    project.write("first.go")
+    run.finish()
+    assert ran_once(project, "first")
+    assert submitted(project) == (["pilot"] if elsewhere else ["pilot", "second"])
+    await_leaving(project)
 
 
 def test_queued_pilots_are_cancelled_when_their_work_has_gone(project, site, queue):

@@ -3,143 +3,173 @@
 from __future__ import annotations
 
 import math
+from itertools import islice
 from typing import Final
 
 from msgspec import Struct
 
 from jobyard.model.records import State
 from jobyard.model.resources import Resources
-from jobyard.schedule.pilots import CORES, GPUS, MEMORY, Pilot, PilotPool
+from jobyard.schedule.pilots import CORES, MEMORY, Pilot, PilotPool, copies
 from jobyard.schedule.ready import Shape
 from jobyard.schedule.task import Task
 
 _FIRST_WAVE: Final = 4  # pilots; after that, each wave may double those that are running
 _HORIZON: Final = 30.0  # seconds of ready work for each place, before another is worth having
-_WAVE_GAP: Final = 3.0
+_WAVE_GAP: Final = 3.0  # seconds for which a shortage must last, where some pilot can serve
 _UNWANTED: Final = 10.0  # seconds for which a queued pilot has had no work in sight
+_ROUNDING: Final = 1.25  # the most by which a job's memory exceeds its shape's
 
 
 class Advice(Struct):
-    request: list[tuple[Resources, int]] = []
-    dismiss: list[Pilot] = []
-    recall: list[tuple[Pilot, list[Task]]] = []
+    request: list[tuple[Resources, int]]
+    dismiss: list[Pilot]
+    recall: list[tuple[Pilot, list[Task]]]
+
+
+class _Backlog(Struct):
+    """The jobs of one shape that lack only a pilot."""
+
+    shape: Shape
+    first: Task
+    count: int
 
 
 class Sizer:
     def __init__(self, pool: PilotPool) -> None:
         self._pool = pool
         self._short_since: float | None = None
+        self._free_soon: dict[Pilot, dict[str, int]] = {}
 
     def advise(self, now: float, *, more_to_come: bool) -> Advice:
         """`more_to_come` is whether any job of the run has yet to be handed out."""
-        pool, advice = self._pool, Advice()
-        heads = [(shape, shape.first()[-1]) for shape in pool.queue.shapes.values()]
-        open_pilots = [pilot for pilot in pool.pilots.values() if not pilot.closing]
-        idle = []
-        for pilot in open_pilots:
-            if pilot.holders:
-                pilot.last_used = now
-                self._note_oldest(next(iter(pilot.holders)), now)
-            elif any(pool.suits(pilot, task, now) for _, task in heads):
-                pilot.last_used = now
-            else:
-                idle.append(pilot)
-        if not heads:
-            advice.recall = self._rebalance(open_pilots, now)
-        more_to_come |= bool(advice.recall) or any(
-            p.recalled & p.holders.keys() for p in open_pilots
-        )
-        crowded = bool(heads) and len(pool.pilots) >= pool.rules.most
-        for pilot in () if pool.rules.only_pilots else idle:  # those could not be had back
-            patience = pool.rules.idle if pilot.joined else _UNWANTED
-            spent = any(pilot.holds(task.demand) for _, task in heads)  # only its time is wrong
-            if spent or crowded or not more_to_come or now - pilot.last_used >= patience:
-                pilot.closing = True
-                advice.dismiss.append(pilot)
-        if pool.is_open:
-            advice.request = self._requests(heads, now)
-        return advice
+        pilots = [pilot for pilot in self._pool.pilots.values() if not pilot.closing]
+        self._free_soon = {pilot: self._observe(pilot, now) for pilot in pilots}
+        backlogs = self._backlogs()
+        recall = self._recalls(pilots, now)
+        more_to_come |= any(pilot.recalled for pilot in pilots)
+        dismiss = self._dismissals(pilots, backlogs, now, more_to_come=more_to_come)
+        return Advice(self._requests(backlogs, now), dismiss, recall)
 
-    def _note_oldest(self, task: Task, now: float) -> None:
-        if task.record.state is State.RUNNING:
-            longest = self._pool.longest
-            longest[task.record.rule] = max(longest.get(task.record.rule, 0.0), now - task.began)
+    def _observe(self, pilot: Pilot, now: float) -> dict[str, int]:
+        """Note how its jobs are doing. Returns what the lasting ones leave of it."""
+        pool, room = self._pool, dict(pilot.capacity)
+        for task in islice(pilot.holders, pilot.capacity[CORES]):  # any others wait behind these
+            age, rule = now - task.began, task.record.rule
+            if task.record.state is State.RUNNING:
+                pool.longest[rule] = max(pool.longest.get(rule, 0.0), age)
+            if max(age, (pool.expected(task) or 0.0) - age) > _HORIZON:
+                for name, amount in task.demand:
+                    room[name] = room.get(name, 0) - amount
+        pilot.jammed = room[CORES] <= 0
+        pilot.recalled = {task for task in pilot.recalled if task in pilot.holders}
+        return room
 
-    def _requests(self, heads: list[tuple[Shape, Task]], now: float) -> list[tuple[Resources, int]]:
-        pool = self._pool
-        joined = sum(pilot.joined for pilot in pool.pilots.values())
-        queued = len(pool.pilots) - joined
-        room = min(pool.rules.most - len(pool.pilots), max(_FIRST_WAVE, joined) - queued)
-        coming: list[Pilot] = []
-        requests, short = [], False
-        for shape, task in sorted(heads, key=lambda head: -head[0].width):  # wide ones fit the rest
-            usable = [p for p in (*pool.pilots.values(), *coming) if pool.suits(p, task, now)]
-            size, places = self._size_for(shape, task)
-            missing = self._missing_places(shape, task, usable, places)
-            short |= missing > 0
-            patient = usable and now - (self._short_since or now) < _WAVE_GAP
-            allowed = (
-                room
-                if usable
-                else max(room, min(1, pool.rules.most - len(pool.pilots) - len(coming)))
-            )
-            if missing > 0 and allowed > 0 and not patient:
-                number = min(allowed, math.ceil(missing / places))
-                requests.append((size, number))
-                coming += [Pilot("", pool.queue, size, now)] * number
-                room -= number
-        self._short_since = (self._short_since or now) if short and not requests else None
-        return requests
+    def _backlogs(self) -> list[_Backlog]:
+        """The widest come first, because their pilots fit the rest."""
+        pool, backlogs = self._pool, []
+        for shape in sorted(pool.queue.shapes.values(), key=lambda shape: -shape.width):
+            first = shape.first()[-1]
+            if pool.takes(first) and (count := pool.startable(first, shape.count)):
+                backlogs.append(_Backlog(shape, first, count))
+        return backlogs
 
-    def _missing_places(self, shape: Shape, task: Task, usable: list[Pilot], places: int) -> int:
-        pool = self._pool
-        seconds = pool.expected(task)
-        known = seconds or pool.longest.get(task.record.rule, 0.0)
-        worthwhile = math.ceil(shape.count * known / _HORIZON)
-        worthwhile = max(worthwhile, _FIRST_WAVE * places if seconds is None else 1)
-        have = sum(_copies(pilot, task) for pilot in usable)
-        busy = sum(min(len(pilot.holders), _copies(pilot, task)) for pilot in usable)
-        return min(shape.count + busy, worthwhile) - have
+    # Taking jobs back
 
-    def _size_for(self, shape: Shape, task: Task) -> tuple[Resources, int]:
-        """Room for as many such jobs as are ready, and how many that is."""
-        rules, asked = self._pool.rules, task.resources
-        memory = math.ceil(dict(shape.key).get(MEMORY, 0) * 1.25)  # the largest of its shape
-        memory = memory if task.job.rule.resources_vary else asked.memory
-        limits = [shape.count, rules.cores // asked.cores]
-        if memory and (most := rules.memory or (rules.node.memory // 2 if rules.node else 0)):
-            limits.append(most // memory)
-        if asked.gpus:
-            limits.append(rules.gpus // asked.gpus)
-        places = max(1, min(limits))
-        total = rules.memory or places * memory
-        if rules.node and rules.node.memory:
-            total = min(total, rules.node.memory)
-        return Resources(places * asked.cores, total, places * asked.gpus, rules.time), places
-
-    def _rebalance(self, pilots: list[Pilot], now: float) -> list[tuple[Pilot, list[Task]]]:
-        """With nothing left to hand out, take back jobs that wait while a core is free."""
+    def _recalls(self, pilots: list[Pilot], now: float) -> list[tuple[Pilot, list[Task]]]:
+        """Jobs that were sent ahead, and wait behind lasting ones or while a core is free."""
+        pool, recalls = self._pool, []
         free = [pilot for pilot in pilots if pilot.joined and pilot.free[CORES] > 0]
-        recalls = []
-        for pilot in pilots if free else ():
-            pilot.recalled &= pilot.holders.keys()
-            if pilot.free[CORES] < 0 and not pilot.recalled:
-                last = list(pilot.holders)[math.floor(pilot.free[CORES] / 2) :]
-                tasks = [task for task in last if task.record.state is State.QUEUED]
-                if tasks and any(
-                    _has_room(other, tasks[0]) and self._pool.suits(other, tasks[0], now)
-                    for other in free
-                ):
-                    pilot.recalled.update(tasks)
-                    recalls.append((pilot, tasks))
+        for pilot in pilots:
+            surplus = -pilot.free[CORES]
+            if surplus <= 0 or pilot.recalled or not (pilot.jammed or free):
+                continue
+            last = islice(reversed(pilot.holders), surplus if pilot.jammed else (surplus + 1) // 2)
+            tasks = [task for task in last if task.record.state is State.QUEUED]
+            takers = (
+                copies(task.demand, other.free) and pool.suits(other, task, now)
+                for task in tasks[:1]
+                for other in free
+            )
+            if tasks and (pilot.jammed or any(takers)):
+                pilot.recalled.update(tasks)
+                recalls.append((pilot, tasks))
         return recalls
 
+    # Letting pilots go
 
-def _copies(pilot: Pilot, task: Task) -> int:
-    return min(
-        pilot.capacity[name] // n for name, n in task.demand if name in (CORES, MEMORY, GPUS)
-    )
+    def _dismissals(
+        self, pilots: list[Pilot], backlogs: list[_Backlog], now: float, *, more_to_come: bool
+    ) -> list[Pilot]:
+        pool, dismissed = self._pool, []
+        crowded = bool(backlogs) and self._vacancies() <= 0
+        for pilot in pilots:
+            if pilot.holders:
+                pilot.last_used = now
+            elif any(pool.suits(pilot, backlog.first, now) for backlog in backlogs):
+                pilot.last_used, pilot.freed = now, True  # a job's expected time may have fallen
+            elif not pool.rules.only_pilots:  # such a site could not have it back
+                spent = any(pilot.holds(backlog.first.demand) for backlog in backlogs)
+                in_the_way = (spent or crowded) and not pilot.by_hand
+                patience = pool.rules.idle if pilot.joined else _UNWANTED
+                if in_the_way or not more_to_come or now - pilot.last_used >= patience:
+                    pilot.closing = True
+                    dismissed.append(pilot)
+        return dismissed
 
+    def _vacancies(self) -> int:
+        """The cap is on what the site is asked for."""
+        return self._pool.rules.most - sum(not p.by_hand for p in self._pool.pilots.values())
 
-def _has_room(pilot: Pilot, task: Task) -> bool:
-    return all(amount <= pilot.free.get(name, amount) for name, amount in task.demand)
+    # Asking for more
+
+    def _requests(self, backlogs: list[_Backlog], now: float) -> list[tuple[Resources, int]]:
+        pool = self._pool
+        if pool.rules.only_pilots:
+            return []
+        pilots = list(pool.pilots.values())
+        joined = sum(pilot.joined for pilot in pilots)
+        vacancies, wave = self._vacancies(), max(_FIRST_WAVE, joined) - (len(pilots) - joined)
+        since = now if self._short_since is None else self._short_since
+        requests, is_short = [], False
+        for backlog in backlogs:
+            usable = [pilot for pilot in pilots if pool.suits(pilot, backlog.first, now)]
+            size, places = self._size_for(backlog)
+            wanted = math.ceil(self._missing_places(backlog, usable, places) / places)
+            is_short |= wanted > 0
+            if usable and now - since < _WAVE_GAP:
+                continue
+            # Jobs that no pilot can serve get one even if the wave is full.
+            if (number := min(wanted, vacancies, wave if usable else max(wave, 1))) > 0:
+                requests.append((size, number))
+                pilots += [Pilot("", pool.queue, size, now)] * number
+                vacancies, wave = vacancies - number, wave - number
+        self._short_since = since if is_short and not requests else None
+        return requests
+
+    def _missing_places(self, backlog: _Backlog, usable: list[Pilot], places: int) -> int:
+        """No more than would be used at once, and no more than the work is worth."""
+        pool, task = self._pool, backlog.first
+        seconds = pool.expected(task)
+        work = backlog.count * (seconds or pool.longest.get(task.record.rule, 0.0))
+        worthwhile = max(math.ceil(work / _HORIZON), _FIRST_WAVE * places if seconds is None else 1)
+        free_now = sum(copies(task.demand, pilot.free) for pilot in usable)
+        free_soon = sum(copies(task.demand, self._free_soon.get(p, p.capacity)) for p in usable)
+        return min(backlog.count - free_now, worthwhile - free_soon)
+
+    def _size_for(self, backlog: _Backlog) -> tuple[Resources, int]:
+        """Room for as many such jobs as are ready, and how many that is."""
+        rules, asked = self._pool.rules, backlog.first.resources
+        node = rules.node or Resources()
+        memory = asked.memory
+        if backlog.first.job.rule.resources_vary:
+            memory = math.ceil(dict(backlog.shape.key).get(MEMORY, 0) * _ROUNDING)
+        limits = [backlog.count, rules.cores // asked.cores]
+        if memory and (most_memory := rules.memory or node.memory // 2):
+            limits.append(most_memory // memory)
+        if asked.gpus:
+            limits.append(min(rules.gpus, node.gpus or rules.gpus) // asked.gpus)
+        places = max(1, min(limits))
+        total = rules.memory or places * memory
+        total = min(total, node.memory or total)
+        return Resources(places * asked.cores, total, places * asked.gpus, rules.time), places

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Final
 
@@ -19,6 +19,9 @@ from jobyard.schedule.task import Demand, Task
 CORES: Final = "pilot cores"
 MEMORY: Final = "pilot memory"
 GPUS: Final = "pilot gpus"
+_TIME: Final = "pilot time"  # never runs out; it only keeps jobs of unlike times in separate heaps
+_OWN: Final = frozenset({CORES, MEMORY, GPUS, _TIME})  # all else is a named resource of the run
+_ENDLESS: Final = 1 << 62
 LONGEST_SHORT_JOB: Final = 1800.0
 _MARGIN: Final = 1.5  # on a remembered time
 _WORTH_SENDING_AHEAD: Final = 2.0  # seconds; beside a longer job, a round trip costs nothing
@@ -42,52 +45,83 @@ class Pilot(Selector):
     """Until it joins it has the size that was asked for, and takes no jobs."""
 
     def __init__(self, name: str, queue: ReadyQueue, size: Resources, now: float) -> None:
-        super().__init__({CORES: size.cores, MEMORY: size.memory, GPUS: size.gpus}, queue)
+        capacity = {CORES: size.cores, MEMORY: size.memory, GPUS: size.gpus, _TIME: _ENDLESS}
+        super().__init__(capacity, queue)
         self.name = name
+        self.asked_at: float | None = None  # unless another controller or a person started it
+        self.by_hand = False
         self.joined = False
         self.closing = False
+        self.jammed = False  # none of its cores will be free soon
         self.lifetime = size.time or math.inf
         self.deadline = math.inf
         self.last_used = now
         self.recalled: set[Task] = set()
 
     def holds(self, demand: Demand) -> bool:
-        return all(n <= self.capacity[name] for name, n in demand if name in (CORES, MEMORY, GPUS))
+        return all(amount <= self.capacity[name] for name, amount in demand if name in _OWN)
+
+
+def copies(demand: Demand, room: Mapping[str, int]) -> int:
+    """How many such jobs fit in this much of a pilot."""
+    return max(0, min(room[name] // amount for name, amount in demand if name in _OWN))
+
+
+@lru_cache(maxsize=1024)
+def _demand(resources: Resources, by_time: bool) -> Demand:
+    seconds = math.ceil(resources.time or 0) if by_time else 0
+    amounts = resources.cores, resources.memory, resources.gpus, seconds
+    own = zip((CORES, MEMORY, GPUS, _TIME), amounts, strict=True)
+    return *(part for part in own if part[1]), *resources.named
 
 
 class PilotPool:
     def __init__(self, rules: PilotRules, main: Selector) -> None:
         self.rules = rules
-        self.queue = ReadyQueue({CORES: rules.cores})
+        self.queue = ReadyQueue({CORES: rules.cores, _TIME: _ENDLESS})
         self.pilots: dict[str, Pilot] = {}
         self.is_open = True  # false once it is known that no pilot can run here
+        self.finds_gpus = True  # false once a pilot has found fewer than were asked for
         self.longest: dict[str, float] = {}  # by rule, how long a job is known to have run
         self.tally = Tally()
         self._main = main
         self._cores = 0
 
-    @staticmethod
-    @lru_cache(maxsize=1024)
-    def demand(resources: Resources) -> Demand:
-        own = (CORES, resources.cores), (MEMORY, resources.memory), (GPUS, resources.gpus)
-        return *(part for part in own if part[1]), *resources.named
+    def demand(self, resources: Resources) -> Demand:
+        # Where no fresh pilot can be had, a job that is too long must not hold up shorter ones.
+        return _demand(resources, self.rules.only_pilots)
 
     def expect(self, name: str, size: Resources, now: float) -> None:
+        pilot = self.pilots[name] = Pilot(name, self.queue, size, now)
+        pilot.asked_at = now
+
+    def inherit(self, name: str, now: float) -> None:
+        """An earlier controller asked for it, so its size is a guess."""
+        size = Resources(self.rules.cores, self.rules.memory, time=self.rules.time)
         self.pilots[name] = Pilot(name, self.queue, size, now)
 
-    def join(self, name: str, offer: Offer, held: Collection[Task], now: float) -> None:
-        """`held` are the jobs that an earlier controller gave it."""
-        size = Resources(offer.cores, offer.memory, len(offer.gpus), offer.lifetime)
+    def join(self, name: str, offer: Offer, held: Collection[Task], now: float) -> Pilot:
+        """`held` are the jobs that an earlier controller gave it, oldest first."""
+        gpus, deadline = offer.gpus, offer.deadline or math.inf
+        lifetime, expected = offer.lifetime or math.inf, self.pilots.get(name)
+        if expected and expected.asked_at is not None:
+            gpus = gpus[: expected.capacity[GPUS]]  # any others that it sees are not ours
+            deadline = max(deadline, expected.asked_at + lifetime)  # its clock may be behind
+            if len(gpus) < expected.capacity[GPUS]:
+                self.finds_gpus = False
+        size = Resources(offer.cores, offer.memory, len(gpus), offer.lifetime)
         pilot = self.pilots[name] = Pilot(name, self.queue, size, now)
-        pilot.joined, pilot.gpus = True, offer.gpus
-        pilot.deadline = offer.deadline or math.inf
+        pilot.joined, pilot.gpus, pilot.by_hand = True, gpus, expected is None
+        pilot.closing = bool(expected and expected.closing)
+        pilot.deadline = min(deadline, now + lifetime)  # or ahead
         self._cores += offer.cores
         for task in held:
             if task in self._main.holders:
                 self._main.vacate(task)
-                task.demand = self.demand(task.resources)
+                task.demand, task.began = self.demand(task.resources), task.began or now
                 pilot.occupy(task)
                 self._claim_named(task, pilot)
+        return pilot
 
     def leave(self, name: str) -> None:
         if (pilot := self.pilots.pop(name, None)) and pilot.joined:
@@ -101,6 +135,8 @@ class PilotPool:
         if not self.is_open or odd or task.record.outgrew or task.record.rule in rules.direct_rules:
             return False
         if 0 < rules.memory < asked.memory or 0 < rules.gpus < asked.gpus:
+            return False
+        if asked.gpus and not self.finds_gpus:
             return False
         if rules.node and (0 < rules.node.memory < asked.memory or rules.node.gpus < asked.gpus):
             return False
@@ -130,6 +166,12 @@ class PilotPool:
             return False
         return pilot.deadline - now >= self.time_needed(task, pilot.lifetime)
 
+    def startable(self, task: Task, count: int) -> int:
+        """How many of `count` such jobs the run's named resources would allow now."""
+        free = self._main.free
+        shares = (free.get(name, 0) // amount for name, amount in task.resources.named if amount)
+        return max(0, min([count, *shares]))
+
     def outcasts(self) -> Iterator[Task]:
         """Withdraw the jobs that have turned out not to belong here."""
         for shape in list(self.queue.shapes.values()):
@@ -146,14 +188,14 @@ class PilotPool:
             for pilot in self.pilots.values()
             if (pilot.freed or pilot.free[CORES] > 0) and pilot.joined and not pilot.closing
         ]
-        named = {name for key in self.queue.shapes for name, _ in key} - {CORES, MEMORY, GPUS}
+        named = {name for key in self.queue.shapes for name, _ in key} - _OWN
         fed = []
         for pilot in hungry:
             if pilot.has_news or named:
                 fed.append(pilot)
                 yield from self._feed(pilot, named, now, ahead=False)
         for pilot in fed:
-            if pilot.free[CORES] <= 0:
+            if pilot.free[CORES] <= 0 and not pilot.jammed:
                 yield from self._feed(pilot, named, now, ahead=True)
 
     def _feed(self, pilot: Pilot, named: set[str], now: float, *, ahead: bool) -> Iterator[Task]:
@@ -166,7 +208,9 @@ class PilotPool:
             record = task.record
             alike = record.rule, task.resources, task.estimate, record.seconds, record.outgrew
             if (verdict := verdicts.get(alike)) is None:
-                verdict = verdicts[alike] = self.suits(pilot, task, now) and self.takes(task)
+                # Cores are not kept for a job that waits for a named resource, perhaps for days.
+                wanted = self.takes(task) and (not named or self.startable(task, 1) > 0)
+                verdict = verdicts[alike] = wanted and self.suits(pilot, task, now)
             return verdict
 
         # No pilot gets more than its share of what is left, which keeps the run's tail short.
@@ -174,9 +218,9 @@ class PilotPool:
         depth = partial(self._depth, pilot.capacity[CORES], share if ahead else 0)
         for task in pilot.select(now, depth, allows):
             self._claim_named(task, pilot)
-            task.needs = (
-                self.time_needed(task, pilot.lifetime) if pilot.deadline < math.inf else 0.0
-            )
+            if pilot.deadline < math.inf:
+                task.needs = self.time_needed(task, pilot.lifetime)
+            pilot.recalled.discard(task)
             pilot.last_used = now
             yield task
 
