@@ -63,7 +63,7 @@ def test_the_number_of_files_does_not_grow_with_the_number_of_jobs(project, tmp_
     silent_jobs(project, 3000)
     project.run("list.txt", "-q", "-j", 2)
     assert project.json("status")["counts"]["done"] == 3000
-    assert own_files(project) == few < 20
+    assert own_files(project) <= few + 1 < 20  # a large graph also leaves a digest
 
 
 @pytest.mark.skipif(not os.environ.get("JOBYARD_TEST_LARGE"), reason="set JOBYARD_TEST_LARGE=1")

@@ -142,6 +142,7 @@ class Books:
                 link.awaits_verdict = doubt and not self.read_only
                 self._receive(entry)
         elif type(entry) is messages.Returned:
+            link.allocation.closing |= entry.closing
             for token in entry.tokens:
                 self.give_back(token)
         elif type(entry) is messages.Joined:

@@ -150,6 +150,7 @@ class Returned(Message):
     """These never started, and never will here."""
 
     tokens: list[int]
+    closing: bool = False  # nor will any other
 
 
 class Left(Message):

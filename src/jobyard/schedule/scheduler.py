@@ -376,7 +376,8 @@ class Scheduler:
         deadline = None if task.record.intent else periodic.next_deadline(task)
         if deadline is None:
             return
-        if deadline.action is Action.RELEASE and self.selector.excess(task.demand):
+        demand = self.capacity.demand(task.site, task.resources)  # its own may be a pilot's
+        if deadline.action is Action.RELEASE and self.selector.excess(demand):
             return  # it would only be held again
         if deadline.time > self.now:
             self._set_timer(task, deadline.time)

@@ -130,7 +130,7 @@ class Selector:
         return [task for task, _ in chosen]
 
     def free_gpus(self, wanted: int) -> tuple[str, ...]:
-        taken = {gpu for holder in self.holders for gpu in holder.gpus}
+        taken = {gpu for task in self.holders if task.holder is self for gpu in task.gpus}
         return tuple([gpu for gpu in self.gpus if gpu not in taken][:wanted])
 
     def _backfills(

@@ -127,7 +127,8 @@ class Store:
         """Also those whose folder it does not know of. After damage, all are read again."""
         known = {one.name: one for one in self.read("allocations", Allocation)}
         tokens = {one.token for one in known.values()}
-        for token in _listing(layout.ALLOCATIONS):
+        newcomers = set(_listing(layout.JOINING)) - tokens  # no run has taken them in yet
+        for token in set(_listing(layout.ALLOCATIONS)) - newcomers:
             folder = f"{layout.ALLOCATIONS}/{token}"
             for name in _listing(folder) if token not in tokens or self.damage else ():
                 index, _, kind = name.partition(".")

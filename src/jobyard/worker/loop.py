@@ -151,7 +151,7 @@ class Worker:
 
     def _give_back(self, orders: list[Order]) -> None:
         if orders:
-            self._journal.add(Returned([order.token for order in orders]))
+            self._journal.add(Returned([order.token for order in orders], self._closing))
             self._urgent = True
 
     def _tend(self, now: float) -> float:
