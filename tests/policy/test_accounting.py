@@ -41,6 +41,17 @@ def test_an_attempt_accounts_for_its_whole_tree(past):
     assert attempt["ended"] - attempt["started"] == pytest.approx(attempt["wall"], abs=0.01)
 
 
+def test_a_stopped_attempt_accounts_for_children_that_outlive_its_shell(project):
+    project.write("slow.sh", f"trap 'sleep 0.1; exit' TERM; {BURN}; touch burnt; sleep 600 & wait")
+    project.workflow('wf.job("slow", shell="bash slow.sh; true")')
+    run = project.start()
+    until((project / "burnt").exists)
+    run.signal(signal.SIGINT)
+    run.finish(expect=130)
+    [attempt] = project.history()
+    assert 0.3 <= attempt["cpu"] < 0.6
+
+
 def test_a_success_is_committed_and_a_failure_wasted(past):
     failed, done = past.history("flaky")
     assert (failed["committed"], failed["wasted"]) == (0, failed["wall"])

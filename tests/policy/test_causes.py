@@ -34,17 +34,24 @@ def test_each_ending_has_its_cause(project):
     assert project.jobs()["forgetful"]["cause"] == "missing_output"
 
 
-def test_a_crash_names_its_core_file(project):
+@pytest.mark.parametrize(
+    ("crash", "ending"),
+    [("kill -SEGV $$", "killed by SIGSEGV"), ("sh -c 'kill -SEGV $$' | cat", "exit code 139")],
+)
+def test_a_crash_names_its_core_file(project, crash, ending):
     pattern = Path("/proc/sys/kernel/core_pattern")
     allowed = resource.getrlimit(resource.RLIMIT_CORE)[1]
     if not allowed or not pattern.exists() or not pattern.read_text().startswith("core"):
         pytest.skip("this machine writes no core files beside a process")
-    project.workflow('wf.job("crash", shell="ulimit -c hard; kill -SEGV $$")')
-    reply = project.run(expect=1)
-    [attempt] = project.history()
-    core = Path(attempt["core_file"])
-    assert attempt["signal"] == signal.SIGSEGV and core.parent == project.path and core.is_file()
-    assert f"killed by SIGSEGV, core file {core}" in reply.stderr
+    project.workflow(f"""
+        wf.job("crash", shell="ulimit -c hard; {crash}")
+        wf.job("later", shell="exit 139")
+    """)
+    reply = project.run("crash", expect=1)
+    project.run("later", expect=1)
+    core, stale = column(project.history(), "core_file")
+    assert Path(core).parent == project.path and Path(core).is_file() and stale is None
+    assert f"{ending}, core file {core}" in reply.stderr
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import time
+from typing import Final
+
+_CLOCK_TICK: Final = 0.02  # files are stamped by a coarser clock
 
 
 def control_group_value(controller: str, version_1: str, version_2: str) -> str:
@@ -25,8 +29,8 @@ def oom_kills() -> int | None:
     return int(match[1]) if match else None
 
 
-def core_file(pid: int) -> str | None:
-    """Where the core of a process went, if it went to a file."""
+def core_file(pid: int | None, within: float) -> str | None:
+    """The core that a process wrote in the last seconds. A shell does not tell its child's id."""
     import glob
 
     pattern = _read("/proc/sys/kernel/core_pattern").strip() or "/cores/core.%p"
@@ -34,9 +38,11 @@ def core_file(pid: int) -> str | None:
         return None
     if "%p" not in pattern and _read("/proc/sys/kernel/core_uses_pid").strip() == "1":
         pattern += ".%p"
-    pattern = re.sub("%.", "*", glob.escape(pattern).replace("%p", str(pid)))
+    pattern = re.sub("%.", "*", glob.escape(pattern).replace("%p", str(pid or "[0-9]*")))
     with contextlib.suppress(ValueError, OSError):
-        return os.path.abspath(max(glob.glob(pattern), key=os.path.getmtime))
+        newest = max(filter(os.path.isfile, glob.glob(pattern)), key=os.path.getmtime)
+        if pid or os.path.getmtime(newest) > time.time() - within - _CLOCK_TICK:
+            return os.path.abspath(newest)
     return None
 
 

@@ -160,6 +160,10 @@ class Worker:
             while (reaped := os.wait4(-1, _WAIT_FLAGS))[0]:
                 if running := self._running.get(reaped[0]):
                     running.note(reaped[1], reaped[2], now)
+                elif os.WIFEXITED(reaped[1]) or os.WIFSIGNALED(reaped[1]):
+                    for running in self._running.values():
+                        if reaped[0] in running.members:
+                            running.note_orphan(reaped[2])
         except ChildProcessError:
             pass
         due = now + _TICK

@@ -20,6 +20,10 @@ _MEMORY_UNIT: Final = 1024 if LINUX else 1
 _ENFORCING_INTERVAL: Final = 0.1
 _SAMPLING_INTERVAL: Final = 2.0
 _DYING_INTERVAL: Final = 0.05
+_DUMPING_SIGNALS: Final = frozenset(
+    signal.Signals[f"SIG{name}"]
+    for name in ("QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "SEGV", "XCPU", "XFSZ", "SYS")
+)
 
 
 class Running:
@@ -28,7 +32,7 @@ class Running:
     __slots__ = (
         *("_began", "_ended", "_kill_at", "_next_sample", "_paused_at", "_peak", "_peers"),
         *("_status", "_stopped_for", "_suspended", "_terms", "_usage", "_warned"),
-        *("due", "order", "pid", "slot"),
+        *("_orphans", "due", "members", "order", "pid", "slot"),
     )
 
     def __init__(
@@ -38,6 +42,8 @@ class Running:
         self.pid = pid
         self.slot = slot
         self.due = now + _ENFORCING_INTERVAL  # when `tend` next has something to do
+        self.members: Collection[int] = ()  # its processes, when last looked for
+        self._orphans: tuple[resource.struct_rusage, ...] = ()
         self._terms = terms
         self._peers = peers
         self._began = now
@@ -61,6 +67,10 @@ class Running:
         self._paused_at = None
         if not os.WIFCONTINUED(status):
             self._status, self._usage, self._ended, self.due = status, usage, now, now
+
+    def note_orphan(self, usage: resource.struct_rusage) -> None:
+        """A process that outlived its parent is not in the first process's usage."""
+        self._orphans += (usage,)
 
     def note_freeze(self, since: float, now: float) -> None:
         """The whole allocation was suspended, worker and all."""
@@ -106,16 +116,22 @@ class Running:
             suspended=round(self._suspended, 3),
             peak_memory=max(self._peak, usage.ru_maxrss * _MEMORY_UNIT),
         )
+        for orphan in self._orphans:
+            outcome.user_cpu = round(outcome.user_cpu + orphan.ru_utime, 4)
+            outcome.system_cpu = round(outcome.system_cpu + orphan.ru_stime, 4)
+            outcome.peak_memory = max(outcome.peak_memory, orphan.ru_maxrss * _MEMORY_UNIT)
         if os.WIFSIGNALED(status):
             outcome.cause, outcome.signal = Cause.SIGNAL, os.WTERMSIG(status)
             if os.WCOREDUMP(status):
-                outcome.core_file = kernel.core_file(self.pid)
+                outcome.core_file = kernel.core_file(self.pid, self._age())
         else:
             outcome.exit_code = code = os.WEXITSTATUS(status)
             if code:
                 outcome.cause = Cause.EXIT_CODE
             if 128 < code < 160:
                 outcome.detail = f"a shell's way to report {signal_name(code - 128)}"
+                if code - 128 in _DUMPING_SIGNALS:
+                    outcome.core_file = kernel.core_file(None, self._age())
         if self._stopped_for:
             outcome.cause, outcome.detail = self._stopped_for
         elif self._died_of_warning(outcome):
@@ -179,6 +195,9 @@ class Running:
         unsaved = (time.time() - written / 1e9) - (time.monotonic() - self._ended)
         return round(min(max(ran - unsaved, 0), ran), 3)
 
+    def _age(self) -> float:
+        return time.monotonic() - self._began
+
     def _is_lingering(self) -> bool:
         return self._status == 0 and processes.group_exists(self.pid)
 
@@ -193,4 +212,5 @@ class Running:
         processes.send([*processes.outside_group(self._tree(), self.pid), -self.pid], number)
 
     def _tree(self) -> list[int]:
-        return processes.tree(self.pid, self.order.token, self._peers)
+        self.members = found = processes.tree(self.pid, self.order.token, self._peers)
+        return found
