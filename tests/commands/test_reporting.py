@@ -53,6 +53,21 @@ def test_a_job_cannot_steer_the_terminal_through_the_summary(project):
     assert "| red\\x07" in text and "\x1b" not in text
 
 
+def test_the_summary_explains_a_broken_pipe_and_omits_binary_output(project):
+    text = project.run("-", stdin="cat /dev/zero | head -c 9", expect=1).stderr
+    assert "set +o pipefail" in text and "is not text" in text and "\\x00" not in text
+
+
+def test_a_run_says_at_its_start_what_it_will_not_start(project):
+    project.workflow("""
+        wf.job("later", shell="true", not_before="2099-01-01")
+        wf.job("missed", shell="true", not_before=0, start_window=1)
+    """)
+    run = project.start()
+    until(lambda: "waiting later: it may not start before 2099-01-01" in run.text)
+    assert run.text.startswith("1 to run, 1 held.\n") and "held missed: " in run.text
+
+
 def test_the_live_display(pipeline):
     pipeline.write("b.wait")
     ours, theirs = pty.openpty()

@@ -44,6 +44,9 @@ MISTAKES = {
     "wildcard in a target": ("wf.target('{s}.out')", 2, "has the wildcard {s}", "expand()"),
     "no target": ("wf.rule('a', output='{s}.out', shell='true')", 1, "no target", "wf.target"),
     "expand": ("expand('{a}{b}', a=[1])", 2, "no values for {b}", "b=[...]"),
+    "expand with zip": ("expand('{a}{b}', zip, a=[1], b=[2])", 2, "name=values", "use zip()"),
+    "formatted wildcard": ("expand('{n:03d}', n=[1])", 2, "have a format", '"{value:03d}"'),
+    "foreign resource": ("wf.job(name='a', resources={'mem_mb': 9})", 2, "'mem_mb'", "memory="),
     "setting": ("wf.config['data']", 2, "'data' has no value", "--set data=VALUE"),
     "input function": (
         "def reads(w):\n    return {}[w.s]\n"
@@ -103,6 +106,26 @@ def test_a_mistake_in_an_imported_file_is_placed_there(project):
     project.write("rules.py", "def add(wf):\n    wf.job('a', cores=0)\n")
     project.workflow("import rules; rules.add(wf)")
     assert "error: rules.py:2: cores: 0" in project.run(expect=2).stderr
+
+
+def test_a_file_named_like_a_standard_module_is_not_imported(project):
+    for name in "queue", "random", "statistics":
+        project.write(f"{name}.py", "raise SystemExit('imported')")
+    project.write("helper.py", "TEXT = 'mine'")
+    project.workflow("""
+        @wf.job("a", output="out")
+        def a(job):
+            import helper, statistics
+            job.output[0].write_text(helper.TEXT)
+    """)
+    project.run()
+    assert project.read("out") == "mine"
+
+
+def test_a_block_of_lines_is_not_run_as_separate_jobs(project):
+    reply = project.run("-", stdin="if false; then\n  touch harm\nfi\n", expect=2)
+    assert "standard input:3: `fi` ends a block" in reply.stderr
+    assert not (project / "harm").exists()
 
 
 def test_no_workflow(project):

@@ -76,6 +76,9 @@ def _report(error: Exception) -> int:
     from jobyard.cli import console
     from jobyard.model.errors import JobyardError
 
+    if isinstance(error, UnicodeEncodeError) and sys.getfilesystemencoding() != "utf-8":
+        problem = f"this locale cannot spell {error.object[:200]!a}"
+        error = JobyardError(problem, "Use a UTF-8 locale, or set PYTHONUTF8=1.")
     if not isinstance(error, JobyardError | OSError):
         raise error
     if os.environ.get("JOBYARD_TRACEBACK"):

@@ -22,7 +22,7 @@ from jobyard.worker.observe import measure
 from jobyard.worker.outputs import remove
 
 
-@click.command()
+@click.command(short_help="Delete partial outputs, or the outputs of given jobs.")
 @click.argument("names", nargs=-1, metavar="[JOB]...", shell_complete=complete_jobs)
 @folder_option
 @click.option("--outputs", is_flag=True, help="Also the outputs of every job.")
@@ -63,7 +63,11 @@ def clean(
             paths += made
             if spared:
                 console.warn(f"Kept as adopted, edited or protected: {abridge(spared)}.")
-        _delete(paths, dry_run)
+        if paths:
+            _delete(paths, dry_run)
+        elif not notices:
+            hint = " Outputs go only with --outputs, or when jobs are named."
+            console.say("Nothing to delete." + hint * (not names and not outputs))
         if notices and lease:
             console.say(f"Dropped {count(_drop_notices(lease), 'notice')}.")
 
@@ -72,12 +76,7 @@ def _delete(paths: list[str], dry_run: bool) -> None:
     size = format_size(sum((measure(path) or (0, 0))[0] for path in paths))
     for path in paths:
         console.say(path) if dry_run else remove(path)
-    if paths:
-        console.say(
-            f"{'Would delete' if dry_run else 'Deleted'} {count(len(paths), 'item')} ({size})."
-        )
-    else:
-        console.say("Nothing to delete. Outputs go only with --outputs, or when jobs are named.")
+    console.say(f"{'Would delete' if dry_run else 'Deleted'} {count(len(paths), 'item')} ({size}).")
 
 
 def _drop_notices(lease: Lease) -> int:

@@ -21,6 +21,7 @@ class Lines(Reporter):
         self.scheduler: Scheduler | None = None
         self._on_begin = on_begin
         self._lines: list[str] = []
+        self._early: list[str] = []  # holds and waits that were decided with the plan
         self._started: dict[Task, None] = {}
         self._finished = 0
         self._total = 0
@@ -37,15 +38,26 @@ class Lines(Reporter):
             self._on_begin()
         if self._total and not self.quiet:
             adopted = sum(not task.stray for task in scheduler.in_flight)
-            others = ("up to date", total - self._total), ("adopted from the last run", adopted)
-            self._lines.append(f"{console.describe_counts([('to run', self._total), *others])}.")
-            self._flush()
+            opening = console.describe_counts(
+                [
+                    ("to run", self._total - counts[State.HELD]),
+                    ("held", counts[State.HELD]),
+                    ("up to date", total - self._total),
+                    ("adopted from the last run", adopted),
+                ]
+            )
+            self._lines.append(f"{opening}.")
+        self._lines += (f"[{self._finished}/{self._total}] {line}" for line in self._early)
+        self._flush()
 
     def moved(self, move: Moved) -> None:
         task = move.task
-        if task.stray or self.scheduler is None:
+        if task.stray:
             return
-        if move.state is State.RUNNING:
+        if self.scheduler is None:
+            if move.reason and (line := self.describe(move)):
+                self._early.append(line)
+        elif move.state is State.RUNNING:
             self._started[task] = None
         elif move.state is not State.QUEUED:
             self._started.pop(task, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import signal
 from typing import Final
 
 from jobyard.cli import console
@@ -58,8 +59,16 @@ def _trouble(record: JobRecord, attempt: Attempt | None) -> str:
                 "  Make the command write each declared output, or correct the declaration. "
                 "On a slow file system, raise --output-wait."
             )
-        if output := logs.tail(attempt):
-            lines.append(f"  last output (`jobyard logs {shlex.quote(record.id)}` has all):")
+        if attempt.outcome and attempt.outcome.exit_code == 128 + signal.SIGPIPE:
+            lines.append(
+                "  A pipe fails if its reader, such as head, stops early. "
+                "To allow that, start the command with `set +o pipefail;`."
+            )
+        output, whole = logs.tail(attempt), f"`jobyard logs {shlex.quote(record.id)}`"
+        if "\0" in output:
+            lines.append(f"  Its last output is not text; {whole} has it.")
+        elif output:
+            lines.append(f"  last output ({whole} has all):")
             lines.append(console.indented(output, "  | "))
         if attempt.aside:
             lines.append(f"  Its partial outputs are in {attempt.aside}.")

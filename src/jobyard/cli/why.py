@@ -39,7 +39,7 @@ def why(name: str, settings: tuple[str, ...], config_files: tuple[str, ...], as_
         console.print_json({"jobs": explanations, "read_by": readers})
     elif not jobs:
         console.say(
-            f"{name} is a source: no job makes it. It is read by {abridge(readers) or 'none'}."
+            f"{name} is a source: no job makes it. It is read by {abridge(readers) or 'no job'}."
         )
     for one in explanations if not as_json else ():
         console.say(f"{one.id}: {one.reason}" + f"\n  now: {one.wait}" * bool(one.wait))

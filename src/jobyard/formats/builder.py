@@ -56,11 +56,11 @@ class Builder:
             self.config.merge(self._loading.config)
             self._loading.workflows.append(self)
 
-    def rule(self, name: str, /, **settings: Any) -> Callable[[F], F]:
+    def rule(self, name: str, **settings: Any) -> Callable[[F], F]:
         """Say how to make files. The result can decorate a function, which is then the body."""
         return self._add(name, caller(), settings, explicit=False)
 
-    def job(self, name: str, /, **settings: Any) -> Callable[[F], F]:
+    def job(self, name: str, **settings: Any) -> Callable[[F], F]:
         """Add one job, which is always among the default targets. Takes what `rule` takes."""
         return self._add(name, caller(), settings, explicit=True)
 
@@ -80,7 +80,7 @@ class Builder:
             raise error.at(place) from None
 
     def on_start(self, hook: H) -> H:
-        """Run a shell command, or a function of no arguments, before the first job."""
+        """Run a shell command, or a function, before the first job."""
         return self._add_hook("start", hook, caller())
 
     def on_success(self, hook: H) -> H:

@@ -14,6 +14,7 @@ from jobyard.model.layout import STDIN
 
 _NOT_FOR_NAMES: Final = re.compile(r"[^\w.]+")
 _ONLY_SETS_UP: Final = re.compile(r"(cd|export|source|module|conda activate) [^;&|<>]*")
+_ENDS_OF_BLOCKS: Final = frozenset({"done", "fi", "esac", "}"})
 
 
 class _Line(Rule):
@@ -46,6 +47,12 @@ def parse(text: str, path: str) -> Blueprint:
             raise JobyardError(
                 "this line ends in a backslash, but each line is a job of its own",
                 "Join the lines.",
+                f"{rule.place}:{number}",
+            )
+        if command in _ENDS_OF_BLOCKS:  # the lines inside would run unconditionally
+            raise JobyardError(
+                f"`{command}` ends a block of lines, but each line is a job of its own",
+                "Put the block on one line, or in a script that a line runs.",
                 f"{rule.place}:{number}",
             )
         if _ONLY_SETS_UP.fullmatch(command):

@@ -19,7 +19,7 @@ _OTHER_KINDS = (
 
 def load(source: Source) -> Blueprint:
     name = source.file.lower()
-    if not os.path.exists(source.file):
+    if not os.path.exists(source.file) or os.path.isdir(source.file):
         remedy = "Name a workflow or a list of commands, or change folder with -C."
         raise JobyardError(f"there is no file '{source.file}' in {os.getcwd()}", remedy)
     if name.endswith(".py") or source.script_arguments is not None:

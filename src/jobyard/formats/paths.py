@@ -6,7 +6,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Never
 
 from jobyard.formats.text import check_name, warn
 from jobyard.formats.user_code import caller
@@ -16,6 +16,7 @@ from jobyard.model.pattern import Pattern, escape_braces
 
 PathLike = str | os.PathLike[str]
 MOST_EXPANDED = 20_000_000
+_PAIRING = "It takes every combination. To pair values, use zip() in a list comprehension."
 
 
 class Marked(str):
@@ -47,8 +48,10 @@ def protected(path: PathLike | Iterable[PathLike]) -> Any:
     return _mark(path, PROTECTED)
 
 
-def expand(pattern: PathLike | Iterable[PathLike], /, **values: object) -> list[str]:
+def expand(pattern: PathLike | Iterable[PathLike], /, *_: Never, **values: object) -> list[str]:
     """The pattern with every combination of the values. `{{name}}` stays as a wildcard."""
+    if _:
+        raise JobyardError("expand() takes one pattern or list, and then name=values", _PAIRING)
     if not isinstance(pattern, str | os.PathLike):
         lists = {name: _choices(value) for name, value in values.items()}
         return [path for one in pattern for path in expand(one, **lists)]
@@ -63,7 +66,7 @@ def expand(pattern: PathLike | Iterable[PathLike], /, **values: object) -> list[
     if (total := math.prod(map(len, choices))) > MOST_EXPANDED:
         raise JobyardError(
             f"expand() would make {total:,} paths; the limit is {MOST_EXPANDED:,}",
-            "It takes every combination. To pair values, use zip() in a list comprehension.",
+            _PAIRING,
         )
     paths = list(itertools.starmap(fill, itertools.product(*choices)))
     if any("{" in text or "}" in text for text in map("".join, choices)):

@@ -31,7 +31,7 @@ def load(source: Source) -> Blueprint:
     # Fingerprints must describe the text that was executed, even if the file changes later.
     linecache.cache[path] = len(text), None, io.StringIO(text).readlines(), path
     sys.modules[module.__name__] = module
-    sys.path.insert(0, os.path.dirname(path))
+    _allow_imports_from(os.path.dirname(path))
     sys.argv = [source.file, *(source.script_arguments or ())]
     Builder._loading = loading
     try:
@@ -53,6 +53,13 @@ def load(source: Source) -> Blueprint:
 
         cloudpickle.register_pickle_by_value(module)
     return blueprint_of(workflow)
+
+
+def _allow_imports_from(folder: str) -> None:
+    """After the standard library, or a project's `queue.py` would be run by our own imports."""
+    library = os.path.dirname(os.__file__)
+    standard = [one for one in sys.path if one in (library, os.path.join(library, "lib-dynload"))]
+    sys.path[:] = dict.fromkeys([*standard, folder, *sys.path])
 
 
 def _only(workflows: list[Builder], module: ModuleType, file: str) -> Builder:

@@ -27,7 +27,9 @@ _ELSEWHERE: Final = {
     "command": "shell",
     "cmd": "shell",
     "depends_on": "after",
-    "log": "output",
+    "request_cpus": "cores",
+    "request_memory": "memory",
+    "request_gpus": "gpus",
     "wildcard_constraints": "constraints",
 }
 
@@ -36,6 +38,8 @@ def check_keywords(settings: Mapping[str, object]) -> None:
     for keyword in settings:
         if keyword not in KEYWORDS:
             remedy = suggest(_ELSEWHERE.get(keyword, keyword), sorted(KEYWORDS))
+            if keyword == "log":
+                remedy = "Leave it out: `jobyard logs` has what each job prints."
             raise JobyardError(f"'{keyword}' is not a keyword of a rule", remedy)
 
 
@@ -131,6 +135,9 @@ def take_resources(settings: dict[str, Any]) -> dict[str, Any]:
         isinstance(name, str) and re.fullmatch(r"[\w.-]+", name) for name in named
     ):
         raise JobyardError("resources must map names to amounts", 'Write it like {"db": 1}.')
+    for name in named:  # as a mere counter, it would never reach a scheduler
+        if (meant := _ELSEWHERE.get(name)) in resource_settings.READERS:
+            raise JobyardError(f"'{name}' is not a named resource", f"Use the keyword {meant}=.")
     standard = {name: settings.pop(name) for name in resource_settings.READERS if name in settings}
     return standard | dict(named)
 

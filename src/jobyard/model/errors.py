@@ -36,7 +36,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = list(known)
     if match := closest(word, names):
         return f"Did you mean '{match}'?"
-    return f"Choose from: {abridge(names, 24)}." if names else "None is defined."
+    return f"Choose from: {abridge(names, 40)}." if names else "None is defined."
 
 
 def abridge(names: Iterable[str], most: int = 3) -> str:

@@ -31,6 +31,11 @@ class Pattern:
                     self.constraints[name] = token["regex"]
             elif len(token[0]) == 2:
                 self.literals[-1] += token[0][0]
+            elif formatted := re.match(r"\{(\w+)(:[^{}]+)\}", text[token.start() :]):
+                raise JobyardError(
+                    f"the wildcard {formatted[0]} in '{text}' cannot have a format",
+                    f'Write {{{formatted[1]}}}, and format its values: f"{{value{formatted[2]}}}".',
+                )
             else:
                 raise JobyardError(
                     f"'{text}' has a brace that is not part of a wildcard",
