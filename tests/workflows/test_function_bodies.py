@@ -133,6 +133,18 @@ def test_what_makes_a_function_stale(project):
     assert "'tools.used'" in stale_after("return 1", "return 11", "tools.py")
 
 
+def test_a_function_that_names_a_loop_variable_gets_one_warning(project):
+    project.workflow("""
+        def bound(n): return lambda job: print(n)
+        for n in range(3):
+            wf.job(f"late{n}")(lambda job: print(n))
+            wf.job(f"default{n}")(lambda job, n=n: print(n))
+            wf.job(f"closure{n}")(bound(n))
+    """)
+    [warning] = project.run("-n").stderr.splitlines()
+    assert "workflow.py:4: every job of this function sees the last value of 'n'" in warning
+
+
 def test_helpers_may_share_helpers(project):
     layers = "".join(
         f"def f{n + 1}(): f{n}(), g{n}()\ndef g{n + 1}(): f{n}(), g{n}()\n" for n in range(30)

@@ -18,7 +18,7 @@ def choose(
     words: Iterable[str],
     jobs: Collection[T],
     names: Callable[[T], tuple[str, str]],
-    outputs: Callable[[T], Collection[str]] = lambda _: (),
+    outputs: Callable[[T], Collection[str]] | None = None,
 ) -> list[T]:
     """`names` gives a job's id and rule. In a pattern, only `*` and `?` are special."""
     chosen: dict[int, T] = {}
@@ -27,13 +27,14 @@ def choose(
         if not found and ("*" in word or "?" in word):
             matches = _pattern(word)
             found = [job for job in jobs if any(map(matches, names(job)))]
-        if not found and (path := normal_path(word)):
+        if not found and outputs and (path := normal_path(word)):
             found = [job for job in jobs if path in outputs(job)]
         if not found:
             known = dict.fromkeys(name for job in jobs for name in names(job))
             near = closest(word, list(known)[:20_000])
             remedy = f"Did you mean '{near}'?" if near else "`jobyard status --all` lists the jobs."
-            raise JobyardError(f"no job, rule or output matches '{word}'", remedy)
+            kinds = "job, rule or output" if outputs else "job or rule"
+            raise JobyardError(f"no {kinds} matches '{word}'", remedy)
         chosen.update((id(job), job) for job in found)
     return list(chosen.values())
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from types import SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
 from jobyard.formats.config import Config
+from jobyard.formats.describe import outside_values
 from jobyard.formats.path_list import PathList
 from jobyard.formats.paths import PathLike, flatten
 from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.python_rule import PythonRule
-from jobyard.formats.text import check_name, plain
+from jobyard.formats.text import check_name, plain, warn
 from jobyard.formats.user_code import caller
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint, Hook
@@ -45,6 +46,7 @@ class Builder:
         self._rules: dict[str, PythonRule] = {}
         self._explicit: set[str] = set()
         self._targets: list[tuple[list[str], str]] = []
+        self._bodies: dict[CodeType, tuple[FunctionType, dict[str, object]]] = {}
         self._hooks: dict[str, list[Hook]] = {}
         try:
             self._policy = read_policy(policy)
@@ -117,9 +119,23 @@ class Builder:
                 rule.set_function(function)
             except JobyardError as error:
                 raise error.at(place) from None
+            if isinstance(function, FunctionType):
+                self._warn_of_loop_variable(function, place)
             return function
 
         return decorate
+
+    def _warn_of_loop_variable(self, body: FunctionType, place: str) -> None:
+        """Functions that are defined in a loop all see its variable's last value."""
+        if body.__code__ not in self._bodies:
+            self._bodies[body.__code__] = body, dict(outside_values(body))
+            return
+        first, then = self._bodies[body.__code__]
+        for name, now in outside_values(first):
+            if then.get(name, now) is not now and name != "defaults" and not callable(now):
+                del then[name]
+                advice = "Pass it in params, and read it from job.params."
+                warn(place, f"every job of this function sees the last value of '{name}'. {advice}")
 
     def _add_hook(self, moment: str, hook: H, place: str) -> H:
         if not isinstance(hook, str) and not callable(hook):

@@ -36,7 +36,7 @@ def describe_function(function: object) -> tuple[str, dict[str, str]]:
         return describe(function), {}
     uses = {
         f"'{name}' of the function": describe(value)
-        for name, value in dict(_outside_values(function)).items()
+        for name, value in dict(outside_values(function)).items()
         if not isinstance(value, ModuleType) and value is not function
     }
     return sha256(_code_text(function.__code__).encode(errors="replace")).hexdigest()[:32], uses
@@ -67,7 +67,7 @@ def _describe(value: Any, outer: list[int], seen: set[object]) -> str:
         seen.add(value)
         if isinstance(value, type):
             return value.__qualname__ + inner([value.__bases__, _members(value)])
-        return _code_text(value.__code__) + inner(dict(_outside_values(value)))
+        return _code_text(value.__code__) + inner(dict(outside_values(value)))
     if isinstance(value, Enum):
         return inner([type(value), value.name, value.value])
     if isinstance(value, staticmethod | classmethod | property):
@@ -113,7 +113,7 @@ def _is_written(member: object) -> bool:
     )
 
 
-def _outside_values(function: FunctionType) -> Iterator[tuple[str, object]]:
+def outside_values(function: FunctionType) -> Iterator[tuple[str, object]]:
     for name, attributes in sorted(_global_names(function.__code__)):
         if name in function.__globals__ and not name.startswith("__"):
             value = function.__globals__[name]
