@@ -62,3 +62,10 @@ def test_bad_files(project, name, text, message):
 def test_a_setting_needs_a_value(project):
     project.workflow("")
     assert "Write --set NAME=VALUE" in project.run("--set", "data", expect=2).stderr
+
+
+def test_an_invisible_character_in_the_settings_is_shown(project):
+    project.workflow("wf.job('a')")
+    project.write("jobyard.toml", "[policy]\nretries\u00a0= 2\n")
+    text = project.run(expect=2).stderr
+    assert "jobyard.toml:2: " in text and r"it has '\xa0'" in text

@@ -96,8 +96,11 @@ def parse_toml(text: str, path: str) -> Any:
     except ValueError as error:
         problem, _, where = str(error).partition(" (at ")
         line = re.search(r"line (\d+)", where)
-        place = f"{path}:{line[1] if line else text.rstrip().count(chr(10)) + 1}"
-        raise JobyardError(problem, "Correct the TOML; text needs quotes.", place) from None
+        number = int(line[1]) if line else text.rstrip().count("\n") + 1
+        remedy = "Correct the TOML; text needs quotes."
+        if pasted := re.search(r"[^\S \t]|[\u200b\u2018-\u201d]", text.split("\n")[number - 1]):
+            remedy = f"Retype the line with plain spaces and quotes: it has {pasted[0]!a}."
+        raise JobyardError(problem, remedy, f"{path}:{number}") from None
 
 
 def _parse_json(text: str, path: str) -> Any:
