@@ -13,7 +13,7 @@ from jobyard.model.messages import PilotSettings
 from jobyard.worker.claim import claim
 from jobyard.worker.identity import DOORBELL, ProcessId
 from jobyard.worker.loop import Worker
-from jobyard.worker.offer import find_offer
+from jobyard.worker.offer import find_offer, slurm_job
 from jobyard.worker.processes import adopt_orphans
 
 
@@ -28,7 +28,7 @@ def main(allocation: str, settings: PilotSettings) -> int:
     if not (relay := os.fork()):
         os._exit(_relay(allocation, worker, settings))
     offer = find_offer(settings.cores, settings.memory, settings.seconds)
-    offer.process, offer.slurm_job = str(ProcessId.of(worker)), os.environ.get("SLURM_JOB_ID", "")
+    offer.process, offer.slurm_job = str(ProcessId.of(worker)), slurm_job()
     if settings.by_hand and not settings.sandboxed:
         os.makedirs(JOINING, exist_ok=True)
         with open(f"{JOINING}/{spool.token}", "w"):

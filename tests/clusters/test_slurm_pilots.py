@@ -68,6 +68,9 @@ def test_a_run_inside_an_allocation_uses_all_of_its_nodes(project):
     assert done.returncode == 0, project.read("batch.log")
     assert len({job["node"] for job in project.jobs().values()}) == 2
     assert [offer["cores"] for offer in offers(project)] == [2, 2]
+    config = subprocess.check_output(["scontrol", "show", "config"], env=project.env, text=True)
+    cluster = config.partition("ClusterName")[2].split()[1]
+    assert all(offer["slurm_job"].endswith(f"@{cluster}") for offer in offers(project))
     assert all(300 < offer["lifetime"] < 600 for offer in offers(project))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -13,10 +14,11 @@ from jobyard.backends.transport import NoAnswer
 from jobyard.model.errors import JobyardError
 from jobyard.model.messages import Offer
 from jobyard.model.outcome import Cause
-from jobyard.worker.offer import listed_nodes
+from jobyard.worker.offer import listed_nodes, slurm_owner
 
 _OVERRUN: Final = 900.0  # seconds past its time limit, by which a scheduler has surely ended it
 _ASKING_GAP: Final = 60.0
+_NO_SUCH_COMMAND: Final = 127
 
 
 def native_id_of(offer: Offer) -> str:
@@ -29,6 +31,7 @@ class WorkersBackend(LocalBackend):
     poll_interval = 2.0
     takes_submissions = False
     _asked = -_ASKING_GAP
+    _owner: str | None = None  # whose jobs `squeue` lists here; empty if there is no Slurm
 
     def submit(self, submission: Submission[LocalOptions]) -> list[str]:
         raise Refused("it has only the workers that join it")
@@ -45,8 +48,7 @@ class WorkersBackend(LocalBackend):
         live = self._live_slurm_jobs() if any(parts[ticket][0] for ticket in unseen) else None
         for ticket in unseen:
             job, deadline, _ = parts[ticket]
-            expired = 0 < float(deadline) < time.time() - _OVERRUN
-            if (job and live is not None and job not in live) or (expired and not job):
+            if self._has_ended(job, float(deadline), live):
                 reports[ticket] = Report(
                     Phase.ENDED, "", "its allocation has ended", Cause.NODE_LOST
                 )
@@ -58,12 +60,28 @@ class WorkersBackend(LocalBackend):
     def survey(self) -> Survey:
         return Survey()
 
+    def _has_ended(self, slurm_job: str, deadline: float, live: set[str] | None) -> bool:
+        """Another cluster's job, or another user's, is missing from our queue while it runs."""
+        job, _, owner = slurm_job.partition(" ")
+        if job and self._owner in (None, owner):
+            return live is not None and job not in live
+        return 0 < deadline < time.time() - _OVERRUN
+
+    def _find_owner(self) -> str | None:
+        reply = self.transport.run(["env", "scontrol", "show", "config"])
+        if found := re.search(r"^ClusterName *= *(\S+)", reply.stdout, re.MULTILINE):
+            return slurm_owner(found[1])
+        return "" if reply.status == _NO_SUCH_COMMAND else None
+
     def _live_slurm_jobs(self) -> set[str] | None:
         if time.monotonic() - self._asked < _ASKING_GAP:
             return None
         self._asked = time.monotonic()
         filters = [f"-u{name}" for name in os.environ if name.startswith("SQUEUE_")]
         try:
+            self._owner = self._owner or self._find_owner()
+            if not self._owner:
+                return None
             reply = self.transport.run(["env", *filters, "squeue", "--me", "--all", "--format=%A"])
         except NoAnswer:
             return None

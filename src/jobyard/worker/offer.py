@@ -37,6 +37,16 @@ def find_offer(cores: int = 0, memory: int = 0, seconds: float = 0.0) -> Offer:
     return Offer(cores, memory, gpus, left or None, time.time() + left if left else None)
 
 
+def slurm_job() -> str:
+    """The id of the Slurm job that this process is in, if any, and whose id that is."""
+    job, cluster = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_CLUSTER_NAME", "")
+    return f"{job} {slurm_owner(cluster)}" if job else ""
+
+
+def slurm_owner(cluster: str) -> str:
+    return f"{os.getuid()}@{cluster.lower()}"
+
+
 def listed_nodes() -> dict[str, int]:
     """The cores on each node, where the scheduler lists them in a file."""
     for variable in _NODE_FILES:
