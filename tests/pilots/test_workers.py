@@ -169,6 +169,42 @@ def test_an_abandoned_pilot_finishes_its_job_and_leaves_its_receipt(project):
     assert ran_once(project, "only")
 
 
+def test_workers_may_come_and_go_before_the_run_starts(project):
+    project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
+    begin(project).kill()
+    project.jobyard("worker", "--wait", "0.001s")
+    early = join(project)
+    run = project.start(*SITE, "-o", "poll=0.2")
+    until(lambda: project.lines("events"), 20)
+    early.kill()
+    until(lambda: "Waiting for workers" in run.text, 20)
+    project.write("only.go")
+    join(project)
+    run.finish()
+    assert causes(project) == ["node_lost", "success"]
+
+
+def test_a_pilot_that_is_leaving_is_not_sent_the_same_job_again_and_again(project):
+    stubborn = f"trap 'touch told' TERM; set +e; {gated(project, 'stubborn')}"
+    project.workflow(f"""
+        wf.job("stubborn", shell={stubborn!r})
+        wf.job("gate", shell={gated(project, "gate")!r}, local=True)
+        wf.job("late", shell="true", after=["gate"])
+    """)
+    run = begin(project)
+    leaving = join(project, "-j", 2)
+    await_events(project, "start stubborn")
+    leaving.signal(signal.SIGTERM)
+    until((project / "told").exists)
+    project.write("gate.go")
+    join(project, "-j", 1)
+    until(lambda: project.states()["late"] == "done")
+    project.write("stubborn.go")
+    run.finish()
+    entries = [entry for each in journals(project).values() for entry in each]
+    assert sum(entry["type"] == "returned" for entry in entries) <= 1
+
+
 def test_an_allocation_that_can_run_nothing_more_is_not_waited_out(project):
     project.env |= {"SLURM_JOB_ID": "1", "SLURM_CPUS_ON_NODE": "1", "SLURMD_NODENAME": "here"}
     project.env["SLURM_JOB_END_TIME"] = str(int(time.time()) + 3600)

@@ -7,6 +7,7 @@ from random import Random
 
 import pytest
 
+from jobyard.formats.policy_settings import read_policy
 from jobyard.model.job import Job, Rule
 from jobyard.model.messages import Offer
 from jobyard.model.outcome import EXPIRED, Cause, Outcome
@@ -279,6 +280,24 @@ def test_a_nodes_clock_may_be_wrong(skew):
     jobs = world.add(10, 1000)
     assert world.run(20_000).time_for(jobs) < 11_000
     assert len(world.requested) == 2 and not world.submitted
+
+
+def test_a_periodic_release_applies_to_a_pilots_job():
+    world = World(delay=900)
+    (job,) = world.add(1, 1)
+    job.policy = Policy(**read_policy({"periodic": {"hold": {"idle": 9}, "release": {"held": 1}}}))
+    world.run(12)
+    assert job.record.state is State.HELD
+    world.scheduler.tick(world.now + 1)
+    assert job.record.state is State.WAITING
+
+
+def test_a_pilots_gpu_is_not_taken_for_this_machines():
+    world = World(delay=0)
+    world.scheduler.selector.gpus = ("0",)
+    (job,) = world.add(1, 1000, gpus=1, named=DB)
+    world.run(10)
+    assert job.gpus == world.scheduler.selector.free_gpus(1) == ("0",)
 
 
 def test_a_worker_by_hand_does_not_count_against_the_cap():
