@@ -16,25 +16,25 @@ from jobyard.backends.local import LocalOptions
 from jobyard.backends.transport import LocalTransport, NoAnswer
 from jobyard.backends.workers import WorkersBackend
 from jobyard.control.books import Books
+from jobyard.control.canceller import Canceller
 from jobyard.control.connection import Connection
 from jobyard.control.fleet import Fleet
 from jobyard.control.link import Link
 from jobyard.control.logs import tail_of_file
 from jobyard.control.pilot_channel import PilotChannel
 from jobyard.control.site import Answers, Site
+from jobyard.control.spools import Spools
 from jobyard.control.staging import Parcel, Staging, is_inside
 from jobyard.control.submitter import Submitter
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
 from jobyard.model.messages import Order, Terms
 from jobyard.model.outcome import Cause, Outcome
-from jobyard.model.records import Allocation, State
+from jobyard.model.records import State
 from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.task import Task
 from jobyard.worker import outputs
 
-_SHORTEST_LOOK: Final = 0.25  # seconds between looks at the journals
-_FETCH_INTERVAL: Final = 1.0
 _HEARTBEATS_A_POLL: Final = 3
 _FAULTS: Final = (Unavailable, NoAnswer, OSError, JobyardError)
 
@@ -69,20 +69,12 @@ class BatchSite(Site):
             sandbox=self.carries or self.staging.is_remote,
         )
         self.submitter = Submitter(self)
-        self._spools: dict[str, set[Link]] = {}  # by folder, until all its members are closed
+        self.spools = Spools(self)
+        self._canceller = Canceller(self)
         self._missing: dict[Link, tuple[float, float]] = {}  # since when; its heartbeat then
-        self._removals: list[str] = []
-        self._fetching = False
-        self._next_look = self._next_fetch = self._next_cancel = 0.0
         self._complaint = ""
         self._by_hand = WorkersBackend(LocalOptions(), LocalTransport())
         self.fleet = Fleet(self, channel, terms, settings.most_pilots)
-        for link in self.links:
-            if link.allocation.direct:
-                self._track(link)
-        for allocation in list(books.store.read("allocations", Allocation)):
-            if allocation.site == self.name and allocation.direct and allocation.closed:
-                self._track(Link(allocation))
 
     @property
     def is_submitting(self) -> bool:
@@ -90,9 +82,7 @@ class BatchSite(Site):
 
     @property
     def is_leaving(self) -> bool:
-        return super().is_leaving or bool(
-            self._removals or self.driver.pending or self._spent_spools()
-        )
+        return super().is_leaving or bool(self.driver.pending) or self.spools.has_chores
 
     def place(self, task: Task, order: Order) -> Link:
         pilot = task.holder.name if isinstance(task.holder, Pilot) else ""
@@ -106,13 +96,14 @@ class BatchSite(Site):
             only_outputs = structs.replace(order, scratch="", checkpoint_folder="")
             for path, name in outputs.make_room(only_outputs):
                 self.books.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
-        return self._track(self.submitter.add(order))
+        self.spools.add(link := self.submitter.add(order))
+        return link
 
     def send(self) -> None:
-        self._clear_spools()  # first, while all that is closed is also stored
+        self.spools.clear()
         self.fleet.send()
         self.submitter.send()
-        self._cancel_doomed()
+        self._canceller.send()
 
     def stop(self, link: Link, token: int, *, at_once: bool = False) -> None:
         if link.allocation.direct:
@@ -127,36 +118,24 @@ class BatchSite(Site):
         if self.submitter.is_waiting(link):
             self.books.lose(link, Outcome(Cause.CANCELLED))
         else:
-            self._doom(link)
+            self._canceller.doom(link)
 
     def wind_down(self) -> None:
         self.submitter.withdraw()
         self.fleet.wind_down()
-        queued = {
-            link.allocation.name: link
+        self._canceller.take_back(
+            link
             for link in self.links
-            if link.tokens
-            and not link.node
+            if not link.node
             and not link.allocation.carried
-            and not self.books.scheduler.tasks[self.books.open[min(link.tokens)].order.job].stray
-        }
-        if queued:
-            self.driver.call(
-                partial(self.staging.fence, list(queued)), partial(self._fenced, queued)
-            )
+            and any(not task.stray for task in self.books.tasks_of(link))
+        )
 
     def discard(self, path: str) -> None:
-        if self.staging.is_remote:
-            self._removals.append(path)
+        self.spools.discard(path)
 
     def close(self) -> None:
         self.driver.close()
-
-    def parcel(self, link: Link) -> Parcel:
-        orders = [self.books.open[token].order for token in link.tokens]
-        made = tuple(path for order in orders for path in order.outputs)
-        saved = tuple(order.checkpoint_folder for order in orders if order.checkpoint_folder)
-        return Parcel(link.allocation.name, made, saved, link.allocation.carried)
 
     def note(self, text: str) -> None:
         """Why jobs wait for this site, for `why`."""
@@ -178,42 +157,9 @@ class BatchSite(Site):
             self.books.notice(f"{self.name} answers again.")
         self._complaint = str(error or "")
 
-    def _track(self, link: Link) -> Link:
-        self._spools.setdefault(link.spool.folder, set()).add(link)
-        return link
-
-    # Journals
-
     def _read_journals(self) -> None:
         self.fleet.collect()
-        began = time.monotonic()
-        if began < self._next_look:
-            return
-        listings: dict[str, set[str]] = {}
-        direct = [link for link in self.links if link.allocation.direct]
-        for link in direct:
-            if (names := listings.get(folder := link.spool.folder)) is None:
-                names = listings[folder] = set(os.listdir(folder) if os.path.isdir(folder) else ())
-            if f"{link.allocation.index}.journal" in names:
-                self.books.read(link)
-        now = time.monotonic()
-        self._next_look = now + max(_SHORTEST_LOOK, 10 * (now - began))
-        staged = [
-            link for link in direct if link.allocation.staged and link not in self.unsubmitted
-        ]
-        if staged and not self._fetching and now >= self._next_fetch:
-            self._fetching = True
-            parcels = [self.parcel(link) for link in staged if not link.over]
-            self.driver.call(partial(self.staging.fetch, parcels), self._fetched)
-
-    def _fetched(self, late: set[str] | Exception) -> None:
-        self._fetching, self._next_look = False, 0.0
-        answer = late if isinstance(late, Exception) else None
-        self._next_fetch = time.monotonic() + _FETCH_INTERVAL * (5 if answer else 1)
-        if answer or self.staging.is_remote:
-            self.complain(answer)
-
-    # The scheduler's word
+        self.spools.read()
 
     def _has_nameless(self) -> bool:
         return any(
@@ -227,7 +173,7 @@ class BatchSite(Site):
 
     def _question(self, links: list[Link], tickets: Mapping[str, Ticket]) -> Callable[[], Answers]:
         parcels = {
-            link.allocation.name: self.parcel(link)
+            link.allocation.name: self.spools.parcel(link)
             for link in links
             if link.allocation.staged and link.allocation.direct
         }
@@ -292,21 +238,19 @@ class BatchSite(Site):
             allocation.cause = report.cause
             if not allocation.direct and not link.offer:
                 self.fleet.refused([link], report.reason, for_now=False)
-            for task in (
-                self.books.tasks_of(link) if report.cause is None and allocation.direct else ()
-            ):
+            if allocation.direct and report.cause is None:
                 words = f"{self.name} will not run it: {report.reason}"
-                self.books.scheduler.stop(task, State.HELD, words, by_user=False)
-            self._doom(link)
+                for task in self.books.tasks_of(link):
+                    self.books.scheduler.stop(task, State.HELD, words, by_user=False)
+            self._canceller.doom(link)
         elif report.phase is Phase.QUEUED and link.has_run and not allocation.doomed:
             # It was requeued behind our back. Its claim is taken, so it would only exit again.
             allocation.cause, allocation.reason = Cause.PREEMPTED, f"{self.name} requeued it"
-            self._doom(link)
+            self._canceller.doom(link)
         elif report.phase is Phase.RUNNING:
             link.has_run = True
-            if (
-                allocation.carried and allocation.direct and not link.node
-            ):  # its journal comes only with its results
+            # A carried job's journal comes only with its results.
+            if allocation.carried and allocation.direct and not link.node:
                 for token in list(link.tokens):
                     self.books.enter(link, messages.Joined(report.node or self.name))
                     self.books.enter(link, messages.Started(token, time.time()))
@@ -348,69 +292,6 @@ class BatchSite(Site):
 
     def _unanswered(self, error: Exception) -> None:
         self.complain(error)
-
-    # Cancelling and clearing up
-
-    def _doom(self, link: Link) -> None:
-        """It is cancelled again and again, until the scheduler says that it has ended."""
-        if not link.allocation.doomed:
-            link.allocation.doomed = True
-            self.books.save(link)
-        self._next_cancel = 0.0
-
-    def _cancel_doomed(self) -> None:
-        now = time.monotonic()
-        if now < self._next_cancel:
-            return
-        doomed = [link for link in self.links if link.allocation.doomed and not link.over]
-        if tickets := [self.ticket(link) for link in doomed if link.allocation.native_id]:
-            if not self._next_cancel:
-                self.pace.hurry()
-            # A job gets its grace before a second request, which some systems take for KILL.
-            again = max(self.terms.grace + 1, min(self.pace.longest, 15))
-            self._next_cancel = now + again if len(tickets) == len(doomed) else now + 1
-            named = [link for link in doomed if link.allocation.native_id]
-            self.driver.call(partial(self.backend.cancel, tickets), partial(self._cancelled, named))
-
-    def _cancelled(self, links: list[Link], answer: Exception | None) -> None:
-        """One that has no job, and will get none, needs no more watching."""
-        self._done(answer)
-        for link in links if answer is None else ():
-            if not link.tokens and not link.over:
-                self.books.lose(link, Outcome(Cause.CANCELLED))
-
-    def _done(self, answer: Exception | None) -> None:
-        if answer:
-            self.complain(answer)
-
-    def _fenced(self, links: Mapping[str, Link], void: set[str] | Exception) -> None:
-        if isinstance(void, Exception):
-            self.complain(void)
-            return
-        for link in (links[name] for name in void if not links[name].over):
-            for token in list(link.tokens):
-                self.books.give_back(token)
-            self._doom(link)
-
-    def _spent_spools(self) -> list[str]:
-        """A job that was submitted ahead needs its parents' journals until it has started."""
-        spent = [
-            folder
-            for folder, links in self._spools.items()
-            if all(link.allocation.closed for link in links)
-        ]
-        needed = spent and any(attempt.order.parents for attempt in self.books.open.values())
-        return [] if needed else spent
-
-    def _clear_spools(self) -> None:
-        for folder in self._spent_spools():
-            outputs.remove_quietly(folder)
-            for link in self._spools.pop(folder):
-                self.books.store.allocations[link.allocation.name] = None
-            self.discard(folder)
-        if self._removals:
-            paths, self._removals = self._removals, []
-            self.driver.call(partial(self.staging.remove, paths), self._done)
 
 
 def _heartbeat(link: Link) -> float:

@@ -103,9 +103,8 @@ class Books:
         order = attempt.order
         record = self.records[order.job]
         record.token, record.attempts = order.token, order.number
-        record.native_id = attempt.native_id = (
-            link.allocation.native_id or None if link.allocation.site != LOCAL else None
-        )
+        native_id = link.allocation.native_id if link.allocation.site != LOCAL else ""
+        record.native_id = attempt.native_id = native_id or None
         self.open[order.token] = self.store.attempts[order.token] = attempt
         self.store.jobs[record.row] = record
         link.tokens.add(order.token)
@@ -169,7 +168,7 @@ class Books:
             claim.revoke(link.spool)  # were the pilot to wake up, the channel would turn it away
         for token in sorted(link.tokens - self._endings.keys()):
             started = self.open[token].started
-            if started is None and not (blame_unstarted and not self._task(token).record.intent):
+            if started is None and (not blame_unstarted or self._task(token).record.intent):
                 self.give_back(token)
             else:
                 wall = max(0.0, round(time.time() - started, 3)) if started else 0.0

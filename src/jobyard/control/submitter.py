@@ -170,7 +170,7 @@ class Submitter:
             for n, (link, files) in enumerate(zip(batch.links, needs, strict=True))
             if site.carries
         )
-        parcels = {n: site.parcel(batch.links[n]) for n in orders if site.carries}
+        parcels = {n: site.spools.parcel(batch.links[n]) for n in orders if site.carries}
         first = next(iter(orders.values()))
         name = settings.job_name.format(
             job=first.job if len(orders) == 1 else batch.rule,
