@@ -83,5 +83,5 @@ def _controller(view: View, counts: dict[State, int]) -> str:
     if view.controller:
         return f"The controller is process {view.controller.pid} on {view.controller.host}."
     if any(counts[state] for state in IN_FLIGHT):
-        return "No controller is running; `jobyard run` adopts the jobs that are."
+        return "No controller is running; `jobyard run` adopts the jobs that are under way."
     return "No controller is running; `jobyard run` goes on." if counts[State.WAITING] else ""

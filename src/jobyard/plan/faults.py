@@ -88,6 +88,8 @@ def ambiguous(path: str, first: Job, second: Job) -> JobyardError:
 
 
 def _neighbour(path: str) -> str:
+    if "*" in path or "%." in path:
+        return "Paths are literal. Use {wildcards}, or list files with glob_wildcards() or glob()."
     folder, name = os.path.split(path)
     try:
         names = os.listdir(folder or ".")
