@@ -20,7 +20,7 @@ from bench.harness import (
     timed,
     timed_with_memory,
 )
-from bench.workloads import REDIRECT, TOUCH, Workload, stamps, write
+from bench.workloads import BUILT_IN, SHELL, TOUCH, Workload, stamps, write
 
 _QUIET = {"jobyard": "-q", "ninja": "--quiet"}
 _SHORT_REPEATS = 7  # a command of milliseconds is noisy, and cheap to repeat
@@ -28,7 +28,7 @@ _SHORT_REPEATS = 7  # a command of milliseconds is noisy, and cheap to repeat
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     for flag, default, meaning in (
-        ("--flat", 10_000, "jobs in the touch and shell rows"),
+        ("--flat", 10_000, "jobs in the touch, shell and echo rows"),
         ("--small", 1_000, "the smaller graph of the cpu row"),
         ("--large", 100_000, "jobs in the dry, second, cpu and status rows"),
         ("--huge", 1_000_000, "jobs in the huge row"),
@@ -43,7 +43,8 @@ def rows(options: argparse.Namespace) -> dict[str, Row]:
     )
     return {
         "touch": _rate(Workload(options.flat, command=TOUCH), "`touch` jobs", 0.8, 1.2),
-        "shell": _rate(Workload(options.flat, command=REDIRECT), "jobs with a shell", 0.5, 0.9),
+        "shell": _rate(Workload(options.flat, command=SHELL), "`touch` jobs in a shell", 0.5, 0.9),
+        "echo": _rate(Workload(options.flat, command=BUILT_IN), "`echo` jobs in a shell", 0.5, 0.9),
         "dry": _dry(large),
         "second": _second(large),
         "huge": _huge(large, huge),

@@ -10,7 +10,8 @@ from pathlib import Path
 from bench.harness import CORES, JOBYARD, require
 
 TOUCH = "touch @"  # @ is the output
-REDIRECT = "echo @ > @"  # no tool can run this without a shell
+SHELL = "touch @ && true"  # no tool runs this without a shell
+BUILT_IN = "echo @ > @"  # nothing but the shell starts, so its own cost shows most
 
 _FLAT = """\
 wf.rule("one", output="out/{{i}}", shell={command!r})
@@ -57,7 +58,7 @@ class Workload:
         for output, inputs in self.edges():
             require(output in made, f"{output} was not made")
             require(all(made[i] <= made[output] for i in inputs), f"{output} was made too early")
-            if self.command == REDIRECT:
+            if self.command == BUILT_IN:
                 require((folder / output).read_text() == output + "\n", f"{output} is wrong")
 
     def check_listed(self, folder: Path) -> None:

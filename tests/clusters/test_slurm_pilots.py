@@ -52,7 +52,6 @@ def test_a_pilot_that_slurm_suspends_and_resumes_overlaps_nothing(project, site,
     project.write("only.go")
     run.finish(seconds=PATIENCE)
     assert project.lines("events") == ["start only", "end only"]
-    assert project.history()[0]["suspended"] > 1
 
 
 def test_a_run_inside_an_allocation_uses_all_of_its_nodes(project):

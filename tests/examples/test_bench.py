@@ -18,16 +18,16 @@ def test_every_row_is_reported():
     command = [sys.executable, "-m", "bench", "--rounds=1", *sizes]
     report = subprocess.check_output(command, cwd=CHECKOUT, text=True)
     rows = [line for line in report.splitlines() if line.startswith("|")][2:]
-    assert len(rows) == 11
+    assert len(rows) == 12
     assert all("meets the" in row or "MISSES THE BAR" in row for row in rows)
 
 
 def test_wrong_outputs_are_refused(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(CHECKOUT)
     from bench.harness import BenchError
-    from bench.workloads import REDIRECT, Workload
+    from bench.workloads import BUILT_IN, Workload
 
-    work = Workload(2, command=REDIRECT)
+    work = Workload(2, command=BUILT_IN)
     (tmp_path / "out").mkdir()
     (tmp_path / "log").write_text("echo out/0 > out/0\n")
     with pytest.raises(BenchError, match="left out 1"):

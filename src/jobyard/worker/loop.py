@@ -24,6 +24,7 @@ from jobyard.worker.spawn import Spawner
 
 _TICK: Final = 0.5
 _FREEZE: Final = 2 * _TICK  # oversleeping by this much, then SIGCONT, means we were suspended
+_NO_GAP: Final = (-math.inf, -math.inf)
 _WAIT_FLAGS: Final = os.WNOHANG | os.WUNTRACED | os.WCONTINUED
 _COULD_NOT_START: Final = 126
 
@@ -63,12 +64,16 @@ class Worker:
         wakeups = _catch(signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM, signal.SIGINT, DOORBELL)
         self._journal.add(messages.Joined(os.uname().nodename, self._offer))
         self._urgent = True
-        next_poll, signals, slept = 0.0, b"", time.monotonic()
+        next_poll, signals, last_round, gap = 0.0, b"", time.monotonic(), _NO_GAP
         while True:
             now = time.monotonic()
-            if signal.SIGCONT in signals and now - slept > _FREEZE:
+            if now - last_round > _FREEZE:
+                gap = last_round, now
+            last_round = now
+            if signal.SIGCONT in signals and now - gap[1] < _FREEZE:
                 for running in self._running.values():
-                    running.note_freeze(slept, now)
+                    running.note_freeze(*gap)
+                gap = _NO_GAP
             if signal.SIGTERM in signals or signal.SIGINT in signals:
                 self._evict("its worker was told to end", now)
             if now >= self._deadline:
@@ -84,10 +89,7 @@ class Worker:
                 due = min(due, *(running.due for running in self._running.values()), next_poll)
             if self._flush() and self._closing and not self._running and not self._queue:
                 break
-            slept = time.monotonic()
-            ready = select.select([wakeups], [], [], max(0, due - slept))[0]
-            if not ready:  # after a long stop, Python gives up on the wait without looking
-                ready = select.select([wakeups], [], [], 0)[0]
+            ready = select.select([wakeups], [], [], max(0, due - time.monotonic()))[0]
             signals = os.read(wakeups, 4096) if ready else b""
         self._capture.close()
         self._journal.add(messages.Left())

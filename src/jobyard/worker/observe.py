@@ -63,11 +63,13 @@ def _digest(path: str, status: os.stat_result, read: bool) -> str:
         return _EMPTY
     if read:
         try:
-            with open(path, "rb", buffering=0) as file:
-                hasher = sha256()
-                while chunk := file.read(min(status.st_size + 1, 1 << 20)):
+            descriptor, hasher = os.open(path, os.O_RDONLY), sha256()
+            try:
+                while chunk := os.read(descriptor, min(status.st_size + 1, 1 << 20)):
                     hasher.update(chunk)
-                return hasher.hexdigest()[:32]
+            finally:
+                os.close(descriptor)
+            return hasher.hexdigest()[:32]
         except OSError:
             pass  # the job may be able to read what we cannot
     return f"{status.st_size}@{status.st_mtime_ns}"

@@ -30,87 +30,13 @@ BASH: Final = ("bash", "--norc", "-euo", "pipefail")
 _ATTEMPT_MARK: Final = ATTEMPT_MARK.encode()
 _LONGEST_ARGUMENT: Final = 30_000  # characters; Linux takes 128 KiB
 _PLAIN_WORDS: Final = re.compile(r"[\w./+,:@-]+(?: [\w./+,:@%=-]+)*", re.ASCII)
-_SHELL_WORDS: Final = frozenset(
-    [
-        ".",
-        ":",
-        "alias",
-        "bg",
-        "bind",
-        "break",
-        "builtin",
-        "caller",
-        "case",
-        "cd",
-        "command",
-        "compgen",
-        "complete",
-        "compopt",
-        "continue",
-        "coproc",
-        "declare",
-        "dirs",
-        "disown",
-        "do",
-        "done",
-        "echo",
-        "elif",
-        "else",
-        "enable",
-        "esac",
-        "eval",
-        "exec",
-        "exit",
-        "export",
-        "false",
-        "fc",
-        "fg",
-        "fi",
-        "for",
-        "function",
-        "getopts",
-        "hash",
-        "help",
-        "history",
-        "if",
-        "in",
-        "jobs",
-        "kill",
-        "let",
-        "local",
-        "logout",
-        "mapfile",
-        "popd",
-        "printf",
-        "pushd",
-        "pwd",
-        "read",
-        "readarray",
-        "readonly",
-        "return",
-        "select",
-        "set",
-        "shift",
-        "shopt",
-        "source",
-        "suspend",
-        "test",
-        "then",
-        "time",
-        "times",
-        "trap",
-        "true",
-        "type",
-        "typeset",
-        "ulimit",
-        "umask",
-        "unalias",
-        "unset",
-        "until",
-        "wait",
-        "while",
-    ]
-)
+_BUILT_IN: Final = """
+    . : alias bg bind break builtin caller case cd command compgen complete compopt continue
+    coproc declare dirs disown do done echo elif else enable esac eval exec exit export false fc
+    fg fi for function getopts hash help history if in jobs kill let local logout mapfile popd
+    printf pushd pwd read readarray readonly return select set shift shopt source suspend test
+    then time times trap true type typeset ulimit umask unalias unset until wait while
+"""
 # Python ignores some of these, and `nohup` or `&` others; a job expects the defaults.
 _RESTORED_SIGNALS: Final = (
     signal.SIGPIPE,
@@ -124,10 +50,12 @@ _RESTORED_SIGNALS: Final = (
 class Spawner:
     def __init__(self) -> None:
         self._base = inherited_environment() | {b"PWD": os.getcwdb()}
+        # Without it, every bash would first look the user up, which takes a tenth of its start.
+        self._base.setdefault(b"SHELL", b"/bin/sh")
         self._by_size: dict[tuple[int, int], dict[bytes, bytes]] = {}
         # A start-up file or an exported function can give any word another meaning.
         self._always_shell = bool(self._base.get(b"BASH_ENV"))
-        self._shell_words = _SHELL_WORDS | {
+        self._shell_words = set(_BUILT_IN.split()) | {
             name[len("BASH_FUNC_") :].rstrip("%()")
             for name in os.environ
             if name.startswith("BASH_FUNC_")
