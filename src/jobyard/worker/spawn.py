@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
+from collections.abc import Sequence
 from typing import Final
 
 from jobyard.model.messages import Order
 from jobyard.model.units import MIB
+from jobyard.worker.plain import PlainCommands, Redirection
 from jobyard.worker.processes import ATTEMPT_MARK, brand, inherited_environment
 
 THREAD_VARIABLES: Final = (
@@ -29,14 +30,6 @@ BASH: Final = ("bash", "--norc", "-euo", "pipefail")
 
 _ATTEMPT_MARK: Final = ATTEMPT_MARK.encode()
 _LONGEST_ARGUMENT: Final = 30_000  # characters; Linux takes 128 KiB
-_PLAIN_WORDS: Final = re.compile(r"[\w./+,:@-]+(?: [\w./+,:@%=-]+)*", re.ASCII)
-_BUILT_IN: Final = """
-    . : alias bg bind break builtin caller case cd command compgen complete compopt continue
-    coproc declare dirs disown do done echo elif else enable esac eval exec exit export false fc
-    fg fi for function getopts hash help history if in jobs kill let local logout mapfile popd
-    printf pushd pwd read readarray readonly return select set shift shopt source suspend test
-    then time times trap true type typeset ulimit umask unalias unset until wait while
-"""
 # Python ignores some of these, and `nohup` or `&` others; a job expects the defaults.
 _RESTORED_SIGNALS: Final = (
     signal.SIGPIPE,
@@ -53,13 +46,7 @@ class Spawner:
         # Without it, every bash would first look the user up, which takes a tenth of its start.
         self._base.setdefault(b"SHELL", b"/bin/sh")
         self._by_size: dict[tuple[int, int], dict[bytes, bytes]] = {}
-        # A start-up file or an exported function can give any word another meaning.
-        self._always_shell = bool(self._base.get(b"BASH_ENV"))
-        self._shell_words = set(_BUILT_IN.split()) | {
-            name[len("BASH_FUNC_") :].rstrip("%()")
-            for name in os.environ
-            if name.startswith("BASH_FUNC_")
-        }
+        self._plain = PlainCommands(os.environ)
 
     def spawn(self, order: Order, output: int, script_path: str) -> int:
         """`output` receives both streams. `script_path` is used if the command is very long."""
@@ -70,12 +57,10 @@ class Spawner:
 
             return fork_function(order, output, environment)
         command = order.command
-        if not self._always_shell and _PLAIN_WORDS.fullmatch(command):
-            words = command.split(" ")
-            if words[0] not in self._shell_words:
-                # If this fails, bash explains why in its usual words, or runs a bare script.
-                with contextlib.suppress(OSError):
-                    return _spawn(words, output, environment)
+        if plain := self._plain.parse(command):
+            # If this fails, bash explains why in its usual words, or runs a bare script.
+            with contextlib.suppress(OSError):
+                return _spawn(plain[0], output, environment, plain[1])
         if order.checkpoint:  # the warning is meant for the job's programs, not their shell
             command = f"trap : {order.checkpoint.signal}; {command}"
         if len(command) <= _LONGEST_ARGUMENT:
@@ -110,12 +95,18 @@ def size_variables(order: Order) -> dict[str, str]:
     }
 
 
-def _spawn(argv: list[str], output: int, environment: dict[bytes, bytes]) -> int:
+def _spawn(
+    argv: list[str],
+    output: int,
+    environment: dict[bytes, bytes],
+    redirections: Sequence[Redirection] = (),
+) -> int:
+    capture = (os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)
     return os.posix_spawnp(
         argv[0],
         argv,
         environment,
-        file_actions=((os.POSIX_SPAWN_DUP2, output, 1), (os.POSIX_SPAWN_DUP2, output, 2)),
+        file_actions=(*capture, *redirections),
         setpgroup=0,
         setsigdef=_RESTORED_SIGNALS,
     )
