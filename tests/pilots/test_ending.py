@@ -18,22 +18,17 @@ ANSWERS = "echo 'ClusterName   = Ours'"
 
 
 @pytest.mark.parametrize(
-    ("scontrol", "job", "cluster", "overdue", "ended"),
+    ("scontrol", "job", "cluster", "ended"),
     [
-        (ANSWERS, "8", "ours", False, True),
-        (ANSWERS, "7", "ours", True, False),  # it was suspended, perhaps
-        (ANSWERS, "8", "theirs", False, False),
-        (ANSWERS, "7", "theirs", True, True),
-        (ANSWERS, "", "", False, False),
-        (ANSWERS, "", "", True, True),
-        ("exit 1", "8", "ours", True, False),
-        (None, "8", "theirs", False, False),
-        (None, "8", "theirs", True, True),
+        (ANSWERS, "8", "ours", True),
+        (ANSWERS, "7", "ours", False),
+        (ANSWERS, "8", "theirs", False),
+        (ANSWERS, "", "", False),
+        ("exit 1", "8", "ours", False),
+        (None, "8", "ours", False),
     ],
 )
-def test_only_its_own_queue_or_its_time_limit_ends_it(
-    tmp_path, monkeypatch, scontrol, job, cluster, overdue, ended
-):
+def test_only_its_own_queue_ends_it(tmp_path, monkeypatch, scontrol, job, cluster, ended):
     for name, script in ("scontrol", scontrol), ("squeue", "echo JOBID; echo 7"):
         if script:
             (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
@@ -43,7 +38,7 @@ def test_only_its_own_queue_or_its_time_limit_ends_it(
     monkeypatch.setenv("SLURM_JOB_ID", job)
     monkeypatch.setenv("SLURM_CLUSTER_NAME", cluster)
     elsewhere = " ".join(["elsewhere", "boot", *str(ProcessId.of(os.getpid())).split()[2:]])
-    deadline = time.time() - (1000 if overdue else 0)
+    deadline = time.time() - 10_000  # it may be frozen, so even this proves nothing
     offer = Offer(1, 0, deadline=deadline, process=elsewhere, slurm_job=slurm_job())
     ticket = Ticket("token", 0, native_id_of(offer), 0.0, str(tmp_path))
     reports = WorkersBackend(LocalOptions(), LocalTransport()).poll([ticket])

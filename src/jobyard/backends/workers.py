@@ -16,17 +16,16 @@ from jobyard.model.messages import Offer
 from jobyard.model.outcome import Cause
 from jobyard.worker.offer import listed_nodes, slurm_owner
 
-_OVERRUN: Final = 900.0  # seconds past its time limit, by which a scheduler has surely ended it
 _ASKING_GAP: Final = 60.0
 _NO_SUCH_COMMAND: Final = 127
 
 
 def native_id_of(offer: Offer) -> str:
-    return f"{offer.slurm_job}|{offer.deadline or 0:.0f}|{offer.process}"
+    return f"{offer.slurm_job}|{offer.process}"
 
 
 class WorkersBackend(LocalBackend):
-    """A worker on another machine has ended only if its Slurm job has, or its time is long up."""
+    """A worker on another machine has ended only if its Slurm job has. Silence proves nothing."""
 
     poll_interval = 2.0
     takes_submissions = False
@@ -40,15 +39,14 @@ class WorkersBackend(LocalBackend):
         return {}
 
     def poll(self, tickets: Sequence[Ticket]) -> Mapping[Ticket, Report]:
-        parts = {ticket: ticket.native_id.split("|", 2) for ticket in tickets}
-        plain = {t: Ticket(t.token, t.index, parts[t][2], t.submitted, t.spool) for t in tickets}
+        parts = {ticket: ticket.native_id.split("|", 1) for ticket in tickets}
+        plain = {t: Ticket(t.token, t.index, parts[t][1], t.submitted, t.spool) for t in tickets}
         seen = super().poll(list(plain.values()))
         reports = {ticket: seen[plain[ticket]] for ticket in tickets if plain[ticket] in seen}
         unseen = [ticket for ticket in tickets if ticket not in reports]
         live = self._live_slurm_jobs() if any(parts[ticket][0] for ticket in unseen) else None
         for ticket in unseen:
-            job, deadline, _ = parts[ticket]
-            if self._has_ended(job, float(deadline), live):
+            if self._has_ended(parts[ticket][0], live):
                 reports[ticket] = Report(
                     Phase.ENDED, "", "its allocation has ended", Cause.NODE_LOST
                 )
@@ -60,12 +58,10 @@ class WorkersBackend(LocalBackend):
     def survey(self) -> Survey:
         return Survey()
 
-    def _has_ended(self, slurm_job: str, deadline: float, live: set[str] | None) -> bool:
+    def _has_ended(self, slurm_job: str, live: set[str] | None) -> bool:
         """Another cluster's job, or another user's, is missing from our queue while it runs."""
         job, _, owner = slurm_job.partition(" ")
-        if job and self._owner in (None, owner):
-            return live is not None and job not in live
-        return 0 < deadline < time.time() - _OVERRUN
+        return owner == self._owner and live is not None and job not in live
 
     def _find_owner(self) -> str | None:
         reply = self.transport.run(["env", "scontrol", "show", "config"])
