@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import pytest
 from msgspec.structs import replace
 
-from jobyard.backends.base import Backend, Phase, Report, Submission, Ticket, Transfer
+from jobyard.backends.base import Backend, Phase, Report, Submission, Survey, Ticket, Transfer
 from jobyard.model.outcome import Cause
 from jobyard.model.resources import Resources
 
@@ -263,7 +263,11 @@ class BackendConformance:
 
     def test_surveys_the_site(self, driver: Driver) -> None:
         driver.wait(driver.submit(driver.gated()), Phase.RUNNING)
-        survey = driver.backend.survey()
-        assert survey.running is None or survey.running >= 1, survey
+
+        def probe() -> Survey | None:  # a pool's totals may lag behind its queue
+            survey = driver.backend.survey()
+            return survey if survey.running != 0 else None
+
+        survey = eventually(probe, lambda: "the survey to count the running job")
         if self.lists_nodes and self.names_nodes:
             assert any(node.usable for node in survey.nodes), survey

@@ -97,11 +97,13 @@ def test_a_failing_status_command_harms_no_job(project, site, queue):
 
 
 @WITH_EACH_RUNNER
-def test_a_running_job_outlives_a_status_command_that_lists_nothing(project, site, python):
+@pytest.mark.parametrize("lie", ["exit 0", "real | sed s/running/done/"], ids=["absent", "ended"])
+def test_a_running_job_outlives_a_status_command_that_is_wrong(project, site, python, lie):
     project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
     run = project.start(*site, *python, "-o", "poll=3")
     await_events(project, "start only")
-    wrap(project, "fake-status", "exit 0")
+    until(lambda: project.states()["only"] == "running")
+    wrap(project, "fake-status", lie)
     await_calls(project, "fake-status", 4)
     project.write("only.go")
     run.finish()

@@ -36,6 +36,10 @@ from jobyard.schedule.task import Task
 from jobyard.worker import outputs
 
 _HEARTBEATS_A_POLL: Final = 3
+_GONE: Final = (Phase.ENDED, Phase.ABSENT)
+# A script that ends by itself leaves a receipt. Without one, such a verdict may be another job's:
+# Slurm reuses ids after a crash. So it counts only once the heartbeat has stopped.
+_VAGUE: Final = (None, Cause.SUCCESS, Cause.EXIT_CODE)
 _FAULTS: Final = (Unavailable, NoAnswer, OSError, JobyardError)
 
 
@@ -179,13 +183,19 @@ class BatchSite(Site):
         }
         doubted = {link.allocation.name for link in links if self._is_surely_gone(link)}
         by_hand = {link.allocation.name for link in links if link.allocation.by_hand}
-        return partial(self._ask_and_fetch, tickets, parcels, doubted, by_hand)
+        beating = {
+            link.allocation.name
+            for link in links
+            if link.node and not link.allocation.carried and not link.allocation.doomed
+        }
+        return partial(self._ask_and_fetch, tickets, parcels, doubted, beating, by_hand)
 
     def _ask_and_fetch(
         self,
         tickets: Mapping[str, Ticket],
         parcels: Mapping[str, Parcel],
         doubted: set[str],
+        beating: set[str],
         by_hand: set[str],
     ) -> Answers:
         """Runs on the site's thread. Whatever has ended has its files here when this returns."""
@@ -197,7 +207,8 @@ class BatchSite(Site):
         ended = [
             name
             for name, report in answers.reports.items()
-            if report.phase is Phase.ENDED or (report.phase is Phase.ABSENT and name in doubted)
+            if (report.phase in _GONE and name in doubted)
+            or (report.phase is Phase.ENDED and not (name in beating and report.cause in _VAGUE))
         ]
         self._fence(ended)
         arrivals = [parcels[name] for name in ended if name in parcels]
@@ -227,7 +238,7 @@ class BatchSite(Site):
 
     def _reported(self, link: Link, report: Report) -> None:
         allocation = link.allocation
-        if report.phase is Phase.ABSENT:
+        if report.phase in _GONE:
             self._missing.setdefault(link, (time.monotonic(), _heartbeat(link)))
             return
         self._missing.pop(link, None)
@@ -265,7 +276,7 @@ class BatchSite(Site):
         cause, words = report.cause, report.reason or f"{self.name} {listing}"
         if allocation.cause:  # we cancelled it, for this reason
             cause, words = allocation.cause, allocation.reason
-        if cause in (Cause.SUCCESS, Cause.EXIT_CODE):
+        if cause in _VAGUE:
             cause = None
         self.books.overrule(link, cause, words)
         unborn = not os.path.exists(link.spool.journal) and not allocation.doomed
