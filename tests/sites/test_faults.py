@@ -97,7 +97,7 @@ def test_a_failing_status_command_harms_no_job(project, site, queue):
 
 
 @WITH_EACH_RUNNER
-@pytest.mark.parametrize("lie", ["exit 0", "real | sed s/running/done/"], ids=["absent", "ended"])
+@pytest.mark.parametrize("lie", ["exit 0", "real | sed s/running/ended/"], ids=["absent", "ended"])
 def test_a_running_job_outlives_a_status_command_that_is_wrong(project, site, python, lie):
     project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
     run = project.start(*site, *python, "-o", "poll=3")
