@@ -12,6 +12,7 @@ from msgspec import Struct
 TEMP: Final = 1
 DIRECTORY: Final = 2
 PROTECTED: Final = 4
+PIPE: Final = 8
 
 STATE_FOLDER: Final = ".jobyard"
 

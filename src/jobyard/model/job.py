@@ -24,6 +24,7 @@ class Job(Struct, eq=False, gc=False):
     details: Any = None  # the format's own
     parents: tuple[Job, ...] = ()  # set by the planner, as is `after`
     after: tuple[Job, ...] = ()  # the parents that were named, rather than found through files
+    provisional: bool = False  # more is known of it once its parents are done; see `Rule.unfold`
 
 
 class Setting(Struct, frozen=True, gc=False):
@@ -57,6 +58,7 @@ class Rule:
     priority: int | None = None
     policy: Mapping[str, Any] = NOTHING  # fields of `Policy`
     site: str | None = None
+    group: str = ""  # connected jobs with the same name share an allocation
 
     def __init__(self, name: str, place: str = "") -> None:
         self.name = name
@@ -64,6 +66,12 @@ class Rule:
 
     def job(self, wildcards: tuple[str, ...] = ()) -> Job:
         return Job(self.name, self)
+
+    def unfold(self, job: Job) -> Sequence[Job]:
+        """What a provisional job turns out to be, now that its parents are done and their
+        outputs are there. First the job itself, with the same id and outputs, and provisional
+        again if it has new parents to wait for. Then any new jobs that no rule would give."""
+        raise NotImplementedError
 
     def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
         """The code and the parameters that decide the result, without resources or comments."""
