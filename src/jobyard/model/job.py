@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from msgspec import Struct
 
 from jobyard.model.resources import Resources
+
+if TYPE_CHECKING:
+    from jobyard.model.buffer import BufferRequest
 
 LOCAL: Final = "local"  # the site that is the controller's own machine
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -54,6 +57,7 @@ class Rule:
     resources_vary = False  # `resources_for` depends on the job
     inputs_vary = False  # a function gives the inputs, so the rule may end its own recursion
     uses_scratch = False
+    buffer: BufferRequest | None = None
     uses_checkpoint = False  # it wants the folder, whatever its policy says
     priority: int | None = None
     policy: Mapping[str, Any] = NOTHING  # fields of `Policy`
@@ -86,6 +90,10 @@ class Rule:
 
     def resources_for(self, job: Job, input_size: int, attempt: int) -> Resources:
         return self.resources
+
+    def buffer_for(self, job: Job, input_size: int) -> BufferRequest | None:
+        """Asked only if `buffer` is set."""
+        return self.buffer
 
     def record_path(self, job: Job) -> str | None:
         """Where the user wants the job's final record."""

@@ -1,0 +1,62 @@
+"""The copy code, in this process."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from jobyard.worker import places
+from jobyard.worker.copying import Copy, CopyError
+
+
+@pytest.fixture
+def tree(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("tree/deep/empty").mkdir(parents=True)
+    Path("tree/deep/é [1].txt").write_text("one")
+    Path("tree/run").write_text("three")
+    Path("tree/run").chmod(0o750)
+    Path("tree/alias").symlink_to("run")
+
+
+def test_a_tree_keeps_its_shape_modes_and_times_and_a_folder_is_added_to(tree):
+    Path("tree/loop").symlink_to(".")
+    Path("old").mkdir()
+    Path("old/mine").write_text("kept")
+    reports = []
+    copy = Copy([("tree", "new/tree"), ("tree", "old"), ("tree/run", "file://single")])
+    copy.run(lambda *report: reports.append(report))
+    assert reports[-1] == (31, 31) and copy.size == 31
+    for root in "new/tree", "old":
+        assert Path(root, "deep/é [1].txt").read_text() == "one"
+        assert Path(root, "deep/empty").is_dir() and os.readlink(f"{root}/loop") == "."
+        assert not Path(root, "alias").is_symlink()
+    assert Path("old/mine").read_text() == "kept"
+    made, original = os.stat("single"), os.stat("tree/run")
+    assert (made.st_mode, made.st_mtime_ns) == (original.st_mode, original.st_mtime_ns)
+
+
+def test_urls_work_at_either_end(tree, tmp_path):
+    there = f"memory://{tmp_path.name}"
+    Copy([("tree", f"{there}/a"), ("tree/run", f"{there}/run")]).run()
+    Copy([(f"{there}/run", f"{there}/a/more")]).run()
+    Copy([(f"{there}/a", "back")]).run()
+    assert sorted(os.listdir("back")) == ["alias", "deep", "more", "run"]
+    assert Path("back/deep/é [1].txt").read_text() == "one"
+    with pytest.raises(CopyError, match="absent to x: No such file"):
+        Copy([(f"{there}/absent", "x")])
+
+
+def test_a_bad_copy_of_one_file_gives_none_its_name(tree, monkeypatch):
+    pairs = [("tree/deep", "out/deep"), ("tree/run", "out/run")]
+    copy = Copy(pairs)
+    Path("tree/run").write_text("longer now")
+    with pytest.raises(CopyError, match="tree/run to out/run: it changed"):
+        copy.run()
+    with pytest.raises(CopyError, match="differs from the original in size"):
+        Copy(pairs).run(copier=lambda _, draft: Path(draft).write_text("x"))
+    sync = os.fsync
+    monkeypatch.setattr(places.os, "fsync", lambda file: (os.pwrite(file, b"?", 0), sync(file)))
+    with pytest.raises(CopyError, match="the copy differs"):
+        Copy(pairs).run()
+    assert os.listdir("out") == []
