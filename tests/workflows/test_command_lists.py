@@ -52,7 +52,7 @@ def test_files_as_other_systems_save_them(project, encoding, newline):
         ("list.txt", b"true\necho \\\n  more\n", "list.txt:2: this line ends in a backslash"),
         ("list.txt", b"true\ntouch \xe9\n", "list.txt:2: this is not UTF-8"),
         ("list.txt", b"\x7fELF\0\0", "this is not text"),
-        ("script.sh", b"true\n", "jobyard run - < script.sh"),
+        ("table.csv", b"true\n", "jobyard run - < table.csv"),
     ],
 )
 def test_what_is_no_list_is_refused(project, name, data, message):

@@ -76,6 +76,7 @@ class OarOptions(Struct, frozen=True):
     types: tuple[str, ...] = ()
     hierarchy: str = "/nodes={nodes}/core={cores}"
     gpu_hierarchy: str = "/nodes={nodes}/gpu={gpus}"
+    request: str = ""
     memory_per_core: Size | None = None
     array_size: int = 100
     extra: tuple[str, ...] = ()
@@ -218,6 +219,7 @@ def _each(flag: str, values: Iterable[str]) -> list[str]:
 
 def _request(resources: Resources, options: OarOptions) -> str:
     request = "+".join(_hierarchy(part, options) for part in (resources, *resources.components))
+    request = options.request or request
     if not resources.time:
         return request
     minutes, seconds = divmod(math.ceil(resources.time), 60)

@@ -6,6 +6,7 @@ import math
 import re
 import time
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -48,6 +49,9 @@ _ALREADY_OVER = re.compile(r"Invalid job id|already (completing|finished)")
 _RESERVED = re.compile(
     r"(--(array|clusters?|job-name|output|requeue|test-only|wait|wrap)(=.*)?|-[aJMoW].*|:)"
 )
+_SHAPE = re.compile(
+    r"--(nodes|ntasks(-per-node)?|cpus-per-\w+|mem(-per-\w+)?|gres|gpus(-per-\w+)?)="
+)
 # A user's own defaults, which would hide our jobs from the command.
 _FILTERS = {
     "squeue": "ACCOUNT LICENSES NAMES PARTITION QOS STATES USERS",
@@ -68,6 +72,7 @@ class SlurmOptions(Struct, frozen=True):
     gpu_type: str = ""
     accounting: bool = True
     extra: tuple[str, ...] = ()
+    component_extra: tuple[tuple[str, ...], ...] = ()
 
 
 class SlurmBackend(CommandBackend[SlurmOptions]):
@@ -77,7 +82,7 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
     _largest_array = 0
 
     def check_request(self, resources: Resources, options: SlurmOptions) -> None:
-        for argument in filter(_RESERVED.fullmatch, options.extra):
+        for argument in filter(_RESERVED.fullmatch, chain(options.extra, *options.component_extra)):
             raise JobyardError(
                 f"extra cannot hold '{argument}'", "Remove it: Jobyard could not follow the job."
             )
@@ -186,26 +191,28 @@ def _arguments(submission: Submission[SlurmOptions]) -> list[str]:
     """Each component of a heterogeneous job takes its own options, after a colon."""
     first, *others = (submission.resources, *submission.resources.components)
     common = [
-        *submission.options.extra,
         f"--job-name={job_name(submission)}",
         f"--chdir={submission.folder}",
         f"--output={_output_pattern(submission)}",
         "--open-mode=append",
         "--no-requeue",
     ]
-    arguments = [*_request(first, first.time, submission.options), *common]
+    arguments = [*_request(first, first.time, submission.options, 0), *common]
     if submission.size > 1:
         arguments.append(f"--array=0-{submission.size - 1}")
     if parents := submission.after:
         if len(parents) > _MOST_PARENTS:
             parents = tuple(dict.fromkeys(map(_job_id, parents)))  # wait for whole arrays
         arguments.append(f"--dependency=afterany:{':'.join(parents)}")
-    for part in others:
-        arguments += [":", *_request(part, part.time or first.time, submission.options), *common]
+    for index, part in enumerate(others, 1):
+        seconds = part.time or first.time
+        arguments += [":", *_request(part, seconds, submission.options, index), *common]
     return arguments
 
 
-def _request(resources: Resources, seconds: float | None, options: SlurmOptions) -> list[str]:
+def _request(
+    resources: Resources, seconds: float | None, options: SlurmOptions, index: int
+) -> list[str]:
     gpu = f"gpu:{options.gpu_type}" if options.gpu_type else "gpu"
     values = {
         "nodes": resources.nodes,
@@ -221,7 +228,10 @@ def _request(resources: Resources, seconds: float | None, options: SlurmOptions)
         "constraint": options.constraint,
         "reservation": options.reservation,
     }
-    return [f"--{name}={value}" for name, value in values.items() if value]
+    own = options.component_extra[index] if index < len(options.component_extra) else ()
+    if any(map(_SHAPE.match, own)):  # they could contradict ours, so they replace them all
+        values = {name: value for name, value in values.items() if not _SHAPE.match(f"--{name}=")}
+    return [*(f"--{name}={value}" for name, value in values.items() if value), *options.extra, *own]
 
 
 def _output_pattern(submission: Submission[SlurmOptions]) -> str:

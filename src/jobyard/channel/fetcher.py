@@ -60,8 +60,8 @@ class Fetcher:
 
     def _fetch(self, wire: Wire, order: Order) -> None:
         needs = ledger.needs(order)
-        if order.function in needs and os.path.exists(order.function):
-            del needs[order.function]  # it is named by its digest
+        for path in filter(os.path.exists, (order.function, *order.attachments)):
+            needs.pop(path, None)  # it is named by its digest
         missing = [path for path, digest in needs.items() if not self._has(path, digest)]
         if not missing:
             return

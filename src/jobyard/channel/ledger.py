@@ -59,6 +59,7 @@ def needs(order: Order) -> dict[str, str]:
     """What goes to the pilot, with each input's digest."""
     inputs = order.fingerprint.inputs if order.fingerprint else {}
     named = {**inputs, order.function: "", order.checkpoint_folder: ""}
+    named |= dict.fromkeys(order.attachments, "")
     return {path: digest for path, digest in named.items() if is_inside(path)}
 
 

@@ -14,7 +14,7 @@ from msgspec import structs
 from jobyard.cli import console
 from jobyard.cli.progress import Lines
 from jobyard.control.options import Options, Summary
-from jobyard.control.run_sites import sites_of, unknown_rules
+from jobyard.control.run_sites import fit_rules, sites_of, unknown_rules
 from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.resource_settings import memory_size, whole_number
 from jobyard.formats.settings import Settings, read_settings
@@ -98,7 +98,9 @@ def launch(
     """The exit status, and the number of jobs in each state."""
     settings = read_settings()
     sites = sites_of(blueprint, settings.sites, options)
-    options = structs.replace(options, sites=sites)
+    offered = {**blueprint.limits, **options.resources}
+    options = structs.replace(options, sites=sites, resources=offered)
+    fit_rules(blueprint, options)
     for text in unknown_rules(blueprint, sites) if sites else ():
         console.warn(text)
     if options.cores and options.on != LOCAL:

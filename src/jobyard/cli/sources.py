@@ -13,7 +13,7 @@ from msgspec import structs
 
 from jobyard.cli import console
 from jobyard.formats import command_list
-from jobyard.formats.load import load
+from jobyard.formats.load import SCRIPTS, load
 from jobyard.formats.text import check_name, read_stream
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import folders_above, normal_path
@@ -52,6 +52,9 @@ def from_arguments(
         return default, load(default)
     first = arguments[0]
     named = Source(first, tuple(arguments[1:]), settings, config_files)
+    if is_script := first.lower().endswith(SCRIPTS):
+        named.more_files = tuple(word for word in named.targets if word.lower().endswith(SCRIPTS))
+        named.targets = tuple(word for word in named.targets if word not in named.more_files)
     if first == "-":
         return _from_stream(named, sys.stdin.buffer)
     if os.path.exists(first) and stat.S_ISFIFO(os.stat(first).st_mode):  # as in <(command)
@@ -67,7 +70,10 @@ def from_arguments(
     if not is_file or _knows(blueprint, normal_path(first)):
         return default, blueprint
     blueprint = load(named)
-    console.warn(f"Taking {first} as a list of commands, since {DEFAULT_FILE} has no use for it.")
+    if not is_script:
+        console.warn(
+            f"Taking {first} as a list of commands, since {DEFAULT_FILE} has no use for it."
+        )
     return named, blueprint
 
 

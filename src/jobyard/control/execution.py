@@ -18,6 +18,7 @@ from jobyard.model.messages import Order, Parent
 from jobyard.model.policy import Checkpoint, Policy
 from jobyard.model.records import IN_FLIGHT, Result, State
 from jobyard.schedule import ranking
+from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.task import Task
 from jobyard.worker import outputs
 from jobyard.worker.observe import is_unchanged
@@ -37,6 +38,7 @@ class Execution:
         self._default_policy = policy
         self._policies: dict[Rule, Policy] = {}
         self._functions: dict[bytes, str] = {}
+        self._attached: set[str] = set()
         self._revived: set[Job] = set()
         self._hides_gpus = False
         books.on_done = self._done
@@ -115,7 +117,8 @@ class Execution:
             names = _digest(job.id.encode()), _digest(msgspec.json.encode(fingerprint))
             folder = os.path.join(layout.CHECKPOINTS, *names)
         scratch = f"{layout.SCRATCH}/{token}" if rule.uses_scratch else ""
-        setting = Setting(task.resources, record.attempts, folder, scratch)
+        alone = task.site != LOCAL and not isinstance(task.holder, Pilot)
+        setting = Setting(task.resources, record.attempts, folder, scratch, alone=alone)
         call = rule.call(job, setting)
         return Order(
             token,
@@ -140,6 +143,7 @@ class Execution:
             bool(policy.on_exit),
             parents,
             task.needs,
+            attachments=self._attachments(rule) if rule.attachments else (),
         )
 
     def discard(self, path: str) -> bool:
@@ -192,15 +196,25 @@ class Execution:
     def _function_file(self, function: bytes) -> str:
         if (path := self._functions.get(function)) is None:
             path = f"{layout.FUNCTIONS}/{_digest(function)}"
-            try:
-                os.makedirs(layout.FUNCTIONS, exist_ok=True)
-                with open(path + ".part", "wb") as file:
-                    file.write(function)
-                os.replace(path + ".part", path)
-            except OSError as error:
-                raise JobyardError(f"cannot write {path}: {error.strerror}") from None
+            _write(path, function, 0o666)
             self._functions[function] = path
         return path
+
+    def _attachments(self, rule: Rule) -> tuple[str, ...]:
+        for path in rule.attachments.keys() - self._attached:
+            _write(path, rule.attachments[path], 0o777)
+            self._attached.add(path)
+        return tuple(rule.attachments)
+
+
+def _write(path: str, content: bytes, mode: int) -> None:
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path + ".part", "wb", opener=partial(os.open, mode=mode)) as file:
+            file.write(content)
+        os.replace(path + ".part", path)
+    except OSError as error:
+        raise JobyardError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _digest(data: bytes) -> str:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from jobyard.control.options import Options
 from jobyard.model.errors import JobyardError, suggest
-from jobyard.model.job import LOCAL, Blueprint
+from jobyard.model.job import LOCAL, NOTHING, Blueprint
 from jobyard.model.tables import Table
 
 if TYPE_CHECKING:
@@ -37,6 +39,17 @@ def sites_of(
             table = table.overridden_by(Table({"pilots": pilots}, "", {"pilots": "--pilots"}))
         sites[name] = SiteSettings(name, table)
     return sites
+
+
+def fit_rules(blueprint: Blueprint, options: Options) -> None:
+    """Tell each rule where it will run, and take the site options that it brings."""
+    known = {name: structs.asdict(site.options) for name, site in options.sites.items()}
+    for rule in dict.fromkeys([*blueprint.rules, *(job.rule for job in blueprint.jobs)]):
+        if (site := options.sites.get(rule.site or options.on)) is None:
+            rule.fit_site(LOCAL, NOTHING)
+        elif (own := rule.fit_site(site.common.backend, known[site.name])) is not None:
+            overridden = options.site_options if site.name == options.on else ()
+            site.add_rule(rule.name, Table(own, rule.place), overridden)
 
 
 def unknown_rules(blueprint: Blueprint, sites: Mapping[str, SiteSettings]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from msgspec import Struct, structs
@@ -70,6 +70,13 @@ class SiteSettings:
             problem = f"the site '{name}' cannot have the local back end"
             raise JobyardError(problem, "Use --on local, with -j and --memory.", table.place)
         self.rules = {rule: self._read_rule(own) for rule, own in rule_tables(table).items()}
+
+    def add_rule(self, rule: str, own: Table, overridden: Iterable[str]) -> None:
+        """A rule's own options, less those `overridden`. The site's table for it wins too."""
+        beaten = set(map(_name, overridden))
+        kept = Table({key: value for key, value in own.items() if key not in beaten}, own.place)
+        written = rule_tables(self.table).get(rule, Table())
+        self.rules[rule] = self._read_rule(kept.overridden_by(written))
 
     def for_rule(self, rule: str) -> tuple[PerRule, Struct]:
         return self.rules.get(rule) or (self.common, self.options)

@@ -281,6 +281,7 @@ def _files_of(order: Order | None) -> dict[str, str]:
     if order is None or order.fingerprint is None:
         return {}
     files = {path: digest for path, digest in order.fingerprint.inputs.items() if is_inside(path)}
+    files |= dict.fromkeys(order.attachments, "fixed")
     if order.function:
         files |= dict.fromkeys((order.function, job_script.RUNTIME), "fixed")
     if order.checkpoint_folder and os.path.isdir(order.checkpoint_folder):

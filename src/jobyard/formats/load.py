@@ -9,10 +9,11 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint
 from jobyard.model.records import Source
 
+SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".oar")
 # Files that are surely not lists of commands, and that it could be harmful to run as such.
 _OTHER_KINDS = (
     *(".toml", ".yaml", ".yml", ".json", ".csv", ".tsv", ".md", ".ipynb"),
-    *(".sh", ".bash", ".sbatch", ".slurm", ".smk", ".sub", ".submit", ".dag", ".nf"),
+    *(".smk", ".sub", ".submit", ".dag", ".nf"),
     *("snakefile", "makefile"),
 )
 
@@ -26,6 +27,10 @@ def load(source: Source) -> Blueprint:
         from jobyard.formats import python_file
 
         return python_file.load(source)
+    if name.endswith(SCRIPTS):
+        from jobyard.formats.batch import rule
+
+        return rule.load(source)
     if name.endswith(_OTHER_KINDS):
         raise JobyardError(
             "Jobyard cannot run this kind of file",

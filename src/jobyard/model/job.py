@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from msgspec import Struct
 
+from jobyard.model.layout import FUNCTIONS
 from jobyard.model.resources import Resources
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Setting(Struct, frozen=True, gc=False):
     attempt: int = 1
     checkpoint: str = ""
     scratch: str = ""
+    alone: bool = False  # it has a site's allocation to itself
 
 
 class Call(Struct, frozen=True):
@@ -62,6 +64,7 @@ class Rule:
     priority: int | None = None
     policy: Mapping[str, Any] = NOTHING  # fields of `Policy`
     site: str | None = None
+    attachments: Mapping[str, bytes] = NOTHING  # by path; see `attach`
     group: str = ""  # connected jobs with the same name share an allocation
 
     def __init__(self, name: str, place: str = "") -> None:
@@ -95,6 +98,19 @@ class Rule:
         """Asked only if `buffer` is set."""
         return self.buffer
 
+    def attach(self, name: str, content: bytes) -> str:
+        """The path of an executable file that will be there, on any node, for this rule's jobs."""
+        from hashlib import sha256
+
+        path = f"{FUNCTIONS}/{sha256(content).hexdigest()[:20]}.d/{name}"
+        self.attachments = {**self.attachments, path: content}
+        return path
+
+    def fit_site(self, backend: str, options: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """Learn where the jobs will run, before they are planned. Returns site options of the
+        rule's own, if any; with those, even none, each job has an allocation to itself."""
+        return None
+
     def record_path(self, job: Job) -> str | None:
         """Where the user wants the job's final record."""
         return None
@@ -116,3 +132,4 @@ class Blueprint(Struct):
     policy: Mapping[str, Any] = NOTHING
     hooks: Mapping[str, Sequence[Hook]] = NOTHING  # for start, success and failure
     place: str = ""
+    limits: Mapping[str, int] = NOTHING  # named resources that the workflow itself offers

@@ -52,6 +52,7 @@ class Order(Struct, omit_defaults=True, gc=False):
     contested: bool = False  # the exit policy may not take a success as done
     parents: tuple[Parent, ...] = ()
     needs: float = 0.0  # seconds that a pilot must have left to start it
+    attachments: tuple[str, ...] = ()  # files that the command needs, named by their digests
 
 
 class LogSpan(Struct, array_like=True, frozen=True, gc=False):

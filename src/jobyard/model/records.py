@@ -131,6 +131,7 @@ class Source(Struct, omit_defaults=True):
     settings: tuple[str, ...] = ()  # KEY=VALUE
     config_files: tuple[str, ...] = ()
     script_arguments: tuple[str, ...] | None = None  # for a script that calls `Workflow.run`
+    more_files: tuple[str, ...] = ()  # batch scripts after the first
 
 
 class Run(Struct, omit_defaults=True):

@@ -1,0 +1,1 @@
+"""Batch scripts, as people write them for sbatch and oarsub."""

@@ -1,0 +1,146 @@
+"""A batch script as a rule, whose jobs are the tasks of its array."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from shlex import join, quote
+from typing import Any, Final
+from zlib import crc32
+
+from msgspec import structs
+
+from jobyard.formats.batch.header import Script
+from jobyard.formats.batch.member import Member
+from jobyard.formats.batch.request import Option, on_one_node
+from jobyard.formats.text import warn
+from jobyard.model.errors import JobyardError, abridge
+from jobyard.model.files import normal_path
+from jobyard.model.job import Blueprint, Job, Rule, Setting
+from jobyard.model.records import Source
+
+_FIRST_ID: Final = 100_000_000  # above all of Slurm's, so that `scancel` can hit no other job
+_SPANS_NODES: Final = ("slurm", "oar")
+_NEEDS_ALLOCATION: Final = re.compile(
+    r"^[^#\n]*\b(srun|scontrol|scancel|sacct|sstat|sbcast|mpirun|mpiexec|oarsh|oarprint|oarstat)\b",
+    re.MULTILINE,
+)
+_NODE_FILE: Final = re.compile(r"OAR_(?:NODE_?FILE|FILE_NODES)")
+_OUTER_ARRAY: Final = "unset ${!SLURM_ARRAY_@}"  # ours, in which the job happens to travel
+
+
+class ScriptRule(Rule):
+    def __init__(self, path: str) -> None:
+        super().__init__(os.path.splitext(normal_path(path))[0], path)
+        self._script = script = Script(path)
+        self._request = request = script.request()
+        request.name = request.name or os.path.basename(path)
+        self._backend = ""
+        self._array_id = _FIRST_ID + crc32(os.fsencode(os.path.abspath(path) + script.digest)) // 5
+        self._file = self.attach(os.path.basename(path), script.text.encode())
+        self._srun = ""
+        if re.search(r"\bsrun\b", script.code):
+            self._srun = self.attach("srun", Path(__file__).with_name("srun.sh").read_bytes())
+        self._node_files = sorted(set(_NODE_FILE.findall(script.code)))
+        self.uses_scratch = bool(self._node_files)
+        self.limits = {f"tasks of {self.name}": request.at_once} if request.at_once else {}
+        named = tuple((name, 1) for name in self.limits)
+        self.resources = structs.replace(request.resources, named=named)
+
+    def jobs(self) -> list[Job]:
+        tasks = enumerate(self._request.tasks)
+        members = [Job(f"{self.name}[task={task}]", self, details=n) for n, task in tasks]
+        return members or [Job(self.name, self, details=0)]
+
+    def fit_site(self, backend: str, options: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        request, self._backend = self._request, backend
+        _warn_of(request.ignored, "on every site: Jobyard does not support it")
+        if backend not in _SPANS_NODES and (self.resources.nodes > 1 or self.resources.components):
+            self.resources = on_one_node(self.resources)
+            warn(self.place, f"here it runs on one node, with the sum: {self.resources}.")
+        if backend != request.scheduler:
+            _warn_of(request.foreign, f"here: only the {request.scheduler} back end takes it")
+            return None
+        own = {
+            key: [*options[key], *value] if isinstance(value, list) else value
+            for key, value in request.site_options.items()
+            if value != options[key]
+        }
+        return own if own or _NEEDS_ALLOCATION.search(self._script.code) else None
+
+    def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
+        request, member = self._request, self._member(job, alone=False)
+        whole_array = member.array_variables().items()
+        params = {name: value for name, value in whole_array if name in self._script.code}
+        params |= request.exports | request.streams
+        if request.folder:
+            params["folder"] = request.folder
+        if request.arguments:
+            params["arguments"] = join(request.arguments[job.details])
+        return self._script.digest, params
+
+    def command(self, job: Job, setting: Setting) -> str:
+        member = self._member(job, alone=setting.alone)
+        return "\n".join([*self._set_up(member, setting), *self._start(member)])
+
+    def _member(self, job: Job, *, alone: bool) -> Member:
+        is_native = alone and self._backend == self._request.scheduler
+        return Member(self._request, self._array_id, job.details, is_native)
+
+    def _set_up(self, member: Member, setting: Setting) -> Iterator[str]:
+        request, resources = self._request, setting.resources
+        yield f'{_OUTER_ARRAY}; script="$PWD"/{quote(self._file)}'
+        variables = member.variables(resources, self._script.code)
+        if self._srun and not (setting.alone and self._backend == "slurm"):
+            variables["PATH"] = f'"$PWD"/{os.path.dirname(self._srun)}:"$PATH"'
+        if self._node_files and not member.is_native:
+            path = f'"$PWD"/{quote(setting.scratch)}/nodes'
+            yield f"for _ in {{1..{resources.cores}}}; do uname -n; done >{path}"
+            variables |= dict.fromkeys(self._node_files, path)
+        variables |= {name: quote(value) for name, value in request.exports.items()}
+        yield "export " + " ".join(f"{name}={word}" for name, word in variables.items())
+        if request.folder:
+            yield f"CDPATH= cd -- {quote(request.folder)}"
+
+    def _start(self, member: Member) -> Iterator[str]:
+        request = self._request
+        arguments = request.arguments[member.position] if request.arguments else ()
+        words = [join(self._script.interpreter or ["bash"]), '"$script"', *map(quote, arguments)]
+        files = {stream: member.file_name(name) for stream, name in request.streams.items()}
+        output, error = files.get("output"), files.get("error")
+        if request.scheduler == "slurm":
+            error = error or output
+        into = ">>" if request.append else ">"
+        if "input" in files:
+            words.append(f"<{files['input']}")
+        if output:
+            words.append(into + output)
+        for file in dict.fromkeys(filter(None, (output, error))):
+            if "/" in file:
+                yield f'file={file}; mkdir -p -- "${{file%/*}}/"'
+        if not error:
+            yield "exec " + " ".join(words)
+            return
+        words.append("2>&1" if error == output else f"2{into}{error}")
+        # The end of it goes to the log too, so that the report of a failure can show it.
+        yield f"{' '.join(words)} || {{ s=$?; tail -v -n 9 -- {error} || :; exit $s; }}"
+
+
+def load(source: Source) -> Blueprint:
+    rules: dict[str, ScriptRule] = {}
+    for path in dict.fromkeys(map(normal_path, (source.file, *source.more_files))):
+        rule = ScriptRule(path)
+        if (other := rules.setdefault(rule.name, rule)) is not rule:
+            problem = f"its jobs would have the same names as those of {other.place}"
+            raise JobyardError(problem, "Rename one.", path)
+    jobs = [job for rule in rules.values() for job in rule.jobs()]
+    limits = {name: most for rule in rules.values() for name, most in rule.limits.items()}
+    return Blueprint(jobs=jobs, default_jobs=jobs, place=source.file, limits=limits)
+
+
+def _warn_of(options: list[Option], reason: str) -> None:
+    if options:
+        flags = abridge(dict.fromkeys(option.flag for option in options), 20)
+        warn(options[0].place, f"ignoring {flags} {reason}.")
