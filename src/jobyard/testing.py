@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from jobyard.backends.base import Backend, Phase, Report, Submission, Survey, Ticket, Transfer
 from jobyard.model.outcome import Cause
-from jobyard.model.resources import Resources
+from jobyard.model.resources import Pin, Resources
 
 T = TypeVar("T")
 
@@ -260,6 +260,18 @@ class BackendConformance:
         driver.open_gate()
         self._wait_for_end(driver, [child])
         assert "ran" in driver.output(child)
+
+    def test_keeps_a_job_on_or_off_a_node(self, driver: Driver) -> None:
+        backend = driver.backend
+        if not backend.places_jobs:
+            pytest.skip("it does not place jobs")
+        *others, last = (node.name for node in backend.nodes_for(backend.options) if node.usable)
+        script = 'echo "on ${JOBYARD_NODE:-$(uname -n)}."'
+        tickets = driver.submit(script, resources=Resources(pin=Pin(last)))
+        tickets += driver.submit(script, avoid=tuple(others))
+        self._wait_for_end(driver, tickets)
+        for ticket in tickets:
+            assert f"on {last}." in driver.output(ticket)
 
     def test_surveys_the_site(self, driver: Driver) -> None:
         driver.wait(driver.submit(driver.gated()), Phase.RUNNING)

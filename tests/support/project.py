@@ -67,6 +67,7 @@ class Project:
         self.path = Path(root, "project")
         self.path.mkdir()
         self.env = os.environ | {"XDG_CONFIG_HOME": str(Path(root, "config"))}
+        self.env["XDG_STATE_HOME"] = str(Path(root, "state"))
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
         self.command = JOBYARD  # a test may put a wrapper in front
         self._started = []

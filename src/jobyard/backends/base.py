@@ -55,6 +55,7 @@ class Submission(Struct, Generic[OptionsT], frozen=True):
     spool: str  # an existing absolute folder for scripts; member N's output goes to N.out in it
     after: tuple[str, ...] = ()  # native ids that must end first, however they end
     transfers: tuple[Transfer, ...] = ()  # one a member, where `carries_files`
+    avoid: tuple[str, ...] = ()  # nodes that no member may run on, where `places_jobs`
 
 
 class Ticket(Struct, frozen=True):
@@ -89,6 +90,7 @@ class Node(Struct, frozen=True):
     cores: int = 0
     memory: int = 0
     gpus: int = 0
+    attributes: tuple[tuple[str, str], ...] = ()  # such as each partition that it is in
 
 
 class Survey(Struct, frozen=True):
@@ -108,6 +110,10 @@ class Backend(ABC, Generic[OptionsT]):
     poll_interval = 60.0  # the default for a site's `poll`
     submit_rate = 2.0  # and for its `submit_rate`
     carries_files = False  # nodes share no files with the submitting host; see `Transfer`
+    # It honours `Resources.pin` and `Submission.avoid`, and gives each job its node's name in
+    # JOBYARD_NODE where that may differ from the host name.
+    places_jobs = False
+    resource_attribute = ""  # of `Node.attributes`, the one that usually groups the nodes
 
     def __init__(self, options: OptionsT, transport: Transport) -> None:
         self.options = options
@@ -142,6 +148,14 @@ class Backend(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def survey(self) -> Survey: ...
+
+    def nodes_for(self, options: OptionsT, attribute: str = "") -> Sequence[Node]:
+        """The nodes that these options allow, usable or not, with `attribute` if they have it."""
+        return self.survey().nodes
+
+    def redirect(self, tickets: Sequence[Ticket], submission: Submission[OptionsT]) -> bool:
+        """Give the members that still wait a new `avoid`. False if the system cannot do that."""
+        return False
 
     def close(self) -> None:
         """Let go of sessions. Jobs go on."""

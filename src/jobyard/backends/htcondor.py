@@ -68,6 +68,8 @@ done
 class HTCondorBackend(CommandBackend[HTCondorOptions]):
     options_type = HTCondorOptions
     commands = ("condor_submit", "condor_q", "condor_history", "condor_rm", "condor_status")
+    places_jobs = True
+    resource_attribute = htcondor_submit.RESOURCE_NAME
 
     @cached_property
     def carries_files(self) -> bool:  # type: ignore[override]
@@ -144,16 +146,32 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         return {ad["ProcId"]: _id(ad) for ad in ads}
 
     def survey(self) -> Survey:
-        attributes = "Machine,State,TotalCpus,TotalMemory,TotalGPUs"
-        slots = self._ads(["condor_status", "-json", "-attributes", attributes])
-        nodes = (_node(slot) for slot in slots)
-        by_name = {node.name: node for node in sorted(nodes, key=lambda node: node.usable)}
+        slots = self._slots(self.resource_attribute)
         totals = "TotalIdleJobs,TotalRunningJobs"
         queues = self._ads(["condor_status", "-schedd", "-json", "-attributes", totals])
         waiting, running = (sum(ad.get(name, 0) for ad in queues) for name in totals.split(","))
         # The collector's totals lag by minutes, so count at least the slots that are taken.
         running = max(running, sum(slot.get("State") == "Claimed" for slot in slots))
-        return Survey(tuple(by_name[name] for name in sorted(by_name)), waiting, running)
+        return Survey(_nodes(slots, self.resource_attribute), waiting, running)
+
+    def nodes_for(self, options: HTCondorOptions, attribute: str = "") -> Sequence[Node]:
+        attribute = attribute or self.resource_attribute
+        # Without a job to match, whatever refers to one is undefined, which rules nothing out.
+        wanted = re.sub(r"(?i)\bTARGET\.", "", " ".join(options.requirements.splitlines()))
+        clauses = [f"({wanted or 'true'}) =!= false"]
+        if self.options.transfer_files is False:
+            ours = self.output(["condor_config_val", "FILESYSTEM_DOMAIN"]).strip()
+            clauses.append(f"FileSystemDomain == {json.dumps(ours)}")
+        return _nodes(self._slots(attribute, "-constraint", " && ".join(clauses)), attribute)
+
+    def redirect(self, tickets: Sequence[Ticket], submission: Submission[HTCondorOptions]) -> bool:
+        ours = _among("JobyardToken", [submission.token])
+        change = "JobyardAvoid", htcondor_submit.avoided(submission)
+        return self.run(["condor_qedit", "-constraint", ours, *change]).status == 0
+
+    def _slots(self, attribute: str, *flags: str) -> list[Ad]:
+        attributes = f"Machine,State,TotalCpus,TotalMemory,TotalGPUs,{attribute}"
+        return self._ads(["condor_status", "-json", "-attributes", attributes, *flags])
 
     def _bundle_awkward_inputs(self, submission: Submission[HTCondorOptions]) -> set[str]:
         """Pack the inputs that HTCondor cannot carry into one archive a member, and name them."""
@@ -258,8 +276,16 @@ def _why_idle(ad: Ad) -> str:
     return f"{rejection} for {wanted}; `condor_q -better-analyze {_id(ad)}` says more"
 
 
-def _node(slot: Ad) -> Node:
+def _nodes(slots: list[Ad], attribute: str) -> tuple[Node, ...]:
+    nodes = sorted((_node(slot, attribute) for slot in slots), key=lambda node: node.usable)
+    by_name = {node.name: node for node in nodes}
+    return tuple(by_name[name] for name in sorted(by_name))
+
+
+def _node(slot: Ad, attribute: str) -> Node:
     state = slot.get("State", "")
     cores, memory, gpus = (int(slot.get(f"Total{name}", 0)) for name in ("Cpus", "Memory", "GPUs"))
     usable = state not in ("Owner", "Drained")
-    return Node(slot["Machine"], state, usable, cores, memory * MIB, gpus)
+    values = (value for name, value in slot.items() if name.lower() == attribute.lower())
+    attributes = tuple((attribute, str(value)) for value in values if value is not None)
+    return Node(slot["Machine"], state, usable, cores, memory * MIB, gpus, attributes)

@@ -17,10 +17,17 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.tables import Size
 from jobyard.model.units import MIB, format_duration
 
+RESOURCE_NAME = "GLIDEIN_ResourceName"
 _RESULTS = ".jobyard-results"  # a folder, because a file that is missing would hold the job
 # HTCondor would start an interrupted job again, unseen. NumJobStarts cannot prevent that: it is
 # recorded late, and may still be 0 after the pool restarts.
 _ONCE = "(JobStatus == 2 || (NumShadowStarts ?: 0) == 0)"
+# A list that `condor_qedit` can change while the job waits.
+_ELSEWHERE = "!stringListIMember(TARGET.Machine, MY.JobyardAvoid)"
+_NAME_NODE = r"""
+JOBYARD_NODE=$(sed -n 's/^Machine = "\(.*\)"$/\1/p' "${_CONDOR_MACHINE_AD:-/dev/null}")
+export JOBYARD_NODE
+"""
 _PLAIN = re.compile(r"[\w./+@-]+( [\w./+@-]+)*", re.ASCII)
 # What the promises rest on.
 _RESERVED = re.compile(
@@ -79,7 +86,7 @@ def script(submission: Submission[HTCondorOptions], carries_files: bool) -> str:
     variables = submission.options.environment.items()
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables)
     # HTCondor sets neither; the shell has a default PATH.
-    body = f'export PATH HOME="${{HOME:-$PWD}}"\n{exports}{submission.script}'
+    body = f'export PATH HOME="${{HOME:-$PWD}}"{_NAME_NODE}{exports}{submission.script}'
     if not carries_files:
         return job_script(replace(submission, script=body), "$1")
     spool = spool_from_folder(submission)
@@ -126,11 +133,12 @@ def description(
     wanted = " ".join(options.requirements.splitlines())
     essentials = {
         "MY.JobyardToken": f'"{submission.token}"',
+        "MY.JobyardAvoid": avoided(submission),
         "executable": f"{spool}/{submission.token}.sh",
         "arguments": "$(Process)",
         "output": f"{spool}/$(Process).out",
         "error": f"{spool}/$(Process).out",
-        "requirements": _ONCE + (f" && ({wanted})" if wanted else ""),
+        "requirements": _placement(submission) + (f" && ({wanted})" if wanted else ""),
         "periodic_remove": "JobStatus == 1 && NumShadowStarts > 0",
         "should_transfer_files": "YES" if carries_files else "NO",
     }
@@ -153,6 +161,22 @@ def description(
         rows = (_inputs(submission, index, bundled) for index in range(submission.size))
         queue = ["queue inputs from (", *rows, ")"]
     return "\n".join([*_lines(wishes), *options.extra, *_lines(essentials), *queue, ""])
+
+
+def avoided(submission: Submission[HTCondorOptions]) -> str:
+    return f'"{",".join(filter(is_plain, submission.avoid))}"'
+
+
+def _placement(submission: Submission[HTCondorOptions]) -> str:
+    """Machines choose their own names, so only a plain one goes into an expression."""
+    clauses = [_ONCE, _ELSEWHERE]
+    if pin := submission.resources.pin:
+        if not is_plain(pin.node):
+            raise Refused(f"a requirement cannot name the machine {pin.node!r}")
+        clauses.append(f'TARGET.Machine == "{pin.node}"')
+        if pin.resource and pin.resource[0] == RESOURCE_NAME and is_plain(pin.resource[1]):
+            clauses.append(f'TARGET.{RESOURCE_NAME} == "{pin.resource[1]}"')
+    return " && ".join(clauses)
 
 
 def _inputs(submission: Submission[HTCondorOptions], index: int, bundled: Collection[str]) -> str:

@@ -65,6 +65,7 @@ _WITNESS = "job_id = (SELECT MAX(job_id) FROM jobs)"
 # Without its database oarsub waits for ever, under an account whose processes we cannot kill.
 # The shell is what a timeout ends.
 _OARSUB = ("sh", "-c", 'cd / && oarsub "$@"; exit $?', "sh")
+_NAME_NODE = 'JOBYARD_NODE=$(head -n 1 "${OAR_NODEFILE:-/dev/null}"); export JOBYARD_NODE'
 _DAY = 86400
 
 
@@ -86,6 +87,7 @@ class OarBackend(CommandBackend[OarOptions]):
     options_type = OarOptions
     commands = ("oarsub", "oarstat", "oardel", "oarnodes")
     has_dependencies = True
+    places_jobs = True
 
     def check_request(self, resources: Resources, options: OarOptions) -> None:
         for word in [*options.extra, *options.types]:
@@ -97,7 +99,7 @@ class OarBackend(CommandBackend[OarOptions]):
 
     def submit(self, submission: Submission[OarOptions]) -> list[str]:
         # OAR passes on no environment.
-        script = f"PATH={shlex.quote(self._path)}; export PATH\n{submission.script}"
+        script = f"PATH={shlex.quote(self._path)}; export PATH\n{_NAME_NODE}\n{submission.script}"
         index = "$((${OAR_ARRAY_INDEX:-1} - 1))"
         path = self.write_script(replace(submission, script=script), index)
         reply = self.run([*_OARSUB, *_arguments(submission), _command(path)])
@@ -138,15 +140,23 @@ class OarBackend(CommandBackend[OarOptions]):
         }
 
     def survey(self) -> Survey:
-        resources = self._json(["oarnodes", "-J"])
+        nodes = tuple(self._nodes(""))
+        states = [job["state"] for job in self._json(["oarstat", "-J"]).values()]
+        waiting = sum(state in (*_QUEUED, "Hold") for state in states)
+        return Survey(nodes, waiting, len(states) - waiting)
+
+    def nodes_for(self, options: OarOptions, attribute: str = "") -> Sequence[Node]:
+        """OAR has no partitions. Sites tell their parts apart by the property `cluster`."""
+        only = ["--sql", options.properties] if options.properties else []
+        return self._nodes(attribute, *only)
+
+    def _nodes(self, attribute: str, *filters: str) -> list[Node]:
+        resources = self._json(["oarnodes", "-J", *filters])
         by_node: dict[str, list[Record]] = defaultdict(list)
         for resource in resources.values() if isinstance(resources, dict) else resources:
             if resource.get("network_address"):
                 by_node[resource["network_address"]].append(resource)
-        states = [job["state"] for job in self._json(["oarstat", "-J"]).values()]
-        waiting = sum(state in (*_QUEUED, "Hold") for state in states)
-        nodes = tuple(_node(name, cores) for name, cores in sorted(by_node.items()))
-        return Survey(nodes, waiting, len(states) - waiting)
+        return [_node(name, cores, attribute) for name, cores in sorted(by_node.items())]
 
     @cached_property
     def _is_oar3(self) -> bool:
@@ -200,7 +210,7 @@ class OarBackend(CommandBackend[OarOptions]):
 
 def _arguments(submission: Submission[OarOptions]) -> list[str]:
     options = submission.options
-    named = {"-q": options.queue, "--project": options.project, "-p": options.properties}
+    named = {"-q": options.queue, "--project": options.project, "-p": _properties(submission)}
     return [
         *("--name", job_name(submission), "-l", _request(submission.resources, options)),
         # The script picks its folder and output: OAR blames the node for a quote in either.
@@ -211,6 +221,16 @@ def _arguments(submission: Submission[OarOptions]) -> list[str]:
         *_each("-a", submission.after),
         *options.extra,
     ]
+
+
+def _properties(submission: Submission[OarOptions]) -> str:
+    own, pin = submission.options.properties, submission.resources.pin
+    tests = [*(("!=", name) for name in submission.avoid), *([("=", pin.node)] if pin else [])]
+    for _, name in tests:
+        if not re.fullmatch(r"[\w.:-]+", name, re.ASCII):
+            raise Refused(f"a property cannot name the node {name!r}")
+    clauses = [f"network_address {sign} '{name}'" for sign, name in tests]
+    return " AND ".join([*clauses, f"({own})"] if own and clauses else clauses) or own
 
 
 def _each(flag: str, values: Iterable[str]) -> list[str]:
@@ -285,7 +305,11 @@ def _report(job: Record) -> Report:
     return Report(Phase.ENDED, node, "; ".join(filter(None, [state, *events, message])))
 
 
-def _node(name: str, cores: list[Record]) -> Node:
+def _node(name: str, cores: list[Record], attribute: str) -> Node:
     usable = [each for each in cores if each["state"] == "Alive" and each.get("drain") != "YES"]
     gpus = {each.get("gpu") for each in cores} - {None, "", "NO", "YES"}
-    return Node(name, (usable or cores)[0]["state"], bool(usable), len(cores), gpus=len(gpus))
+    key = "cluster" if attribute == "partition" and attribute not in cores[0] else attribute
+    values = sorted({str(each[key]) for each in cores if each.get(key) is not None})
+    attributes = tuple((attribute, value) for value in values)
+    state = (usable or cores)[0]["state"]
+    return Node(name, state, bool(usable), len(cores), 0, len(gpus), attributes)

@@ -6,6 +6,7 @@ import math
 import re
 import time
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 
 from msgspec import Struct
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from jobyard.backends.base import (
     Busy,
+    Node,
     Phase,
     Refused,
     Report,
@@ -45,6 +47,7 @@ _LIMIT = re.compile(
     r"(Max|Grp)SubmitJob|temporarily un|inactive or drain|submissions disabled|I/O error writing"
 )
 _ALREADY_OVER = re.compile(r"Invalid job id|already (completing|finished)")
+_HAS_STARTED = re.compile(r"no longer pending|already (completing|finished)")
 # With these, a job would be lost to us or would run a second time.
 _RESERVED = re.compile(
     r"(--(array|clusters?|job-name|output|requeue|test-only|wait|wrap)(=.*)?|-[aJMoW].*|:)"
@@ -59,6 +62,8 @@ _FILTERS = {
 }
 # From 22.05 on, srun does not take this over from sbatch.
 _SHARE_CORES = 'export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
+_NAME_NODE = 'export JOBYARD_NODE="$SLURMD_NODENAME"'
+_OWN_EXCLUSIONS = re.compile(r"(?:^| )(?:--exclude[= ]|-x ?)(\S+)")
 _CLOCK_MARGIN = 3600  # seconds by which Slurm's clock may lag ours
 _MOST_PARENTS = 5000  # in one argument
 
@@ -78,6 +83,7 @@ class SlurmOptions(Struct, frozen=True):
 class SlurmBackend(CommandBackend[SlurmOptions]):
     options_type = SlurmOptions
     has_dependencies = True
+    places_jobs = True
     commands = ("sbatch", "squeue", "scancel", "scontrol")
     _largest_array = 0
 
@@ -109,12 +115,39 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
             raise Refused("Slurm has no arrays of heterogeneous jobs")
         if not submission.resources.components:
             submission = replace(submission, script=f"{_SHARE_CORES}\n{submission.script}")
+        submission = self._placed(submission)
         script = self.write_script(submission, "$SLURM_ARRAY_TASK_ID" if is_array else "0")
         reply = self.run(["sbatch", "--parsable", *_arguments(submission), script])
         ids = re.findall(r"^(\d+)(?:;\S+)?$", reply.stdout, re.MULTILINE)
         if reply.status != 0 or not ids:
             raise self._failure(reply, submission.token)
         return [f"{ids[-1]}_{index}" for index in range(submission.size)] if is_array else ids[-1:]
+
+    def _placed(self, submission: Submission[SlurmOptions]) -> Submission[SlurmOptions]:
+        options = submission.options
+        if submission.avoid:
+            options = replace(options, extra=(*options.extra, f"--exclude={_excluded(submission)}"))
+        if pin := submission.resources.pin:
+            attribute, partition = pin.resource or ("", "")
+            if attribute != "partition":  # the node may be outside the default one
+                partition = options.partition or self._first_partitions.get(pin.node, "")
+            extra = *options.extra, f"--nodelist={pin.node}"
+            options = replace(options, partition=partition, extra=extra)
+        return replace(submission, options=options, script=f"{_NAME_NODE}\n{submission.script}")
+
+    @cached_property
+    def _first_partitions(self) -> dict[str, str]:
+        return {node.name: dict(reversed(node.attributes))["partition"] for node in self._nodes()}
+
+    def redirect(self, tickets: Sequence[Ticket], submission: Submission[SlurmOptions]) -> bool:
+        queue = self._queue()  # an id may have passed to another job
+        waiting = (t for t in tickets if (r := queue.get(t)) and r.phase is Phase.QUEUED)
+        for job in {_job_id(ticket.native_id) for ticket in waiting}:
+            change = f"JobId={job}", f"ExcNodeList={_excluded(submission)}"
+            reply = self.run(["scontrol", "update", *change])
+            if reply.status != 0 and not _HAS_STARTED.search(reply.stderr):
+                return False
+        return True
 
     def _failure(self, reply: Reply, token: str) -> Exception:
         words = complaint(reply).replace("sbatch: error: ", "")
@@ -152,9 +185,19 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
         return {int(id.partition("_")[2] or 0): id for id in ids}
 
     def survey(self) -> Survey:
-        nodes = read_sinfo(self.output(["sinfo", "-hN", f"--Format={SINFO_FORMAT}"]))
+        nodes = self._nodes()
         states = self._squeue("--states=PENDING,RUNNING", "--format=%T").split()
         return Survey(tuple(nodes), states.count("PENDING"), states.count("RUNNING"))
+
+    def nodes_for(self, options: SlurmOptions, attribute: str = "") -> Sequence[Node]:
+        nodes = self._nodes(*([f"--partition={options.partition}"] if options.partition else []))
+        if not re.fullmatch(r"[\w.&,-]+", options.constraint):  # Slurm alone reads the others
+            return nodes
+        wanted = {("feature", name) for name in re.split("[&,]", options.constraint)}
+        return [node for node in nodes if wanted.issubset(node.attributes)]
+
+    def _nodes(self, *filters: str) -> list[Node]:
+        return read_sinfo(self.output(["sinfo", "-hN", f"--Format={SINFO_FORMAT}", *filters]))
 
     def _queue(self) -> Listing:
         # By user, because a list of ids makes squeue fail when it holds one forgotten job.
@@ -185,6 +228,12 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
 
 def _job_id(native_id: str) -> str:
     return native_id.partition("_")[0]
+
+
+def _excluded(submission: Submission[SlurmOptions]) -> str:
+    """Slurm takes only the last list, so ours must include the user's."""
+    own = _OWN_EXCLUSIONS.findall(" ".join(submission.options.extra))
+    return ",".join([*own[-1:], *submission.avoid])
 
 
 def _arguments(submission: Submission[SlurmOptions]) -> list[str]:

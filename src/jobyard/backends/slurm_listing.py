@@ -13,7 +13,7 @@ from jobyard.model.units import MIB
 # Slurm escapes no `|`. Our names hold none, and free text comes last.
 SQUEUE_FORMAT = "%i|%T|%N|%Q|%P|%j|%r"
 SACCT_FORMAT = "JobID,State,NodeList,JobName"
-SINFO_FORMAT = "NodeList:|,StateLong:|,CPUs:|,Memory:|,Gres:"
+SINFO_FORMAT = "NodeList:|,StateLong:|,CPUs:|,Memory:|,Partition:|,Gres:|,Features:"
 
 _ID = re.compile(r"(\d+)(?:\+\d+|_(\d+)|_\[([\d,-]+)(?:%\d+)?\])?")
 _ENDINGS = {
@@ -94,12 +94,17 @@ def read_sacct(text: str) -> Listing:
 
 
 def read_sinfo(text: str) -> list[Node]:
-    nodes = {}  # a node has a row for each of its partitions
-    for name, state, cores, memory, gres in _rows(text, 5):
+    """A node has a row for each of its partitions. The default one comes first."""
+    nodes: dict[str, Node] = {}
+    rows = sorted(_rows(text, 7), key=lambda row: not row[4].endswith("*"))
+    for name, state, cores, memory, partition, gres, features in rows:
         if cores.isdigit() and memory.isdigit():
             gpus = sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)*:(\d+)(?=[,(]|$)", gres)))
             usable = bool(_USABLE.fullmatch(state))
-            nodes[name] = Node(name, state, usable, int(cores), int(memory) * MIB, gpus)
+            named = [("feature", one) for one in features.split(",") if one not in ("", "(null)")]
+            known = nodes[name].attributes if name in nodes else named
+            attributes = *known, ("partition", partition.removesuffix("*"))
+            nodes[name] = Node(name, state, usable, int(cores), int(memory) * MIB, gpus, attributes)
     return list(nodes.values())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import shlex
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -58,6 +59,7 @@ class SshBackend(CommandBackend[SshOptions]):
 
     options_type = SshOptions
     has_queue = False
+    places_jobs = True
     poll_interval = 2.0
     submit_rate = 20.0
 
@@ -91,7 +93,10 @@ class SshBackend(CommandBackend[SshOptions]):
 
     def submit(self, submission: Submission[SshOptions]) -> list[str]:
         wanted, pool = submission.resources, submission.options.each_host()
-        obstacles, could_fit = [], False
+        pool = [one for one in pool if one.name not in submission.avoid]
+        if wanted.pin:
+            pool = [one for one in pool if one.name == wanted.pin.node]
+        obstacles, could_fit = [] if pool else ["none is allowed"], False
         self._turn += 1
         for step in range(len(pool)):
             options = pool[(self._turn + step) % len(pool)]
@@ -137,7 +142,13 @@ class SshBackend(CommandBackend[SshOptions]):
         return {}
 
     def survey(self) -> Survey:
-        pool = {options.name: options for options in self.options.each_host()}
+        return self._survey(self.options)
+
+    def nodes_for(self, options: SshOptions, attribute: str = "") -> Sequence[Node]:
+        return self._survey(options).nodes
+
+    def _survey(self, options: SshOptions) -> Survey:
+        pool = {host.name: host for host in options.each_host()}
         answers = self._ask(pool, lambda host: (host.size(pool[host.name]), host.state()))
         nodes, running = [], 0
         for name, answer in zip(pool, answers, strict=True):
@@ -160,7 +171,7 @@ class SshBackend(CommandBackend[SshOptions]):
         token, folder = submission.token, host.folder(submission.token)
         # So that `find` need not hear from every host.
         self.write(f"{submission.spool}/{token}.host", host.name)
-        script = submission.script
+        script = f"export JOBYARD_NODE={shlex.quote(host.name)}\n{submission.script}"
         if size.gpus:
             script = f"export CUDA_VISIBLE_DEVICES={','.join(booking.gpus)}\n{script}"
         placed = replace(submission, script=script)

@@ -66,6 +66,7 @@ def worker(
         "--wait": wait,
         "--contact": contact,
     }
+    os.environ.pop("JOBYARD_NODE", None)  # inside a job, it names only the first of its nodes
     flags = [word for flag, value in given.items() if value for word in (flag, value)]
     if not this_node and (commands := _for_each_node(flags)):
         return max(child.wait() for child in [subprocess.Popen(argv) for argv in commands])

@@ -74,7 +74,8 @@ run() {
 }
 (set -C; echo sh >"$stem.claim") 2>/dev/null || exit 0
 seal '{"type":"header","format":@FORMAT@}'
-seal '{"type":"joined","node":"'"$(uname -n | tr -cd 'A-Za-z0-9._-')"'"}'
+node=$(printf %s "${JOBYARD_NODE:-$(uname -n)}" | tr -cd 'A-Za-z0-9._@:-')
+seal '{"type":"joined","node":"'"$node"'"}'
 """
 
 _BEFORE_PREAMBLE: Final = """jobyard_folder=$PWD

@@ -84,6 +84,8 @@ class SiteSettings:
     def check_request(self, rule: str, resources: Resources) -> None:
         """Asks the system nothing."""
         options = self.for_rule(rule)[1]
+        if resources.pin and not self.backend_class.places_jobs:
+            raise JobyardError("this site cannot send a job to a chosen node", "Use another site.")
         self.backend_class(self.options, LocalTransport()).check_request(resources, options)
 
     def _read_rule(self, own: Table) -> tuple[PerRule, Struct]:

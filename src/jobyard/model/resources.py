@@ -7,6 +7,13 @@ from msgspec import Struct
 from jobyard.model.units import format_duration, format_size
 
 
+class Pin(Struct, frozen=True, omit_defaults=True, gc=False):
+    """The one node that a job must run on, by its site's name for it."""
+
+    node: str
+    resource: tuple[str, str] | None = None  # one of `Node.attributes`, such as its partition
+
+
 class Resources(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=False):
     """Cores, memory and GPUs are amounts on each of the `nodes`."""
 
@@ -18,6 +25,7 @@ class Resources(Struct, frozen=True, omit_defaults=True, cache_hash=True, gc=Fal
     nodes: int = 1
     tasks: int = 1  # MPI ranks on each node; they share its `cores` evenly
     components: tuple[Resources, ...] = ()  # further parts of a heterogeneous job
+    pin: Pin | None = None
 
     def amounts(self) -> dict[str, int]:
         return {"cores": self.cores, "memory": self.memory, "gpus": self.gpus, **dict(self.named)}

@@ -132,6 +132,8 @@ class PilotPool:
         if rules.only_pilots:
             return True
         odd = asked.nodes > 1 or asked.tasks > 1 or asked.components or asked.cores > rules.cores
+        if asked.pin:
+            return False
         if not self.is_open or odd or task.record.outgrew or task.record.rule in rules.direct_rules:
             return False
         if 0 < rules.memory < asked.memory or 0 < rules.gpus < asked.gpus:

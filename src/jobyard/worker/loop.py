@@ -62,7 +62,8 @@ class Worker:
 
     def run(self) -> None:
         wakeups = _catch(signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM, signal.SIGINT, DOORBELL)
-        self._journal.add(messages.Joined(os.uname().nodename, self._offer))
+        node = os.environ.get("JOBYARD_NODE") or os.uname().nodename
+        self._journal.add(messages.Joined(node, self._offer))
         self._urgent = True
         next_poll, signals, last_round, gap = 0.0, b"", time.monotonic(), _NO_GAP
         while True:
