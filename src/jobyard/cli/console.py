@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Final
@@ -13,9 +12,8 @@ import click
 import msgspec
 
 from jobyard.model.errors import count
+from jobyard.model.printable import printable as printable
 
-_ESCAPES: Final = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
-_CONTROLS: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 STATE_COLOURS: Final = {
     "done": "green",
     "running": "cyan",
@@ -24,12 +22,6 @@ STATE_COLOURS: Final = {
     "failed": "red",
     "cancelled": "magenta",
 }
-
-
-def printable(text: str) -> str:
-    if not _CONTROLS.search(text):
-        return text
-    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], _ESCAPES.sub("", text))
 
 
 def styled(text: str, colour: str | None, *, err: bool = False) -> str:

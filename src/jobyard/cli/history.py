@@ -133,22 +133,13 @@ def _print_summary(rules: list[RuleAccount]) -> None:
             f"{format_duration(one.longest)}/{format_duration(one.time) if one.time else '-'}",
             format_duration(one.committed_core_seconds),
             format_duration(one.wasted_core_seconds),
-            _suggestion(one),
+            one.suggestion,
         )
         for one in rules
     )
     header = "rule", "done", "cores", "memory", "time", "committed", "wasted", "suggested"
     console.print_table(header, rows, " rrrrrr")
     console.say("\nCores, memory and time are used/asked for. Committed and wasted are core time.")
-
-
-def _suggestion(one: RuleAccount) -> str:
-    if not one.done:
-        return "none has finished"
-    parts = [f"cores={one.suggested_cores}"]
-    if one.suggested_memory:
-        parts.append(f'memory="{format_size(one.suggested_memory)}"')
-    return ", ".join([*parts, f'time="{format_duration(one.suggested_time or 0)}"'])
 
 
 def _size(size: int | None) -> str:

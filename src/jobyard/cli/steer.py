@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option
 from jobyard.cli.progress import Lines
+from jobyard.control import steering
 from jobyard.control.choosing import choose_records
-from jobyard.control.requests import Request
-from jobyard.control.steering import deliver
+from jobyard.control.requests import Action, Request
 from jobyard.control.view import View
-from jobyard.formats.resource_settings import read_resources
-from jobyard.formats.text import check_name
-from jobyard.model.errors import JobyardError, abridge, count
-from jobyard.model.records import IN_FLIGHT, State
+from jobyard.model.errors import abridge, count
 
 F = TypeVar("F", bound=Callable[..., Any])
-_PAST = {"hold": "held", "release": "released", "cancel": "cancelled"}
-_APPLIES_TO = {
-    "hold": IN_FLIGHT | {State.WAITING},
-    "release": frozenset({State.HELD}),
-    "cancel": IN_FLIGHT | {State.WAITING, State.HELD},
-}
 
 
 def _choosing(command: F) -> F:
@@ -61,9 +52,7 @@ def release(**given: Any) -> int:
     A JOB is an id, a rule, a pattern with * and ?, or an output.
     """
     typed = {name: given.pop(name) for name in ("cores", "memory", "gpus", "time")}
-    resources = read_resources(typed)
-    changes = {name: getattr(resources, name) for name, text in typed.items() if text is not None}
-    return _request("release", changes=changes, **given)
+    return _request("release", changes=steering.read_changes(typed), **given)
 
 
 @click.command()
@@ -78,7 +67,7 @@ def cancel(**given: Any) -> int:
 
 
 def _request(
-    action: Literal["hold", "release", "cancel"],
+    action: Action,
     names: tuple[str, ...],
     every: bool,
     reason: str | None,
@@ -93,20 +82,14 @@ def _request(
             if every
             else choose_records(names, records, view.open_attempts())
         )
-    # A job that is being stopped counts as being where it is going.
-    states = {r.id: (State.RUNNING if r.id in view.unjudged else r.state, r.intent) for r in chosen}
-    jobs = [job for job, both in states.items() if not _APPLIES_TO[action].isdisjoint(both)]
+    jobs = steering.applicable(action, chosen, view.unjudged)
     if not jobs:
         others = abridge(f"{record.id} is {record.state}" for record in chosen if names)
         console.say(f"Nothing to {action}{f': {others}' * bool(others)}.")
         return 0
-    past = _PAST[action]
-    request = Request(action, jobs, check_name(reason or f"{past} by the user"), **details)
-    try:
-        taken = deliver(request, view.run, Lines(quiet=True))
-    except PermissionError as error:
-        raise JobyardError(f"cannot write {error.filename}", "Only the run's owner can.") from None
-    if not taken:
+    past = steering.PAST[action]
+    request = Request(action, jobs, steering.reason_for(action, reason), **details)
+    if not steering.deliver(request, view.run, Lines(quiet=True)):
         console.warn("The controller has not answered. The request stays until one takes it.")
         return 1
     console.say(f"{past.capitalize()} {count(len(jobs), 'job')}: {abridge(jobs)}.")

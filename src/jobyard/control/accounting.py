@@ -11,13 +11,13 @@ from msgspec import Struct
 
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Attempt, State
-from jobyard.model.units import MIB
+from jobyard.model.units import MIB, format_duration, format_size
 
 MEMORY_MARGIN: Final = 1.25
 TIME_MARGIN: Final = 1.5
 
 
-class Account(Struct):
+class Account(Struct, gc=False):
     """One attempt, as `history` and `record` show it. Times are in seconds and sizes in bytes."""
 
     job: str
@@ -65,6 +65,16 @@ class RuleAccount(Struct):
     wasted: float
     committed_core_seconds: float
     wasted_core_seconds: float
+
+    @property
+    def suggestion(self) -> str:
+        """As it would be written in the rule."""
+        if not self.done:
+            return "none has finished"
+        parts = [f"cores={self.suggested_cores}"]
+        if self.suggested_memory:
+            parts.append(f'memory="{format_size(self.suggested_memory)}"')
+        return ", ".join([*parts, f'time="{format_duration(self.suggested_time or 0)}"'])
 
 
 def account(attempt: Attempt) -> Account:

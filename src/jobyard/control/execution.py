@@ -54,6 +54,10 @@ class Execution:
             if not record.planned or job in inventory.unsaved:
                 record.planned, record.result = True, inventory.unsaved.get(job, record.result)
                 books.store.jobs[record.row] = record
+            if job.parents or record.parents:
+                rows = tuple([books.record_for(one.id, one.rule.name).row for one in job.parents])
+                if rows != record.parents:
+                    record.parents, books.store.jobs[record.row] = rows, record
             if record.state is not State.DONE and job not in pending:
                 self._scheduler.concede(books.task_for(record))
         for name in unplanned:

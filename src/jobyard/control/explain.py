@@ -10,7 +10,7 @@ from jobyard.control.planning import Plan, foreseen_resources
 from jobyard.control.view import View
 from jobyard.model.errors import abridge, count
 from jobyard.model.job import LOCAL, Job
-from jobyard.model.records import IN_FLIGHT, JobRecord, Run, State
+from jobyard.model.records import IN_FLIGHT, Allocation, Attempt, JobRecord, Run, State
 from jobyard.model.resources import describe_amount
 from jobyard.model.units import format_duration
 from jobyard.schedule.periodic import moment
@@ -23,6 +23,42 @@ class Explanation(Struct):
     reason: str  # why it must run, or that it need not
     waits_for: list[str]  # ids of jobs
     wait: str  # what is happening to it now
+
+
+def describe_flight(
+    record: JobRecord, attempt: Attempt, allocation: Allocation, *, ended: bool
+) -> str:
+    if attempt.started:
+        elapsed = format_duration(max(0, time.time() - attempt.started))
+        text = f"attempt {record.attempts} has been running on {attempt.node} for {elapsed}"
+    elif not allocation.direct:
+        text = "it is next in line at its worker"
+    else:
+        text = f"it is queued on {allocation.site} as {allocation.native_id or 'a new job'}"
+    if ended:
+        text = f"attempt {record.attempts} has ended on {attempt.node}"
+    stopping = f"it is being stopped ({record.reason})" if record.intent else record.reason
+    return "; ".join(filter(None, (text, stopping, allocation.reason)))
+
+
+def describe_wait(record: JobRecord | None, blockers: list[str], live_run: Run | None) -> str:
+    """What the store alone can tell. Nothing if the job lacks only resources or its turn."""
+    if record and record.state is State.HELD:
+        return f"it is held ({record.reason}); `jobyard release` lets it go"
+    if record and record.state in (State.FAILED, State.CANCELLED):
+        ended = "failed" if record.state is State.FAILED else "was cancelled"
+        return f"it {ended} ({record.reason}); the next run starts it again"
+    if blockers:
+        return f"it waits for {abridge(blockers, 5)}"
+    if not live_run or not record or not record.planned:
+        return "it waits for `jobyard run`"
+    if record.state is State.DONE:
+        return "it waits for the next `jobyard run`"
+    if live_run.note:
+        return f"nothing new starts, because {live_run.note}"
+    if record.not_before > time.time() or record.reason.startswith("it may not start"):
+        return record.reason
+    return ""
 
 
 class Explainer:
@@ -61,38 +97,20 @@ class Explainer:
     def _wait(self, job: Job, record: JobRecord | None, blockers: list[Job]) -> str:
         if record and record.state in IN_FLIGHT:
             return self._in_flight(record)
-        if record and record.state is State.HELD:
-            return f"it is held ({record.reason}); `jobyard release` lets it go"
-        if record and record.state in (State.FAILED, State.CANCELLED):
-            ended = "failed" if record.state is State.FAILED else "was cancelled"
-            return f"it {ended} ({record.reason}); the next run starts it again"
-        if blockers:
-            return f"it waits for {abridge(map(self._with_state, blockers), 5)}"
+        run = self._view.run if self._view.controller else None
+        wait = describe_wait(record, list(map(self._with_state, blockers)), run)
+        return wait or self._lack(job)
+
+    def _lack(self, job: Job) -> str:
         run = self._view.run
-        if not self._view.controller or not run or not record or not record.planned:
-            return "it waits for `jobyard run`"
-        if record.state is State.DONE:
-            return "it waits for the next `jobyard run`"
-        if run.note:
-            return f"nothing new starts, because {run.note}"
-        if record.not_before > time.time() or record.reason.startswith("it may not start"):
-            return record.reason
+        assert run
         return run.site_notes.get(job.rule.site or run.on) or self._shortage(job, run)
 
     def _in_flight(self, record: JobRecord) -> str:
         attempt = self._books.open[record.token]
         allocation = self._books.links[attempt.allocation].allocation
-        if attempt.started:
-            elapsed = format_duration(max(0, time.time() - attempt.started))
-            text = f"attempt {record.attempts} has been running on {attempt.node} for {elapsed}"
-        elif not allocation.direct:
-            text = "it is next in line at its worker"
-        else:
-            text = f"it is queued on {allocation.site} as {allocation.native_id or 'a new job'}"
-        if self._books.has_receipt(record.token):
-            text = f"attempt {record.attempts} has ended on {attempt.node}"
-        stopping = f"it is being stopped ({record.reason})" if record.intent else record.reason
-        return "; ".join(filter(None, (text, stopping, allocation.reason)))
+        ended = self._books.has_receipt(record.token)
+        return describe_flight(record, attempt, allocation, ended=ended)
 
     def _with_state(self, job: Job) -> str:
         record = self._books.records.get(job.id)

@@ -27,9 +27,9 @@ def read_log(attempt: Attempt, start: int = 0) -> Iterator[bytes]:
         return
 
 
-def tail(attempt: Attempt) -> str:
+def tail(attempt: Attempt, lines: int = _TAIL_LINES, size: int = _TAIL_BYTES) -> str:
     length = _location(attempt)[2]
-    return _last_lines(b"".join(read_log(attempt, max(0, length - _TAIL_BYTES))))
+    return _last_lines(b"".join(read_log(attempt, max(0, length - size))), lines)
 
 
 def tail_of_file(path: str) -> str:
@@ -41,8 +41,8 @@ def tail_of_file(path: str) -> str:
         return ""
 
 
-def _last_lines(data: bytes) -> str:
-    lines = data.decode(errors="replace").rstrip().split("\n")[-_TAIL_LINES:]
+def _last_lines(data: bytes, most: int = _TAIL_LINES) -> str:
+    lines = data.decode(errors="replace").rstrip().split("\n")[-most:]
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 

@@ -12,9 +12,11 @@ import msgspec
 from jobyard.model.layout import REQUESTS
 from jobyard.model.messages import FORMAT
 
+Action = Literal["hold", "release", "cancel"]
+
 
 class Request(msgspec.Struct):
-    action: Literal["hold", "release", "cancel"]
+    action: Action
     jobs: list[str]
     reason: str
     changes: dict[str, float] = {}  # resources, for a release

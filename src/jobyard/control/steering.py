@@ -4,27 +4,67 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Container, Iterable, Mapping
 from typing import Final
 
 from jobyard.control import requests
 from jobyard.control.controller import Controller
 from jobyard.control.notices import courier_for
 from jobyard.control.options import Options, Reporter
-from jobyard.control.requests import Request
+from jobyard.control.requests import Action, Request
+from jobyard.formats.resource_settings import read_resources
 from jobyard.formats.settings import read_settings
+from jobyard.formats.text import check_name
 from jobyard.model.errors import JobyardError
-from jobyard.model.records import Run
+from jobyard.model.records import IN_FLIGHT, JobRecord, Run, State
 from jobyard.model.tables import Table
 from jobyard.schedule.capacity import Capacity
 from jobyard.store.lease import Lease, LeaseBusy
 
 PATIENCE: Final = 30.0
+PAST: Final = {"hold": "held", "release": "released", "cancel": "cancelled"}
+_APPLIES_TO: Final = {
+    "hold": IN_FLIGHT | {State.WAITING},
+    "release": frozenset({State.HELD}),
+    "cancel": IN_FLIGHT | {State.WAITING, State.HELD},
+}
 
 
-def deliver(request: Request, last_run: Run | None, reporter: Reporter) -> bool:
-    """False if no controller took it in time. It then waits for the next that looks."""
+def applicable(action: Action, records: Iterable[JobRecord], unjudged: Container[str]) -> list[str]:
+    """A job that is being stopped counts as being where it is going."""
+    states = _APPLIES_TO[action]
+    return [
+        one.id
+        for one in records
+        if (State.RUNNING if one.id in unjudged else one.state) in states or one.intent in states
+    ]
+
+
+def reason_for(action: Action, typed: str | None) -> str:
+    return check_name(typed or f"{PAST[action]} by the user")
+
+
+def read_changes(typed: Mapping[str, str | None]) -> dict[str, float]:
+    resources = read_resources(dict(typed))
+    return {name: getattr(resources, name) for name, text in typed.items() if text is not None}
+
+
+def deliver(
+    request: Request, last_run: Run | None, reporter: Reporter, *, offline: bool = False
+) -> bool:
+    """False if no controller took it in time. It then waits for the next that looks.
+
+    With `offline`, the stopping of a job on a site is only stored, for the next controller.
+    """
+    try:
+        return _deliver(request, last_run, reporter, Options(offline=offline))
+    except PermissionError as error:
+        raise JobyardError(f"cannot write {error.filename}", "Only the run's owner can.") from None
+
+
+def _deliver(request: Request, last_run: Run | None, reporter: Reporter, options: Options) -> bool:
     path = requests.post(request)
-    deadline, options = time.monotonic() + PATIENCE, Options()
+    deadline = time.monotonic() + PATIENCE
     while os.path.exists(path):
         if time.monotonic() > deadline:
             return False
@@ -50,7 +90,14 @@ def _stand_in(
     notify = read_settings().notify.overridden_by(Table(last_run.notify if last_run else None))
     courier = courier_for(notify) if notify else None
     with Controller.open(Capacity(), options, reporter, courier) as controller:
-        records = [controller.books.records.get(name) for name in request.jobs]
+        books = controller.books
+        beyond_reach = {
+            task.job.id
+            for link in books.links.values()
+            if link.allocation.site not in controller.sites
+            for task in books.tasks_of(link)
+        }
+        records = [books.records.get(name) for name in request.jobs if name not in beyond_reach]
         controller.takes_requests = True
         controller.pump(
             lambda: time.monotonic() > deadline or not any(r and r.intent for r in records)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec import Struct
 
@@ -35,6 +35,9 @@ class JobStatus(Struct, gc=False):
     cause: Cause | None = None
     reason: str = ""
     planned: bool = True
+
+
+_Job = TypeVar("_Job", JobStatus, JobRecord)
 
 
 class View:
@@ -96,7 +99,8 @@ class View:
         cut_short = self.store.damage or (self.run and self.run.ended is None)
         return make_plan(graph, books, force, may_adopt=not cut_short)
 
-    def has_ended(self, attempt: Attempt) -> bool:
+    @staticmethod
+    def has_ended(attempt: Attempt) -> bool:
         """By the journal, which may be ahead of this view."""
         from jobyard.model.messages import Entry, Receipt
         from jobyard.worker.mailbox import Reader
@@ -106,10 +110,14 @@ class View:
         return any(type(entry) is Receipt and entry.token == token for entry in journal.read_tail())
 
     def statuses(self) -> list[JobStatus]:
-        jobs = [job for job in self.store.read("jobs", JobStatus) if job.planned]
+        return self.planned(JobStatus)
+
+    def planned(self, kind: type[_Job]) -> list[_Job]:
+        """The jobs of the latest run."""
+        jobs = [job for job in self.store.read("jobs", kind) if job.planned]
         if self.store.damage and "books" not in vars(self):
             self.books.store.commit()
-            return self.statuses()
+            return self.planned(kind)
         return jobs
 
     def records(self) -> list[JobRecord]:

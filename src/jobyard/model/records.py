@@ -70,6 +70,7 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     cause: Cause | None = None
     result: Result | None = None
     seconds: float | None = None  # how long the last success took
+    parents: tuple[int, ...] = ()  # their rows, so that a reader need not load the workflow
     outgrew: bool = False  # a pilot's time ran out under it, so it gets an allocation of its own
     intent: State | None = None  # where it goes once the attempt in flight has stopped
     by_user: bool = False  # a person asked for the hold or the cancellation

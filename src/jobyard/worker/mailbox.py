@@ -81,12 +81,12 @@ class Reader(Generic[T]):
             _decoders[kind] = msgspec.json.Decoder(kind)
         self._decode = _decoders[kind].decode
 
-    def read(self) -> list[T]:
-        """The whole lines that have arrived since the last call."""
+    def read(self, most: int = -1) -> list[T]:
+        """The whole lines that have arrived since the last call, within `most` bytes."""
         try:
             with open(self.path, "rb", buffering=0) as file:
                 file.seek(self.offset)
-                *lines, rest = file.readall().split(b"\n")
+                *lines, rest = file.read(most).split(b"\n")
         except FileNotFoundError:
             return []
         self.torn = bool(rest)
