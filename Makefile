@@ -36,7 +36,7 @@ demo: install
 	@echo; echo "Next: $(VENV)/bin/jobyard -C build/demo status, or docs/tutorial.md"
 
 test: dev
-	$(BIN)/pytest -n 4 $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install

@@ -25,6 +25,8 @@ _HOMES = {
     "worker": "worker",
     "sites": "sites",
     "doctor": "sites",
+    "web": "pages",
+    "report": "pages",
 }
 
 
