@@ -14,7 +14,7 @@ from jobyard.control.books import Books
 from jobyard.control.options import Options
 from jobyard.control.planning import Plan
 from jobyard.control.view import View
-from jobyard.model.errors import count
+from jobyard.model.errors import abridge, count
 from jobyard.model.job import Job, Rule, Setting
 from jobyard.model.records import IN_FLIGHT, State
 from jobyard.plan.graph import Graph
@@ -26,6 +26,7 @@ class Step(Struct, gc=False):
     reason: str
     certain: bool  # false if it depends on what other jobs turn out to make
     command: str
+    provisional: bool = False  # its inputs, its command and the jobs before it are not yet known
 
 
 def dry_run(graph: Graph, options: Options, *, quiet: bool, as_json: bool) -> dict[str, int]:
@@ -57,6 +58,8 @@ def dry_run(graph: Graph, options: Options, *, quiet: bool, as_json: bool) -> di
     others = ("more may follow", listed - certain), ("up to date", counts["done"])
     rest = console.describe_counts(others)
     console.say(f"Would run {count(certain, 'job')}{f'; {rest}' * bool(rest)}.")
+    if deciders := {one.id: None for job in pending if job.provisional for one in job.awaited}:
+        console.say(f"Further jobs are not known until {abridge(deciders)} has run.")
     return counts
 
 
@@ -70,6 +73,9 @@ def _steps(plan: Plan, standby: dict[Job, str], books: Books) -> Iterator[Step]:
         if rule.resources_vary or (setting := settings.get(rule)) is None:
             resources = planning.foreseen_resources(plan, job)
             setting = settings[rule] = Setting(resources, 1, "CHECKPOINT", "SCRATCH")
+        if job.provisional:
+            yield Step(job.id, rule.name, assessment.reason(job), bool(reason), "", True)
+            continue
         text = reason or standby.get(job) or assessment.reason(job)
         if records and (record := records.get(job.id)):
             if record.state in IN_FLIGHT:
@@ -80,4 +86,6 @@ def _steps(plan: Plan, standby: dict[Job, str], books: Books) -> Iterator[Step]:
 
 
 def _describe(step: Step) -> str:
+    if step.provisional:
+        return f"{step.id}: {step.reason}"
     return f"{step.id}: {step.reason}\n    " + step.command.replace("\n", "\n    ")

@@ -47,7 +47,11 @@ def graph(
         else:
             with View.open() as view:
                 source, blueprint = sources.from_last_run(view.run, settings, config_files)
-        jobs = resolve(blueprint, source.targets).jobs
+        found = resolve(blueprint, source.targets)
+        if found.resolver:
+            with View.open() as view:
+                view.plan(found)
+        jobs = found.jobs
     name = {job: job.rule.name if rules else job.id for job in jobs}
     sizes = Counter(name.values())
     links = dict.fromkeys((name[parent], name[job]) for job in jobs for parent in job.parents)

@@ -50,6 +50,9 @@ class Lines(Reporter):
         self._lines += (f"[{self._finished}/{self._total}] {line}" for line in self._early)
         self._flush()
 
+    def grew(self, tasks: int) -> None:
+        self._total += tasks if self.scheduler else 0  # else `begin` has yet to count
+
     def moved(self, move: Moved) -> None:
         task = move.task
         if task.stray:

@@ -11,6 +11,7 @@ from jobyard.cli.common import complete_jobs, folder_option, json_option
 from jobyard.cli.launch import without_collection
 from jobyard.control.choosing import choose
 from jobyard.control.explain import Explainer
+from jobyard.control.planning import Plan
 from jobyard.control.view import View
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import normal_path
@@ -31,8 +32,8 @@ def why(name: str, settings: tuple[str, ...], config_files: tuple[str, ...], as_
     """
     with without_collection(), View.open() as view:
         source, blueprint = sources.from_last_run(view.run, settings, config_files)
-        graph, jobs = _find(name, blueprint, resolve(blueprint, source.targets))
-        explainer = Explainer(view, view.plan(graph))
+        plan, jobs = _find(name, blueprint, view, view.plan(resolve(blueprint, source.targets)))
+        explainer, graph = Explainer(view, plan), plan.graph
         explanations = [explainer.explain(job) for job in jobs]
     readers = [job.id for job in graph.jobs if not jobs and normal_path(name) in job.inputs]
     if as_json:
@@ -45,7 +46,7 @@ def why(name: str, settings: tuple[str, ...], config_files: tuple[str, ...], as_
         console.say(f"{one.id}: {one.reason}" + f"\n  now: {one.wait}" * bool(one.wait))
 
 
-def _find(name: str, blueprint: Blueprint, graph: Graph) -> tuple[Graph, list[Job]]:
+def _find(name: str, blueprint: Blueprint, view: View, plan: Plan) -> tuple[Plan, list[Job]]:
     """Something outside the latest run's targets gets a graph of its own."""
 
     def among(graph: Graph) -> list[Job]:
@@ -57,10 +58,10 @@ def _find(name: str, blueprint: Blueprint, graph: Graph) -> tuple[Graph, list[Jo
             raise
 
     try:
-        return graph, among(graph)
+        return plan, among(plan.graph)
     except JobyardError as unknown:
         try:
             own = resolve(blueprint, [name])
         except JobyardError as error:
             raise (error if error.place else unknown) from None
-    return (graph, []) if not own.jobs and os.path.exists(name) else (own, among(own))
+    return (plan, []) if not own.jobs and os.path.exists(name) else (view.plan(own), among(own))

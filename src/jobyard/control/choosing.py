@@ -19,6 +19,8 @@ def choose(
     jobs: Collection[T],
     names: Callable[[T], tuple[str, str]],
     outputs: Callable[[T], Collection[str]] | None = None,
+    *,
+    strict: bool = True,
 ) -> list[T]:
     """`names` gives a job's id and rule. In a pattern, only `*` and `?` are special."""
     chosen: dict[int, T] = {}
@@ -29,7 +31,7 @@ def choose(
             found = [job for job in jobs if any(map(matches, names(job)))]
         if not found and outputs and (path := normal_path(word)):
             found = [job for job in jobs if path in outputs(job)]
-        if not found:
+        if not found and strict:
             known = dict.fromkeys(name for job in jobs for name in names(job))
             near = closest(word, list(known)[:20_000])
             remedy = f"Did you mean '{near}'?" if near else "`jobyard status --all` lists the jobs."

@@ -27,7 +27,7 @@ from jobyard.model.records import FINAL, Attempt, State
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.scheduler import Scheduler
-from jobyard.schedule.task import Check, Discard, Moved, Start, Stop, Task
+from jobyard.schedule.task import Check, Discard, Grew, Moved, Start, Stop, Task
 from jobyard.store.lease import Lease
 from jobyard.store.store import Store, StoreError
 from jobyard.worker.identity import ProcessId
@@ -243,6 +243,8 @@ class Controller:
                     self._stop(instruction.task)
                 elif type(instruction) is Discard:
                     self._spent.append(instruction.path)
+                elif type(instruction) is Grew:
+                    self.reporter.grew(instruction.tasks)
 
     def _moved(self, move: Moved) -> None:
         record = move.task.record

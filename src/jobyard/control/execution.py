@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection, Sequence
 from functools import partial
 from hashlib import sha256
 
@@ -41,16 +42,24 @@ class Execution:
         self._attached: set[str] = set()
         self._revived: set[Job] = set()
         self._hides_gpus = False
+        self._typical: dict[str, float] = {}
         books.on_done = self._done
 
     def record_plan(self) -> None:
         """Bring the records into line with the plan."""
+        books, jobs = self._books, self.plan.graph.jobs
+        unplanned = {name for name, record in books.records.items() if record.planned}
+        self._record(jobs)
+        for name in unplanned.difference([job.id for job in jobs] if unplanned else ()):
+            record = books.records[name]
+            record.planned = record.state in IN_FLIGHT
+            books.store.jobs[record.row] = record
+
+    def _record(self, jobs: Sequence[Job], growing: Job | None = None) -> None:
         books, plan = self._books, self.plan
         pending, inventory = plan.assessment.pending, plan.inventory
-        unplanned = {name for name, record in books.records.items() if record.planned}
-        for job in plan.graph.jobs:
+        for job in jobs:
             record = books.record_for(job.id, job.rule.name)
-            unplanned.discard(job.id)
             if not record.planned or job in inventory.unsaved:
                 record.planned, record.result = True, inventory.unsaved.get(job, record.result)
                 books.store.jobs[record.row] = record
@@ -58,25 +67,22 @@ class Execution:
                 rows = tuple([books.record_for(one.id, one.rule.name).row for one in job.parents])
                 if rows != record.parents:
                     record.parents, books.store.jobs[record.row] = rows, record
-            if record.state is not State.DONE and job not in pending:
+            if record.state is not State.DONE and job not in pending and job is not growing:
                 self._scheduler.concede(books.task_for(record))
-        for name in unplanned:
-            record = books.records[name]
-            record.planned = record.state in IN_FLIGHT
-            books.store.jobs[record.row] = record
         inventory.unsaved.clear()
+        for job in jobs if plan.growth else ():
+            record = books.records[job.id]
+            if plan.growth and (memos := plan.growth.memos.get(job)) and memos != record.memos:
+                record.memos = dict(memos)
+                books.store.jobs[record.row] = record
 
     def begin(self) -> None:
         """Hand the plan's jobs to the scheduler."""
-        books, plan, pending = self._books, self.plan, self.plan.assessment.pending
         self.record_plan()
-        tasks = [self._task(job, pending[job]) for job in plan.graph.jobs if job in pending]
-        self._hides_gpus = any(task.resources.gpus for task in tasks)
-        typical = ranking.typical_times(books.records.values()) if tasks else {}
-        self._scheduler.add(plan.graph, tasks, typical)
+        if tasks := self._tasks(self.plan.graph.jobs):
+            self._typical = ranking.typical_times(self._books.records.values())
+        self._scheduler.add(self.plan.graph, tasks, self._typical)
         self.sweep()
-        for text in planning.notices_of(plan):
-            books.notice(text)
 
     def sweep(self) -> None:
         inventory = self.plan.inventory
@@ -89,15 +95,16 @@ class Execution:
         if not scheduler.wants_answer(task):
             return
         try:
+            if job.provisional:
+                self._grow(task)
+                return
             if not task.reason and (result := task.record.result):
                 task.reason = inventory.fingerprint(job).change_since(result.fingerprint)
                 if not task.reason:
                     scheduler.skip(task)
                     return
             if inventory.absent and (absent := inventory.absent_producers(job)):
-                self._revived.update(absent)
-                needed = f"{job.id} needs its temporary output, which was deleted"
-                scheduler.need(task, [self._task(producer, needed) for producer in absent])
+                self._revive(task, absent)
             elif job.rule.marks and (problem := planning.protection_problem(job)):
                 scheduler.refuse(task, f"{problem}; make it writable to let it be replaced")
             else:
@@ -166,6 +173,42 @@ class Execution:
             return False
         inventory.absent.add(path)
         return True
+
+    def _revive(self, task: Task, producers: Collection[Job]) -> None:
+        self._revived.update(producers)
+        needed = f"{task.job.id} needs its temporary output, which was deleted"
+        self._scheduler.need(task, [self._task(producer, needed) for producer in producers])
+
+    def _grow(self, task: Task) -> None:
+        """Plan the jobs that a provisional one turns out to need, and no others."""
+        plan, job, scheduler = self.plan, task.job, self._scheduler
+        assert plan.growth
+        if not plan.growth.unfold(job):
+            self._revive(task, plan.growth.lacking(job))
+            return
+        *new, _ = jobs = plan.growth.plan_again(job, plan.assessor, scheduler.is_unfinished)
+        self._record(jobs, growing=job)
+        tasks = self._tasks(new)
+        for one in tasks:
+            if one.record.state in IN_FLIGHT:  # from an earlier run, and so on earlier inputs
+                self.needs_another_pass = True
+                scheduler.stop(one, State.WAITING, "its inputs were made again", by_user=False)
+        task.reason = plan.assessment.pending.get(job, "")
+        scheduler.grow(task, new, tasks, self._typical)
+        inventory = plan.inventory
+        outputs = (path for one in new for path in one.outputs)
+        scheduler.sweep(p for p in outputs if p in inventory.made and p not in inventory.absent)
+
+    def _tasks(self, jobs: Sequence[Job]) -> list[Task]:
+        """For those that may have to run."""
+        plan, pending = self.plan, self.plan.assessment.pending
+        tasks = [self._task(job, pending[job]) for job in jobs if job in pending]
+        self._hides_gpus |= any(task.resources.gpus for task in tasks)
+        if plan.growth:  # if these come out different, so may the graph
+            self._revived.update(t.job for t in tasks if t.job in plan.growth.consulted)
+        for text in planning.notices_of(plan):
+            self._books.notice(text)
+        return tasks
 
     def _task(self, job: Job, reason: str) -> Task:
         rule = job.rule

@@ -74,7 +74,7 @@ class Explainer:
             return Explanation(job.id, State.DONE, False, reason, [], "")
         if job not in pending:
             return Explanation(job.id, State.DONE, False, self._up_to_date(job, record), [], "")
-        blockers = [parent for parent in job.parents if parent in pending]
+        blockers = [parent for parent in job.awaited if parent in pending]
         state = record.state if record and record.state is not State.DONE else State.WAITING
         reason = self._plan.assessment.reason(job)
         wait = self._wait(job, record, blockers)

@@ -60,6 +60,7 @@ def _can_follow(task: Task, parents: list[Task], execution: Execution) -> bool:
     return (
         0 < len(parents) == task.blockers
         and task.policy.not_before is None
+        and not task.job.provisional
         and not execution.plan.inventory.absent_producers(task.job).keys()
         - {p.job for p in parents}
         and all(

@@ -55,6 +55,9 @@ class Reporter:
     def begin(self, scheduler: Scheduler, total: int) -> None:
         """The plan is accepted and stored, and jobs are about to start."""
 
+    def grew(self, tasks: int) -> None:
+        """This many more jobs may have to run."""
+
     def moved(self, move: Moved) -> None: ...
 
     def tick(self) -> None: ...

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from msgspec import Struct
 
@@ -10,11 +10,12 @@ from jobyard.control.books import Books
 from jobyard.control.choosing import choose
 from jobyard.control.options import Options
 from jobyard.model.errors import JobyardError, abridge, count
-from jobyard.model.files import PROTECTED, FileState
+from jobyard.model.files import PROTECTED, FileState, folders_above
 from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.records import State
 from jobyard.model.resources import Resources
 from jobyard.plan.graph import Graph
+from jobyard.plan.growth import Growth
 from jobyard.plan.inventory import Inventory
 from jobyard.plan.staleness import Assessment, Assessor
 from jobyard.schedule.capacity import Capacity
@@ -28,7 +29,12 @@ _REMEDIES = {"cores": "-j", "memory": "--memory"}
 class Plan(Struct):
     graph: Graph
     inventory: Inventory
-    assessment: Assessment
+    assessor: Assessor
+    growth: Growth | None = None
+
+    @property
+    def assessment(self) -> Assessment:
+        return self.assessor.found
 
 
 def capacity_for(options: Options) -> Capacity:
@@ -44,20 +50,32 @@ def capacity_for(options: Options) -> Capacity:
 
 
 def make_plan(
-    graph: Graph, books: Books, force: Iterable[str] = (), *, may_adopt: bool, touch: bool = False
+    graph: Graph, books: Books, force: Collection[str] = (), *, may_adopt: bool, touch: bool = False
 ) -> Plan:
-    forced = choose(force, graph.jobs, lambda job: (job.id, job.rule.name), lambda job: job.outputs)
-    given = dict.fromkeys(forced, FORCED)
-    if in_flight := {attempt.order.job: attempt.order for attempt in books.open.values()}:
-        given |= {
-            job: in_flight[job.id].reason or FORCED for job in graph.jobs if job.id in in_flight
-        }
+    """A graph with provisional jobs grows, as far as it can without running any."""
+    given = {one.order.job: one.order.reason or FORCED for one in books.open.values()}
+
+    def force_among(jobs: list[Job], *, strict: bool = False) -> None:
+        for job in choose(force, jobs, _names, lambda job: job.outputs, strict=strict):
+            given.setdefault(job.id, FORCED)
+
+    force_among(graph.jobs, strict=not graph.resolver)
     sources = {state.path: state for state in books.store.read("sources", FileState)}
     inventory = Inventory(graph, books.records, sources, books.store.sources)
     assessor = Assessor(
         graph, books.records, inventory, given=given, may_adopt=may_adopt, touch=touch
     )
-    return Plan(graph, inventory, assessor.assess())
+    if not graph.resolver:
+        assessor.assess(graph.jobs)
+        return Plan(graph, inventory, assessor)
+    growth = Growth(graph, books.records, inventory, force_among)
+    graph.jobs = assessor.assess(growth.walk(graph.jobs, assessor.found.pending))
+    force_among(graph.jobs, strict=not any(job.provisional for job in graph.jobs))
+    return Plan(graph, inventory, assessor, growth)
+
+
+def _names(job: Job) -> tuple[str, str]:
+    return job.id, job.rule.name
 
 
 def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
@@ -74,7 +92,7 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
         if task.record.intent is State.CANCELLED:
             reason = task.record.reason
         elif job := jobs.get(order.job):
-            if any(
+            if job.provisional or any(
                 parent in pending and parent.id not in books.scheduler.tasks
                 for parent in job.parents
             ):
@@ -85,7 +103,11 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
                 reason = plan.inventory.fingerprint(job, pending).change_since(order.fingerprint)
         elif any(path in producers for path in order.outputs):
             reason = "another job now makes its outputs"
-        elif any(producers.get(path) in pending for path in order.fingerprint.inputs):
+        elif any(
+            producers.get(place) in pending
+            for path in order.fingerprint.inputs
+            for place in (path, *folders_above(path))
+        ):
             reason = "its inputs must be made again"
         else:
             written = set(order.outputs)
@@ -105,6 +127,8 @@ def check_plan(plan: Plan, options: Options) -> None:
         if rule.marks and reason and (problem := protection_problem(job)):
             remedy = "To let it be replaced, make it writable (chmod u+w) or move it away."
             raise JobyardError(f"{job.id} must run ({reason}), but {problem}", remedy, rule.place)
+        if job.provisional:
+            continue
         if rule in checked and not rule.resources_vary and not rule.inputs_vary:
             continue
         resources = foreseen_resources(plan, job)
@@ -136,7 +160,7 @@ def check_plan(plan: Plan, options: Options) -> None:
 def foreseen_resources(plan: Plan, job: Job) -> Resources:
     """For a first attempt, counting only the inputs that are there already."""
     rule = job.rule
-    if not rule.resources_vary:
+    if not rule.resources_vary or job.provisional:
         return rule.resources
     try:
         return rule.resources_for(job, input_size(plan.inventory, job), 1)
@@ -158,6 +182,7 @@ def protection_problem(job: Job) -> str:
 
 
 def notices_of(plan: Plan) -> list[str]:
+    """Each is given once."""
     found = []
     if adopted := [path for job in plan.assessment.adopted for path in job.outputs]:
         found.append(
@@ -169,4 +194,5 @@ def notices_of(plan: Plan) -> list[str]:
             f"Keeping {count(len(edited), 'output')} changed since Jobyard's last run: "
             f"{abridge(edited)}. To make them again, use --force."
         )
+    plan.assessment.adopted, plan.assessment.edited = [], []
     return found

@@ -177,6 +177,8 @@ class _Run:
         return status
 
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
+        if self._controller.execution and self._graph.resolver:
+            self._graph = self._graph.resolver.afresh()
         while True:
             plan = planning.make_plan(self._graph, self._books, force, may_adopt=may_adopt)
             obsolete = planning.obsolete_attempts(plan, self._books)
@@ -208,8 +210,8 @@ class _Run:
         controller.pump(self._is_over)
         while execution.needs_another_pass and self._counts()[State.DONE] == len(self._graph.jobs):
             self._books.notice(
-                "A temporary file came out different when it was made again, so the jobs that "
-                "read the earlier one are checked again."
+                "A file came out different when it was made again, so the jobs that read the "
+                "earlier one are checked again."
             )
             execution = self._begin(self._plan((), may_adopt=True), keeps_temporary=True)
             controller.pump(self._is_over)

@@ -32,7 +32,10 @@ _FOLDER: Final = (-2, 0, 0)
 
 
 def evidence(graph: Graph, source: Source) -> str:
-    """Nothing if stamps cannot speak for the files: for folders, and for a brand-new source."""
+    """Nothing if stamps cannot speak for the files: for folders, and for a brand-new source.
+    Nor do they speak for a graph that grows."""
+    if graph.resolver:
+        return ""
     encode, settled = msgspec.msgpack.encode, time.time_ns() - SETTLING_NS
     digest = sha256(encode([__version__, source, sorted(graph.temporary)]))
     sources: dict[str, None] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
@@ -92,7 +92,7 @@ class View:
                 self.store.jobs[instruction.task.record.row] = instruction.task.record
         return books
 
-    def plan(self, graph: Graph, force: Iterable[str] = ()) -> Plan:
+    def plan(self, graph: Graph, force: Collection[str] = ()) -> Plan:
         from jobyard.control.planning import make_plan
 
         books = self.books

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from itertools import product
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
@@ -15,7 +16,8 @@ from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.python_rule import PythonRule
 from jobyard.formats.text import check_name, plain, warn
 from jobyard.formats.user_code import caller
-from jobyard.model.errors import JobyardError
+from jobyard.model.context import Paths
+from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.job import Blueprint, Hook
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -80,6 +82,26 @@ class Builder:
             self._targets.append((PathList(given, literal=True).items, place))
         except JobyardError as error:
             raise error.at(place) from None
+
+    def outputs_of(self, rule: str, /, **wildcards: object) -> Paths:
+        """The outputs of a rule with `decides=True`, for an input or params function to look at.
+
+        The function is stopped here, and called again once they are made. A list of values stands
+        for a job each.
+        """
+        if (found := self._rules.get(rule)) is None:
+            raise JobyardError(f"there is no rule named {rule!r}", suggest(str(rule), self._rules))
+        if not found.decides:
+            raise JobyardError(
+                f"'{rule}' is not marked as deciding later jobs",
+                f"Give it decides=True, at {found.place}.",
+            )
+        if missing := [name for name in found.wildcards if name not in wildcards]:
+            raise JobyardError(
+                f"outputs_of() was given no value for {{{missing[0]}}}", f"Pass {missing[0]}=..."
+            )
+        choices = [list(map(str, flatten(wildcards[name]))) for name in found.wildcards]
+        return found.outputs_for(list(product(*choices)))
 
     def on_start(self, hook: H) -> H:
         """Run a shell command, or a function, before the first job."""

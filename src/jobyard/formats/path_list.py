@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from jobyard.formats.deciding import NotYetKnown
 from jobyard.formats.paths import as_text, flatten
 from jobyard.formats.text import plain
 from jobyard.model.context import Names, Values
@@ -70,6 +72,18 @@ class PathList:
             if not callable(item)
         )
 
+    def outline(self) -> list[object]:
+        """Its functions, texts and names, to be described."""
+        return [*(getattr(item, "text", item) for item in self.items), self._groups]
+
+    def known_so_far(self, wildcards: Values) -> list[str]:
+        """The paths, but for those of functions that must wait for another job."""
+        paths: list[str] = []
+        for item in self.items:
+            with contextlib.suppress(NotYetKnown):
+                paths += _paths_of(item, wildcards)
+        return paths
+
     def evaluate(self, wildcards: Values) -> tuple[tuple[str, ...], Names]:
         """For a list with functions, whose length and names may differ from job to job."""
         paths: list[str] = []
@@ -84,16 +98,20 @@ class PathList:
                     names |= {key: _shift(at, len(paths)) for key, at in found.names.items()}
                     single = single and [one for _, _, one in found._groups] == [True]
                     paths += found.items
-                elif type(item) is Pattern:
-                    paths.append(
-                        item.format_string(list(wildcards)).format(*dict.values(wildcards))
-                    )
                 else:
-                    paths.append(item)
+                    paths += _paths_of(item, wildcards)
             if name:
                 names[name] = first if single else slice(first, len(paths))
             start = end
         return tuple(paths), names
+
+
+def _paths_of(item: Any, wildcards: Values) -> list[str]:
+    if callable(item):
+        return PathList(item(wildcards), literal=True).items
+    if type(item) is Pattern:
+        return [item.format_string(list(wildcards)).format(*dict.values(wildcards))]
+    return [item]
 
 
 def _shift(place: int | slice, by: int) -> int | slice:

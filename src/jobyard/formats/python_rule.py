@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
+from msgspec import structs
+
 from jobyard.formats import policy_settings, resource_settings, rule_settings
+from jobyard.formats.deciding import Consultation, NotYetKnown
 from jobyard.formats.describe import describe, describe_function
 from jobyard.formats.path_list import PathList
 from jobyard.formats.paths import as_text
@@ -65,6 +68,7 @@ class PythonRule(Rule):
 
     def prepare(self) -> None:
         """Before each run. What the function uses may have changed since the last."""
+        vars(self).pop("_planning_code", None)
         if self.function:
             vars(self).pop("_function_recipe", None)
             vars(self).pop("_function_bytes", None)
@@ -75,7 +79,7 @@ class PythonRule(Rule):
                 self.place,
             )
 
-    def job(self, wildcards: tuple[str, ...] = ()) -> Job:
+    def job(self, wildcards: tuple[str, ...] = (), ready: Container[str] = ()) -> Job:
         if wildcards:
             named = wildcards
             if len(wildcards) > 1:  # so that no two jobs have one id
@@ -91,8 +95,39 @@ class PythonRule(Rule):
         else:
             job = Job(self.name, self, self._inputs, self._outputs, (), self._details)
         if self._varying_inputs or self._params_vary:
-            self._evaluate(job)
+            self._evaluate(job, ready)
         return job
+
+    def outputs_for(self, combinations: Sequence[tuple[str, ...]]) -> Paths:
+        """For `outputs_of`. The outputs of one job keep their names."""
+        paths = tuple(
+            path.format(*values) if values else path
+            for values in combinations
+            for path in self._outputs
+        )
+        Consultation.ask_for(paths)
+        return Paths.of(paths, self._details.outputs if len(combinations) == 1 else NOTHING)
+
+    def unfold(self, job: Job) -> Sequence[Job]:
+        return [self.job(job.wildcards, set(job.inputs))]
+
+    def memo(self, unfolded: Job) -> bytes:
+        details = unfolded.details
+        facts = unfolded.inputs, dict(details.inputs), dict(details.params), unfolded.provisional
+        try:
+            return self._serialise((self._planning_code, *facts), "parameters")
+        except JobyardError:
+            return b""
+
+    def recall(self, job: Job, memo: bytes) -> Sequence[Job]:
+        try:
+            code, inputs, names, params, provisional = pickle.loads(memo)
+        except Exception:  # a parameter's class may have gone
+            return ()
+        if code != self._planning_code:
+            return ()
+        details = Details(names, job.details.outputs, params, _described(params))
+        return [structs.replace(job, inputs=inputs, details=details, provisional=provisional)]
 
     def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
         shell = self._shell
@@ -186,6 +221,9 @@ class PythonRule(Rule):
 
     def _read_options(self, settings: dict[str, Any]) -> None:
         self.after = rule_settings.read_after(settings.pop("after", None))
+        self.decides = bool(settings.pop("decides", False))
+        if self.decides and not self._outputs:
+            raise JobyardError("a rule that decides later jobs needs an output", "Give it one.")
         self.priority = rule_settings.read_priority(settings.pop("priority", None))
         self.site = rule_settings.read_site(settings.pop("site", None), settings.pop("local", None))
         if (record := settings.pop("record", None)) is not None:
@@ -198,26 +236,42 @@ class PythonRule(Rule):
         if settings:
             self.policy = policy_settings.read_policy(settings)
 
-    def _evaluate(self, job: Job) -> None:
+    def _evaluate(self, job: Job, ready: Container[str]) -> None:
         """Call the workflow's functions of the wildcards."""
         wildcards, shared = self._values(job), self._details
         details = job.details = Details(
             shared.inputs, shared.outputs, shared.params, shared.described
         )
+        inputs = self._varying_inputs
         try:
-            if self._varying_inputs:
-                job.inputs, details.inputs = self._varying_inputs.evaluate(wildcards)
-            if callable(self._params):
-                details.params = rule_settings.read_params(self._params(wildcards))
-            elif self._params_vary:
-                details.params = {
-                    name: value(wildcards) if callable(value) else value
-                    for name, value in self._params.items()
-                }
-            if self._params_vary:
-                details.described = _described(details.params)
+            with Consultation(ready) as consultation:
+                try:
+                    if inputs:
+                        job.inputs, details.inputs = inputs.evaluate(wildcards)
+                    if self._params_vary:
+                        details.params = self._params_for(wildcards)
+                        details.described = _described(details.params)
+                except NotYetKnown:
+                    known = inputs.known_so_far(wildcards) if inputs else job.inputs
+                    job.inputs = tuple(dict.fromkeys((*known, *consultation.asked)))
+                    job.provisional = True
         except Exception as error:
             raise blame(error, self.place, f"planning {job.id}") from error
+
+    def _params_for(self, wildcards: Values) -> dict[str, Any]:
+        if callable(self._params):
+            return rule_settings.read_params(self._params(wildcards))
+        return {
+            name: value(wildcards) if callable(value) else value
+            for name, value in self._params.items()
+        }
+
+    @cached_property
+    def _planning_code(self) -> str:
+        """All that goes into a job's inputs and parameters."""
+        items = self._varying_inputs.outline() if self._varying_inputs else self._inputs
+        params = self._params if callable(self._params) else dict(self._params)
+        return describe([items, params])
 
     def _values(self, job: Job) -> Values:
         return Values(zip(self.wildcards, job.wildcards, strict=True))

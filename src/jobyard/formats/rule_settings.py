@@ -15,7 +15,7 @@ from jobyard.model.job import LOCAL
 
 KEYWORDS: Final = frozenset(
     {"input", "output", "shell", "params", "constraints", "after", "priority", "resources"}
-    | {"record", "site", "local", *resource_settings.READERS, *policy_settings.READERS}
+    | {"decides", "record", "site", "local", *resource_settings.READERS, *policy_settings.READERS}
 )
 _ELSEWHERE: Final = {
     "threads": "cores",

@@ -30,6 +30,13 @@ class Job(Struct, eq=False, gc=False):
     after: tuple[Job, ...] = ()  # the parents that were named, rather than found through files
     provisional: bool = False  # more is known of it once its parents are done; see `Rule.unfold`
 
+    @property
+    def awaited(self) -> tuple[Job, ...]:
+        """The parents that must be done before it can run, or be worked out."""
+        if not self.provisional:
+            return self.parents
+        return tuple([parent for parent in self.parents if parent.rule.decides]) or self.parents
+
 
 class Setting(Struct, frozen=True, gc=False):
     """What may differ between the attempts of a job without making it another job."""
@@ -65,7 +72,8 @@ class Rule:
     policy: Mapping[str, Any] = NOTHING  # fields of `Policy`
     site: str | None = None
     attachments: Mapping[str, bytes] = NOTHING  # by path; see `attach`
-    group: str = ""  # connected jobs with the same name share an allocation
+    decides: bool = False  # its outputs decide what provisional jobs turn out to be
+    group: str = ""  # see `group_of`
 
     def __init__(self, name: str, place: str = "") -> None:
         self.name = name
@@ -75,10 +83,22 @@ class Rule:
         return Job(self.name, self)
 
     def unfold(self, job: Job) -> Sequence[Job]:
-        """What a provisional job turns out to be, now that its parents are done and their
-        outputs are there. First the job itself, with the same id and outputs, and provisional
-        again if it has new parents to wait for. Then any new jobs that no rule would give."""
+        """What a provisional job turns out to be, now that those that it awaited are done and
+        their outputs are there. First the job itself, with the same id and outputs, and
+        provisional again if there is more to await. Then any new jobs that no rule would give."""
         raise NotImplementedError
+
+    def memo(self, unfolded: Job) -> bytes:
+        """What lets `recall` stand in for `unfold` once a temporary deciding file has gone."""
+        return b""
+
+    def recall(self, job: Job, memo: bytes) -> Sequence[Job]:
+        """Nothing if the rule has changed since. The deciding file is then made again."""
+        return ()
+
+    def group_of(self, job: Job) -> str:
+        """Jobs with the same name share an allocation. Asked only if the rule has a `group`."""
+        return self.group
 
     def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
         """The code and the parameters that decide the result, without resources or comments."""

@@ -81,6 +81,7 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     in_series: bool = False
     forgiven: int = 0  # attempts before its last progress or release, which `max_starts` ignores
     record_file: str = ""  # see `Rule.record_path`
+    memos: dict[str, bytes] | None = None  # see `Rule.memo`; by what the deciding files held
 
     @property
     def next_attempt(self) -> int:

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from msgspec import Struct
 
 from jobyard.model.job import Job
 
+if TYPE_CHECKING:
+    from jobyard.plan.resolve import Resolver
+
 
 class Graph(Struct):
-    jobs: list[Job]  # every job comes after its parents
+    jobs: list[Job]  # after their parents, but for those that were found in mid-run
     producers: dict[str, Job]  # by output; also by any input that lies in an output folder
     temporary: set[str]  # outputs to delete after their last reader
+    resolver: Resolver | None = None  # if it has provisional jobs, or had
 
 
 def output_holding(producer: Job, path: str) -> str:

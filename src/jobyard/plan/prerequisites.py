@@ -7,7 +7,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Final
 
 from jobyard.model.errors import JobyardError
-from jobyard.model.job import Job
+from jobyard.model.job import Job, Rule
 from jobyard.plan.faults import chain_of
 
 MOST_LINKS: Final = 10_000_000
@@ -32,6 +32,14 @@ def link_prerequisites(jobs: list[Job]) -> list[Job]:
                     job.rule.place_of(job),
                 )
     return _ordered(jobs)
+
+
+def found_too_late(follower: Rule, rule: Rule) -> JobyardError:
+    return JobyardError(
+        f"'{follower.name}' comes after '{rule.name}', whose jobs are only found during the run",
+        "Give it their outputs as its input, or put it after the job that gathers them.",
+        follower.place,
+    )
 
 
 def _ordered(jobs: list[Job]) -> list[Job]:

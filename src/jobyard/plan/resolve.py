@@ -11,26 +11,30 @@ from msgspec.structs import replace
 
 from jobyard.model.errors import JobyardError, closest, suggest
 from jobyard.model.files import TEMP, normal_path
-from jobyard.model.job import Blueprint, Job
+from jobyard.model.job import Blueprint, Job, Rule
 from jobyard.plan.graph import Graph, output_holding
-from jobyard.plan.prerequisites import link_prerequisites
+from jobyard.plan.prerequisites import found_too_late, link_prerequisites
 from jobyard.plan.search import Finder
 
 
 def resolve(blueprint: Blueprint, targets: Sequence[str] = ()) -> Graph:
     """A target is a path, a job's id or a rule's name. With none, the workflow's own are used."""
-    return _Resolver(blueprint, targets).graph()
+    return Resolver(blueprint, targets).graph()
 
 
-class _Resolver:
+class Resolver:
     def __init__(self, blueprint: Blueprint, targets: Sequence[str]) -> None:
-        self._blueprint = blueprint
+        self._given = self._blueprint = blueprint
         self._targets = targets
+        if any(job.provisional for job in blueprint.jobs):  # unfolding changes them
+            self._blueprint = blueprint = _with_copies(blueprint)
         self._finder = Finder(blueprint)
         self._fixed = {job.id: job for job in blueprint.jobs}
         self._rules = {rule.name: rule for rule in blueprint.rules}
         self._roots: list[Job | None] = []
         self._asked_for: list[Sequence[str]] = []  # kept, even if they are marked as temporary
+        self._members: set[Job] = set()  # of a graph that can grow
+        self._early: dict[str, list[Job]] = {}  # by rule, its jobs from before any growth
 
     def graph(self) -> Graph:
         finder, blueprint = self._finder, self._blueprint
@@ -48,9 +52,52 @@ class _Resolver:
         else:
             jobs, producers = finder.jobs, {path: job for path, job in finder.known.items() if job}
         graph = Graph(link_prerequisites(jobs) if has_after else jobs, producers, set())
-        finder.check_nesting(graph)
-        self._mark_temporary(graph)
+        self._complete(graph, graph.jobs)
+        if any(job.provisional for job in jobs):
+            graph.resolver, self._members = self, set(jobs)
+            for job in jobs:
+                self._early.setdefault(job.rule.name, []).append(job)
         return graph
+
+    def afresh(self) -> Graph:
+        """The graph as it was before it grew."""
+        return resolve(self._given, self._targets)
+
+    def extend(self, graph: Graph, job: Job, unfolded: Sequence[Job]) -> list[Job]:
+        """Make `job` the first of `unfolded`. Returns the jobs that this brings into the graph."""
+        finder, successor = self._finder, unfolded[0]
+        unknown = [copy(one) for one in unfolded[1:] if one.id not in self._fixed]
+        finder.add_fixed(unknown)
+        self._fixed.update((one.id, one) for one in unknown)
+        successor.parents = finder.makers_of(successor)
+        found: dict[Job, None] = {}
+        stack = [successor]
+        while stack:
+            if (one := stack.pop()).rule.after:
+                one.after = tuple({p: None for n in one.rule.after for p in self._named(one, n)})
+                one.parents = tuple(dict.fromkeys(one.parents + one.after))
+            for parent in one.parents:
+                if parent not in self._members and parent not in found:
+                    found[parent] = None
+                    stack.append(parent)
+        new = list(found)
+        for rule in {one.rule for one in new if one.wildcards}:
+            if follower := self._followers.get(rule.name):
+                raise found_too_late(follower, rule)
+        for one in (*new, successor):
+            for path in (*one.inputs, *one.outputs):
+                if maker := finder.known.get(path):
+                    graph.producers[path] = maker
+        self._complete(graph, new)
+        self._members.update(new)
+        for field in "rule", "inputs", "details", "parents", "after", "provisional":
+            setattr(job, field, getattr(successor, field))
+        return new
+
+    def _named(self, job: Job, name: str) -> list[Job]:
+        if name in self._rules:
+            return self._early.get(name, [])
+        return self._prerequisites(job, name)
 
     def _want_defaults(self) -> None:
         finder = self._finder
@@ -135,23 +182,27 @@ class _Resolver:
             )
         return jobs
 
-    def _mark_temporary(self, graph: Graph) -> None:
-        for job in graph.jobs:
+    def _complete(self, graph: Graph, jobs: Sequence[Job]) -> None:
+        """What was asked for by name is in the graph from the start."""
+        self._finder.check_nesting(graph, jobs)
+        for job in jobs:
             if job.rule.marks:
                 marked = zip(job.outputs, job.rule.marks, strict=True)
                 graph.temporary.update(path for path, mark in marked if mark & TEMP)
-        for paths in self._asked_for if graph.temporary else ():
+        for paths in self._asked_for if graph.temporary and not graph.resolver else ():
             for path in paths:
                 if maker := graph.producers.get(path):
                     graph.temporary.discard(output_holding(maker, path))
 
     @cached_property
+    def _followers(self) -> dict[str, Rule]:
+        """For each name in an `after`, a rule that has it there."""
+        rules = *self._blueprint.rules, *(job.rule for job in self._blueprint.jobs)
+        return {name: rule for rule in rules for name in rule.after}
+
+    @cached_property
     def _default_jobs(self) -> list[Job]:
-        copies = {job: copy(job) for job in self._blueprint.jobs}  # resolving links them
-        defaults = [copies[job] for job in self._blueprint.default_jobs]
-        return resolve(
-            replace(self._blueprint, jobs=[*copies.values()], default_jobs=defaults)
-        ).jobs
+        return resolve(_with_copies(self._given)).jobs  # resolving links them
 
     @property
     def _names(self) -> list[str]:
@@ -160,3 +211,9 @@ class _Resolver:
     @property
     def _default_paths(self) -> list[str]:
         return [path for paths, _ in self._blueprint.default_paths for path in paths][:10_000]
+
+
+def _with_copies(blueprint: Blueprint) -> Blueprint:
+    copies = {job: copy(job) for job in blueprint.jobs}
+    defaults = [copies[job] for job in blueprint.default_jobs]
+    return replace(blueprint, jobs=[*copies.values()], default_jobs=defaults)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Sequence
 from typing import Final
 
 from jobyard.model.errors import JobyardError
@@ -33,20 +33,28 @@ class Finder:
             (matcher.fullmatch, rule) for rule in blueprint.rules for matcher in rule.matchers
         ]
         self._fixed: dict[str, Job] = {}
-        for job in blueprint.jobs:
+        self._has_folders = _any_folder(blueprint.rules)
+        self.add_fixed(blueprint.jobs)
+        self._linked: set[Job] = set()  # of those that can be a candidate more than once
+        self._chain: dict[str, Job] = {}  # each path being searched for, and its candidate
+        self._growth: dict[Rule, tuple[str, int]] = {}  # of the rule's nearest use in the chain
+        self._depth = 0
+
+    def add_fixed(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
             job.parents = job.after = ()  # an earlier graph may have linked it
             for path in job.outputs:
                 if (other := self._fixed.setdefault(path, job)) is not job:
                     raise faults.two_producers(path, other, job)
-        self._has_folders = any(
-            mark & DIRECTORY
-            for rule in (*blueprint.rules, *(job.rule for job in blueprint.jobs))
-            for mark in rule.marks
-        )
-        self._linked: set[Job] = set()  # of the fixed jobs
-        self._chain: dict[str, Job] = {}  # each path being searched for, and its candidate
-        self._growth: dict[Rule, tuple[str, int]] = {}  # of the rule's nearest use in the chain
-        self._depth = 0
+        self._has_folders |= _any_folder(job.rule for job in jobs)
+
+    def makers_of(self, job: Job) -> tuple[Job, ...]:
+        """The parents of a job that is in the graph already, and now has other inputs."""
+        self._chain, self._growth, self._depth = {}, {}, 0  # an earlier search may have failed
+        for path in job.inputs:
+            if path not in self.known:
+                self._drive(self._search(path, self._candidates(path)), "", job)
+        return tuple(filter(None, dict.fromkeys([self.known[path] for path in job.inputs])))
 
     def want_path(self, path: str, place: str) -> Job | None:
         """Its maker, or None for a source."""
@@ -58,7 +66,7 @@ class Finder:
         if job not in self._linked:
             self._drive(self._search(f"\0{job.id}", [job]), job.rule.place_of(job))
 
-    def _drive(self, search: _Search, place: str) -> None:
+    def _drive(self, search: _Search, place: str, needed_by: Job | None = None) -> None:
         """Searches nest as deep as the graph, so they are stacked here rather than called."""
         stack = [search]
         found: _Found = None
@@ -78,6 +86,7 @@ class Finder:
             else:
                 found = self._source(path)
         if type(found) is DeadEnd:
+            found.needed_by = found.needed_by or needed_by
             raise found.error(place)
 
     def _candidates(self, path: str) -> list[Job]:
@@ -91,11 +100,17 @@ class Finder:
                     found.append(rule.job(values))
                 elif sum(map(len, values)) < sum(map(len, found[-1].wildcards)):
                     found[-1] = rule.job(values)  # a.log.txt is {x}.log.txt rather than {x}.txt
-        if self._has_folders and not found:
-            for folder in folders_above(path):
-                if found := [job for job in self._makers(folder) if _makes_folder(job, folder)]:
-                    break
-        return found
+        for folder in folders_above(path) if self._has_folders and found else ():
+            if (owner := self.known.get(folder)) and _makes_folder(owner, folder):
+                # parts/a/1 lies in the parts/{x} that is known, and is no other such folder
+                found = [job for job in found if job.rule is not owner.rule]
+        return found or self._folder_makers(path)
+
+    def _folder_makers(self, path: str) -> list[Job]:
+        for folder in folders_above(path) if self._has_folders else ():
+            if found := [job for job in self._makers(folder) if _makes_folder(job, folder)]:
+                return found
+        return []
 
     def _makers(self, path: str) -> list[Job]:
         if job := self.known.get(path) or self._fixed.get(path):
@@ -137,6 +152,12 @@ class Finder:
                 chosen = job
         if chosen:
             return self._register(chosen, path)
+        if (
+            candidates[0].wildcards
+            and path in candidates[0].outputs
+            and (makers := self._folder_makers(path))
+        ):
+            return (yield from self._search(path, makers))
         if all(job.wildcards for job in candidates):  # a source may happen to match a pattern
             return self._source(path) and (dead_end or DeadEnd(path))
         return dead_end
@@ -175,7 +196,7 @@ class Finder:
             known[output] = job
         if path[0] != "\0":
             known[path] = job
-        if not job.wildcards:
+        if not job.wildcards or (job.rule.marks and _any_folder([job.rule])):
             self._linked.add(job)
         self.jobs.append(job)
         if len(self.jobs) > MOST_JOBS:
@@ -191,11 +212,11 @@ class Finder:
     def _endless(self, job: Job) -> DeadEnd:
         return faults.endless(job, [p for p, user in self._chain.items() if user.rule is job.rule])
 
-    def check_nesting(self, graph: Graph) -> None:
+    def check_nesting(self, graph: Graph, jobs: Sequence[Job]) -> None:
         """A job that remakes its folder would destroy another job's output in it."""
         if not self._has_folders:
             return
-        for job in graph.jobs:
+        for job in jobs:
             for path in job.outputs:
                 for folder in folders_above(path):
                     owner = graph.producers.get(folder)
@@ -206,6 +227,10 @@ class Finder:
 def _values(match: re.Match[str], rule: Rule) -> tuple[str, ...]:
     names = rule.wildcards
     return (match[names[0]],) if len(names) == 1 else tuple(map(match.group, names))
+
+
+def _any_folder(rules: Iterable[Rule]) -> bool:
+    return any(mark & DIRECTORY for rule in rules for mark in rule.marks)
 
 
 def _makes_folder(job: Job, path: str) -> bool:

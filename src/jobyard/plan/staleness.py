@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Final
 
 from msgspec import Struct
 
+from jobyard.model.errors import abridge
 from jobyard.model.files import FileState
 from jobyard.model.job import Job
 from jobyard.model.records import JobRecord, Result, State
@@ -27,6 +28,8 @@ class Assessment(Struct):
     edited: list[str] = []  # outputs that someone has changed since they were made
 
     def reason(self, job: Job) -> str:
+        if job.provisional:
+            return f"its inputs are not known until {awaited_by(job)} is done"
         if reason := self.pending[job]:
             return reason
         parent = next(parent for parent in job.parents if parent in self.pending)
@@ -43,6 +46,10 @@ class Assessment(Struct):
         return found
 
 
+def awaited_by(job: Job) -> str:
+    return abridge(parent.id for parent in job.awaited)
+
+
 class Assessor:
     def __init__(
         self,
@@ -50,29 +57,34 @@ class Assessor:
         records: Mapping[str, JobRecord],
         inventory: Inventory,
         *,
-        given: Mapping[Job, str],
+        given: Mapping[str, str],
         may_adopt: bool,
         touch: bool = False,
     ) -> None:
-        """`given` holds reasons that are known already. `may_adopt` is false where a crash may
-        have lost the record that an output is partial."""
+        """`given` holds reasons that are known already, by id. `may_adopt` is false where a crash
+        may have lost the record that an output is partial."""
         self._graph = graph
         self._records = records
         self._inventory = inventory
         self._given = given
         self._may_adopt = may_adopt
         self._touch = touch
-        self._found = Assessment()
+        self.found = Assessment()
         self._unrecorded: dict[Job, None] = {}  # whose outputs can be adopted
         self._dormant: set[Job] = set()  # those of them whose outputs, all temporary, are absent
         self._times: dict[str, int] = {}  # of their outputs
 
-    def assess(self) -> Assessment:
-        found, given, records = self._found, self._given, self._records
-        for job in self._graph.jobs:
+    def assess(self, jobs: Iterable[Job]) -> list[Job]:
+        """`jobs` come after their parents, or these were in an earlier call. Returns them."""
+        found, given, records = self.found, self._given, self._records
+        assessed = []
+        for job in jobs:
+            assessed.append(job)
             record = records.get(job.id)
-            if given and job in given:
-                reason: str | None = given[job]
+            if given and job.id in given:
+                reason: str | None = given[job.id]
+            elif job.provisional:
+                reason = MAYBE if record and record.result else NEVER_RUN
             elif self._touch:
                 reason = take_as_done(job, record, self._graph, self._inventory, found.pending)
             elif record and record.result:
@@ -82,12 +94,13 @@ class Assessor:
             if reason is not None:
                 found.pending[job] = reason
         if self._dormant or (self._inventory.absent and found.pending):
-            self._revive()
+            self._revive(assessed)
         self._adopt()
-        return found
+        self._dormant.clear()
+        return assessed
 
     def _check(self, job: Job, result: Result) -> str | None:
-        pending, inventory = self._found.pending, self._inventory
+        pending, inventory = self.found.pending, self._inventory
         waits = bool(pending) and any(parent in pending for parent in job.parents)
         if self._unrecorded and any(parent in self._unrecorded for parent in job.parents):
             self._adopt()  # what they hold is not known until then
@@ -138,7 +151,7 @@ class Assessor:
         own = self._records.get(job.id)
         if own and own.state is not State.DONE and not self._may_adopt:
             return f"output {new.path} changed during a run that was cut short"
-        self._found.edited.append(new.path)
+        self.found.edited.append(new.path)
         return ""
 
     def _check_unrecorded(self, job: Job, record: JobRecord | None) -> str | None:
@@ -150,7 +163,7 @@ class Assessor:
         if self._records and (inherited := self._result_under_other_name(job)):
             self._inventory.unsaved[job] = inherited
             return self._check(job, inherited)
-        pending, first = self._found.pending, job.outputs[0]
+        pending, first = self.found.pending, job.outputs[0]
         if job.parents and any(pending.get(parent) for parent in job.parents):
             return NEVER_RUN
         if first not in self._graph.temporary and not os.access(first, os.F_OK):
@@ -183,9 +196,9 @@ class Assessor:
         self._unrecorded[job] = None
         return None
 
-    def _revive(self) -> None:
+    def _revive(self, jobs: Sequence[Job]) -> None:
         """Bring back the makers of deleted temporary files that are needed again."""
-        pending, jobs = self._found.pending, self._graph.jobs
+        pending = self.found.pending
         vouched: set[Job] = set()  # dormant jobs whose work shows in the outputs of a reader
         for job in reversed(jobs):
             if job in self._dormant and job not in vouched:
@@ -203,14 +216,14 @@ class Assessor:
 
     def _adopt(self) -> None:
         for job in self._unrecorded:
-            if job in self._found.pending:
+            if job in self.found.pending:
                 continue
             outputs = tuple(
                 observe(path) or never_seen(path, self._times[path]) for path in job.outputs
             )
             self._inventory.accept(job, outputs, 0)
             if job not in self._dormant:
-                self._found.adopted.append(job)
+                self.found.adopted.append(job)
         self._unrecorded.clear()
 
     def _result_under_other_name(self, job: Job) -> Result | None:

@@ -20,7 +20,17 @@ from jobyard.schedule.pilots import PilotPool
 from jobyard.schedule.ready import withdraw
 from jobyard.schedule.selection import Selector
 from jobyard.schedule.tally import Tally
-from jobyard.schedule.task import LEGAL_MOVES, Check, Discard, Instruction, Moved, Start, Stop, Task
+from jobyard.schedule.task import (
+    LEGAL_MOVES,
+    Check,
+    Discard,
+    Grew,
+    Instruction,
+    Moved,
+    Start,
+    Stop,
+    Task,
+)
 from jobyard.schedule.temporary import Readers
 
 _AHEAD_SECONDS: Final = 0.2  # of short jobs, that a worker may hold for each core
@@ -95,12 +105,37 @@ class Scheduler:
         for pool in self.pools.values():
             pool.tally = self.tally
         for task in tasks:
-            for parent in task.job.parents:
+            for parent in task.job.awaited:
                 if blocker := self.tasks.get(parent.id):
                     self._block(task, blocker)
         ranking.rank(tasks, typical)
         for task in self.tasks.values():
             self.readers.add(task)
+        self._open(tasks)
+
+    def grow(
+        self, task: Task, jobs: Sequence[Job], tasks: Sequence[Task], typical: Mapping[str, float]
+    ) -> None:
+        """Answers `Check` for a provisional job: it needs these new `jobs`, parents first.
+        `tasks` are those of them that may have to run."""
+        self.tasks.update((one.job.id, one) for one in tasks)
+        new = set(tasks)
+        for one in (*tasks, task):
+            for parent in one.job.awaited:
+                blocker = self.tasks.get(parent.id)
+                if blocker and (blocker in new or self.is_unfinished(parent)):
+                    self._block(one, blocker)
+        ranking.rank(tasks, typical)
+        self._instructions += Grew(len(tasks)), *map(Discard, self.readers.grow(task, jobs, tasks))
+        self._open(tasks)
+        task.checking = False
+        self._advance(task)
+
+    def is_unfinished(self, job: Job) -> bool:
+        task = self.tasks.get(job.id)
+        return task is not None and task.record.state is not State.DONE
+
+    def _open(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
             task.stray = False
             self.tally.add(task)

@@ -84,6 +84,12 @@ class Discard(Struct, gc=False):
     path: str
 
 
+class Grew(Struct, gc=False):
+    """The graph has this many more jobs that may have to run."""
+
+    tasks: int
+
+
 class Moved(Struct, gc=False):
     task: Task
     previous: State
@@ -94,4 +100,4 @@ class Moved(Struct, gc=False):
     in_series: bool  # it is more than the bookkeeping of a job that needed no attempt
 
 
-Instruction = Check | Start | Stop | Discard | Moved
+Instruction = Check | Start | Stop | Discard | Grew | Moved
