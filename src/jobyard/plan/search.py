@@ -152,11 +152,8 @@ class Finder:
                 chosen = job
         if chosen:
             return self._register(chosen, path)
-        if (
-            candidates[0].wildcards
-            and path in candidates[0].outputs
-            and (makers := self._folder_makers(path))
-        ):
+        matched = any(job.wildcards and path in job.outputs for job in candidates)
+        if matched and (makers := self._folder_makers(path)):
             return (yield from self._search(path, makers))
         if all(job.wildcards for job in candidates):  # a source may happen to match a pattern
             return self._source(path) and (dead_end or DeadEnd(path))
