@@ -92,6 +92,11 @@ class Node(Struct, frozen=True):
     gpus: int = 0
     attributes: tuple[tuple[str, str], ...] = ()  # such as each partition that it is in
 
+    def holds(self, wanted: Resources) -> bool:
+        """A size of 0 is one that the system does not give."""
+        too_small = 0 < self.cores < wanted.cores or 0 < self.memory < wanted.memory
+        return not too_small and wanted.gpus <= self.gpus
+
 
 class Survey(Struct, frozen=True):
     """A site as a whole, with all users' jobs. A count that the system cannot give is None."""

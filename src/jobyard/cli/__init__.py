@@ -27,6 +27,7 @@ _HOMES = {
     "doctor": "sites",
     "web": "pages",
     "report": "pages",
+    "nodes": "nodes",
 }
 
 

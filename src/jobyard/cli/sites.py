@@ -52,7 +52,9 @@ def sites(names: tuple[str, ...], as_json: bool) -> int:
     tables = read_settings().sites
     detected = [name for name, command in _TELLTALES.items() if shutil.which(command)]
     wanted = names or dict.fromkeys([LOCAL, *tables, *detected])
-    found = [_survey(name, None if name == LOCAL else site_table(name, tables)) for name in wanted]
+    found = [
+        status_of(name, None if name == LOCAL else site_table(name, tables)) for name in wanted
+    ]
     if as_json:
         console.print_json({"sites": found})
     else:
@@ -63,7 +65,7 @@ def sites(names: tuple[str, ...], as_json: bool) -> int:
     return int(any(site.error for site in found))
 
 
-def _survey(name: str, table: Table | None) -> SiteStatus:
+def status_of(name: str, table: Table | None) -> SiteStatus:
     if table is None:
         survey = LocalBackend(LocalOptions(), LocalTransport()).survey()
         return SiteStatus(name, LOCAL, survey.nodes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import filterfalse
 from typing import Final
@@ -21,6 +21,7 @@ from jobyard.control.connection import Connection
 from jobyard.control.fleet import Fleet
 from jobyard.control.link import Link
 from jobyard.control.logs import tail_of_file
+from jobyard.control.node_watch import NodeWatch
 from jobyard.control.pilot_channel import PilotChannel
 from jobyard.control.site import Answers, Site
 from jobyard.control.spools import Spools
@@ -79,6 +80,7 @@ class BatchSite(Site):
         self._complaint = ""
         self._by_hand = WorkersBackend(LocalOptions(), LocalTransport())
         self.fleet = Fleet(self, channel, terms, settings.most_pilots)
+        self.watch = NodeWatch(self)
 
     @property
     def is_submitting(self) -> bool:
@@ -100,7 +102,8 @@ class BatchSite(Site):
             only_outputs = structs.replace(order, scratch="", checkpoint_folder="")
             for path, name in outputs.make_room(only_outputs):
                 self.books.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
-        self.spools.add(link := self.submitter.add(order))
+        self.watch.probes.pin(task, order)
+        self.spools.add(link := self.submitter.add(order, task.avoid))
         return link
 
     def send(self) -> None:
@@ -114,6 +117,18 @@ class BatchSite(Site):
             self.withdraw(link)
         else:
             self.fleet.tell(link, messages.Stop([token], at_once))
+
+    def tend(self) -> None:
+        self.watch.tend()
+
+    def take_back(self, links: Iterable[Link]) -> None:
+        """Have the jobs of these waiting allocations placed again."""
+        links = [link for link in links if link.is_waiting]
+        self._canceller.take_back(link for link in links if not link.allocation.carried)
+        for link in links:
+            if link.allocation.carried:  # its claim is out of reach
+                link.allocation.cause, link.allocation.reason = Cause.NODE_LOST, "it was moved"
+                self._canceller.doom(link)
 
     def steer(self) -> None:
         self.fleet.steer()
@@ -278,6 +293,7 @@ class BatchSite(Site):
             cause, words = allocation.cause, allocation.reason
         if cause in _VAGUE:
             cause = None
+        link.node = link.node or report.node
         self.books.overrule(link, cause, words)
         unborn = not os.path.exists(link.spool.journal) and not allocation.doomed
         printed = tail_of_file(link.spool.out) if unborn else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct, structs
 
@@ -23,6 +23,9 @@ from jobyard.schedule.scheduler import Scheduler
 from jobyard.schedule.task import Task
 from jobyard.store.store import Store
 from jobyard.worker import claim, outputs
+
+if TYPE_CHECKING:
+    from jobyard.control.node_watch import NodeWatch
 
 _LOOK_AGAIN: Final = 0.2  # seconds between looks for a late output
 
@@ -61,6 +64,7 @@ class Books:
         # Until the workflow's policy is known, only an ending that needs none is settled.
         self.judges_strays = read_only
         self.on_done: Callable[[Task, Result], None] = lambda *_: None
+        self.watches: dict[str, NodeWatch] = {}  # by site
         self._endings: dict[int, _Ending] = {}
         self._last_row = store.last_key("jobs")
         self._last_token = store.last_key("attempts")
@@ -229,6 +233,8 @@ class Books:
             outcome.cause = Cause.MISSING_OUTPUT
             outcome.detail = "; ".join(outputs.faults(order)[:3]) or "it is not visible from here"
             verdict = self.scheduler.judge(task, outcome)
+        if self.watches and (watch := self.watches.get(link.allocation.site)):
+            verdict = watch.ended(task, link.node, outcome, verdict)
         attempt.log = ending.receipt.log
         if order.parents:
             receipts.complete_fingerprint(order, self.records)

@@ -149,6 +149,8 @@ class Controller:
             for site in self.sites.values():
                 site.collect()
             self.books.settle()
+            for site in self.sites.values():
+                site.tend()
             self._obey()
             self._take_requests()
             if self.scheduler.halted:

@@ -6,6 +6,7 @@ import contextlib
 import os
 import shlex
 import time
+from collections.abc import Collection
 from itertools import filterfalse
 from typing import TYPE_CHECKING, Final
 
@@ -53,6 +54,7 @@ class Fleet:
         self._untried: set[Link] = set()  # joined under this controller, and have started no job
         self._welcomed: list[str] = []  # tokens whose notes in the joining folder are spent
         self._wound_down = False
+        self._off_limits: Collection[str] = ()  # nodes
         self._next_advice = 0.0
         for link in site.links:
             if not link.allocation.direct:
@@ -110,6 +112,14 @@ class Fleet:
             self._dismiss(link)
 
     # What the site and its submitter call
+
+    def drain(self, nodes: Collection[str]) -> None:
+        """The pilots on these nodes finish what they have started, and leave."""
+        self._off_limits = nodes
+        self.pool.shun(nodes)
+        for link in self._links.values():
+            if link.node in nodes and not link.allocation.by_hand:
+                self._dismiss(link)
 
     def script(self, token: str, size: Resources) -> str:
         common, sandboxed = self._site.settings.common, self._site.carries
@@ -194,7 +204,7 @@ class Fleet:
             self._site.unsubmitted.discard(link)
         held = sorted(books.tasks_of(link), key=lambda task: task.record.token)
         found_gpus = pool.finds_gpus
-        pool.join(allocation.name, offer, held, books.scheduler.now)
+        pool.join(allocation.name, offer, held, books.scheduler.now).node = link.node
         if found_gpus and not pool.finds_gpus:
             books.notice(
                 f"A pilot on {link.node} found fewer GPUs than it asked {self._site.name} for, "
@@ -208,6 +218,9 @@ class Fleet:
             self.tell(link, messages.Close())
         elif self._wound_down:
             self._dismiss(link)
+        elif link.node in self._off_limits and not allocation.by_hand:
+            self._dismiss(link)
+            self._submissions.failed(f"it landed on {link.node}, which is a bad node")
 
     def _note_first_start(self, link: Link) -> None:
         if link in self._untried and any(self._books.open[t].started for t in link.tokens):

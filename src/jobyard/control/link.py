@@ -26,6 +26,12 @@ class Link:
         self.awaits_verdict = False  # it has a receipt that only the system can interpret
         self.is_ours = False  # this controller made it, or feeds it
 
+    @property
+    def is_waiting(self) -> bool:
+        """In its system's queue, as far as is known."""
+        has_begun = self.node or self.has_run or self.over
+        return bool(self.allocation.native_id) and not (has_begun or self.allocation.doomed)
+
     def send(self) -> None:
         """Deliver what has been added to the inbox. Raises `OSError`, and may then be repeated."""
         size = self.inbox.size

@@ -62,6 +62,9 @@ class Site(ABC):
     def stop(self, link: Link, token: int, *, at_once: bool = False) -> None:
         link.inbox.add(messages.Stop([token], at_once))
 
+    def tend(self) -> None:  # noqa: B027
+        """Attempts have been settled, and new ones are about to be placed."""
+
     def steer(self) -> None:  # noqa: B027
         """Ask for allocations, or give some up, in the light of the work that is still ready."""
 

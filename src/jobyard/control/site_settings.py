@@ -39,6 +39,8 @@ class Common(PerRule, frozen=True, kw_only=True):
     pilot_time: Duration = Duration(7200)
     pilot_idle: Duration = Duration(60)
     pilot_wait: Duration = Duration(600)
+    node_health: bool = True
+    probe_after: Duration = Duration(600)
     listen: str = ""
     port: int = 0
 

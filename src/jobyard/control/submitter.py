@@ -40,6 +40,7 @@ class _Batch(Struct, eq=False):
     parents: tuple[str, ...]  # allocations
     links: list[Link] = []
     of_pilots: bool = False
+    avoid: tuple[str, ...] = ()
 
 
 class Submitter:
@@ -60,15 +61,15 @@ class Submitter:
     def is_busy(self) -> bool:
         return self._submitting or bool(self._batches)
 
-    def add(self, order: Order) -> Link:
+    def add(self, order: Order, avoid: tuple[str, ...] = ()) -> Link:
         site, parents = self._site, tuple(parent.allocation for parent in order.parents)
         own_options = order.rule if order.rule in site.settings.rules else None
-        key = own_options, order.resources, parents
+        key = own_options, order.resources, parents, avoid
         batch = self._open.get(key)
         if batch is None or len(batch.links) >= (1 if order.resources.components else site.largest):
             token = self._books.new_allocation_token()
             batch = _Batch(token, key, order.rule, order.resources, time.monotonic(), parents)
-            self._open[key] = batch
+            self._open[key], batch.avoid = batch, avoid
             self._batches.append(batch)
         link = site.new_link(batch.token, len(batch.links))
         link.allocation.direct, link.allocation.carried = True, site.carries
@@ -188,6 +189,7 @@ class Submitter:
             os.path.join(site.folder, spool.folder),
             tuple(link.allocation.native_id for link in self._live_parents(batch)),
             transfers,
+            batch.avoid,
         )
         return submission, {path: digest for files in needs for path, digest in files.items()}
 
@@ -221,7 +223,7 @@ class Submitter:
             raise Busy(str(error)) from None
         except OSError as error:
             raise Refused(f"its inputs could not be copied: {error}") from None
-        return self._site.backend.submit(submission)
+        return self._site.watch.avoidance.submit(submission)
 
     def _submitted(self, batch: _Batch, answer: list[str] | Exception) -> None:
         site, now = self._site, time.monotonic()
@@ -231,6 +233,8 @@ class Submitter:
         if batch.of_pilots and isinstance(answer, Busy | Refused | JobyardError):
             self._give_back(batch)
             site.fleet.refused(batch.links, str(answer), for_now=isinstance(answer, Busy))
+        elif batch.resources.pin and site.watch.probes.gives_way(batch.links, answer):
+            self._give_back(batch)
         elif isinstance(answer, Busy):
             self._slow_down(batch, str(answer), now)
         elif isinstance(answer, Refused | JobyardError):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Final
 
@@ -20,7 +20,8 @@ CORES: Final = "pilot cores"
 MEMORY: Final = "pilot memory"
 GPUS: Final = "pilot gpus"
 _TIME: Final = "pilot time"  # never runs out; it only keeps jobs of unlike times in separate heaps
-_OWN: Final = frozenset({CORES, MEMORY, GPUS, _TIME})  # all else is a named resource of the run
+_AGAIN: Final = "pilot retry"  # likewise for retries, which some pilots may not take
+_OWN: Final = frozenset({CORES, MEMORY, GPUS, _TIME, _AGAIN})  # all else is a named resource
 _ENDLESS: Final = 1 << 62
 LONGEST_SHORT_JOB: Final = 1800.0
 _MARGIN: Final = 1.5  # on a remembered time
@@ -46,8 +47,9 @@ class Pilot(Selector):
 
     def __init__(self, name: str, queue: ReadyQueue, size: Resources, now: float) -> None:
         capacity = {CORES: size.cores, MEMORY: size.memory, GPUS: size.gpus, _TIME: _ENDLESS}
-        super().__init__(capacity, queue)
+        super().__init__({**capacity, _AGAIN: _ENDLESS}, queue)
         self.name = name
+        self.node = ""
         self.asked_at: float | None = None  # unless another controller or a person started it
         self.by_hand = False
         self.joined = False
@@ -78,18 +80,25 @@ def _demand(resources: Resources, by_time: bool) -> Demand:
 class PilotPool:
     def __init__(self, rules: PilotRules, main: Selector) -> None:
         self.rules = rules
-        self.queue = ReadyQueue({CORES: rules.cores, _TIME: _ENDLESS})
+        self.queue = ReadyQueue({CORES: rules.cores, _TIME: _ENDLESS, _AGAIN: _ENDLESS})
         self.pilots: dict[str, Pilot] = {}
         self.is_open = True  # false once it is known that no pilot can run here
         self.finds_gpus = True  # false once a pilot has found fewer than were asked for
         self.longest: dict[str, float] = {}  # by rule, how long a job is known to have run
+        self.shunned: frozenset[str] = frozenset()  # nodes whose pilots get no jobs
+        self.spurned: Task | None = None  # it is wanted for a submission of its own
         self.tally = Tally()
         self._main = main
         self._cores = 0
 
-    def demand(self, resources: Resources) -> Demand:
+    def demand(self, resources: Resources, *, again: bool = False) -> Demand:
         # Where no fresh pilot can be had, a job that is too long must not hold up shorter ones.
-        return _demand(resources, self.rules.only_pilots)
+        demand = _demand(resources, self.rules.only_pilots)
+        return (*demand, (_AGAIN, 1)) if again else demand
+
+    def shun(self, nodes: Iterable[str]) -> None:
+        before, self.shunned = self.shunned, frozenset(nodes)
+        self.queue.version += before != self.shunned
 
     def expect(self, name: str, size: Resources, now: float) -> None:
         pilot = self.pilots[name] = Pilot(name, self.queue, size, now)
@@ -126,13 +135,14 @@ class PilotPool:
     def leave(self, name: str) -> None:
         if (pilot := self.pilots.pop(name, None)) and pilot.joined:
             self._cores -= pilot.capacity[CORES]
+            self.queue.version += 1  # a retry may have been waiting for it
 
     def takes(self, task: Task) -> bool:
         rules, asked = self.rules, task.resources
         if rules.only_pilots:
             return True
         odd = asked.nodes > 1 or asked.tasks > 1 or asked.components or asked.cores > rules.cores
-        if asked.pin:
+        if asked.pin or task is self.spurned or (task.avoid and not self._has_other_node(task)):
             return False
         if not self.is_open or odd or task.record.outgrew or task.record.rule in rules.direct_rules:
             return False
@@ -164,9 +174,19 @@ class PilotPool:
         return needed if self.rules.only_pilots else min(needed, lifetime / 2)
 
     def suits(self, pilot: Pilot, task: Task, now: float) -> bool:
-        if pilot.closing or not pilot.holds(task.demand):
+        if pilot.closing or pilot.node in self.shunned or not pilot.holds(task.demand):
+            return False
+        if pilot.node in task.avoid and self._has_other_node(task):
             return False
         return pilot.deadline - now >= self.time_needed(task, pilot.lifetime)
+
+    def _has_other_node(self, task: Task) -> bool:
+        demand = self.demand(task.resources)
+        return any(
+            pilot.joined and not pilot.closing and pilot.holds(demand)
+            for pilot in self.pilots.values()
+            if pilot.node not in task.avoid and pilot.node not in self.shunned
+        )
 
     def startable(self, task: Task, count: int) -> int:
         """How many of `count` such jobs the run's named resources would allow now."""
@@ -209,10 +229,12 @@ class PilotPool:
         def allows(task: Task) -> bool:
             record = task.record
             alike = record.rule, task.resources, task.estimate, record.seconds, record.outgrew
-            if (verdict := verdicts.get(alike)) is None:
+            if task.avoid or (verdict := verdicts.get(alike)) is None:
                 # Cores are not kept for a job that waits for a named resource, perhaps for days.
                 wanted = self.takes(task) and (not named or self.startable(task, 1) > 0)
-                verdict = verdicts[alike] = wanted and self.suits(pilot, task, now)
+                verdict = wanted and self.suits(pilot, task, now)
+                if not task.avoid:
+                    verdicts[alike] = verdict
             return verdict
 
         # No pilot gets more than its share of what is left, which keeps the run's tail short.

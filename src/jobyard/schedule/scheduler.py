@@ -207,7 +207,7 @@ class Scheduler:
             self._explain(task, "")
         task.idle_since = task.idle_since or self.now
         if self.pools and (pool := self.pools.get(task.site)) and pool.takes(task):
-            task.demand = pool.demand(resources)
+            task.demand = pool.demand(resources, again=bool(task.avoid))
             pool.queue.add(task, freed, input_size)
         else:
             self.selector.queue.add(task, freed, input_size)
@@ -327,6 +327,16 @@ class Scheduler:
         else:
             self._move(task, State.WAITING, reason)
         return True
+
+    def refund(self, task: Task, reason: str) -> None:
+        """A failure has turned out not to be the job's own."""
+        record = task.record
+        if record.state is State.FAILED and not self.halted and not task.stray:
+            self._move(task, State.WAITING, reason)
+        elif record.state is State.HELD and not record.by_user:
+            self.release(task, reason, {}, by_user=False)
+        elif record.in_series:
+            record.failures = max(0, record.failures - 1)
 
     def halt(self, reason: str) -> None:
         self.halted = self.halted or reason

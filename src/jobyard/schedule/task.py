@@ -59,6 +59,7 @@ class Task(Struct, eq=False, gc=False):
     holder: Selector | None = None  # whose resources it has
     needs: float = 0.0  # see `Order.needs`
     gpus: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()  # nodes on which it has failed
     idle_since: float | None = None
     began: float = 0.0
     due: float | None = None  # its earliest timer
