@@ -18,6 +18,7 @@ _HOMES = {
     "logs": "logs",
     "history": "history",
     "graph": "graph",
+    "simulate": "simulate",
     "hold": "steer",
     "release": "steer",
     "cancel": "steer",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -32,6 +34,14 @@ folder_option = click.option(
     help="Work in this folder.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def disk_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    disk = click.option("--disk", metavar="SIZE", help="The most room for temporary files.")
+    order = click.option(
+        "--order", metavar="time|disk", help="What to save first.  [default: time]"
+    )
+    return disk(order(command))
 
 
 def read_site_options(settings: tuple[str, ...]) -> dict[str, object]:

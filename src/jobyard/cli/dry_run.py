@@ -33,7 +33,8 @@ def dry_run(graph: Graph, options: Options, *, quiet: bool, as_json: bool) -> di
     with View.open() as view:
         plan = view.plan(graph, options.force)
         planning.check_plan(plan, options)
-        for text in (*view.notices, *planning.notices_of(plan)):
+        disk = planning.check_disk(plan, view.books, options)
+        for text in (*view.notices, *planning.notices_of(plan), *(disk.notices() if disk else ())):
             console.warn(text)
         pending = plan.assessment.pending
         standby = plan.assessment.on_standby(graph, plan.inventory)

@@ -40,6 +40,7 @@ from jobyard.model.units import format_duration, format_size, parse_duration
 @click.option("--summary", is_flag=True, help="By rule: asked for, used and suggested.")
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option("--wfformat", is_flag=True, help="Print the jobs that are done as a WfFormat trace.")
 def history(
     names: tuple[str, ...],
     causes: tuple[str, ...],
@@ -50,6 +51,7 @@ def history(
     summary: bool,
     as_json: bool,
     as_csv: bool,
+    wfformat: bool,
 ) -> None:
     """List past attempts and what they used.
 
@@ -57,9 +59,12 @@ def history(
     """
     if as_json and as_csv:
         raise click.UsageError("--json and --csv do not go together.")
+    if wfformat and (as_csv or summary):
+        raise click.UsageError("--wfformat goes with neither --csv nor --summary.")
     earliest = _moment(since) if since else 0
     with View.open() as view:
         accounts = [account(attempt) for attempt in view.attempts()]
+        results = view.attempts_with_results() if wfformat else []
     latest_run = max((one.run for one in accounts), default=0)
     accounts = [
         one
@@ -71,7 +76,12 @@ def history(
         and (not last or one.run == latest_run)
     ]
     rules = summarise(accounts) if summary else []
-    if as_json:
+    if wfformat:
+        from jobyard.control.traces import export
+
+        chosen = {(one.job, one.started) for one in accounts}
+        console.print_json(export([r for r in results if (r[1].id, r[0].started) in chosen]))
+    elif as_json:
         console.print_json({"rules": rules} if summary else {"attempts": accounts})
     elif as_csv:
         _print_csv(*((RuleAccount, rules) if summary else (Account, accounts)))

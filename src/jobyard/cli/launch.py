@@ -21,7 +21,7 @@ from jobyard.formats.settings import Settings, read_settings
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.job import LOCAL, Blueprint
 from jobyard.model.records import IN_FLIGHT, Source, State
-from jobyard.model.units import parse_duration
+from jobyard.model.units import parse_duration, parse_size
 from jobyard.plan.graph import Graph
 from jobyard.plan.resolve import resolve
 
@@ -40,6 +40,8 @@ def read_options(
     site_options: Mapping[str, object] | None = None,
     local_cores: object = None,
     pilots: object = None,
+    disk: object = None,
+    order: object = None,
     **switches: Any,
 ) -> Options:
     def read(flag: str, reader: Callable[[object], Any], value: object) -> Any:
@@ -48,6 +50,9 @@ def read_options(
         except JobyardError as error:
             raise error.at(flag) from None
 
+    if disk is not None and switches.get("submit_all"):
+        remedy = "Leave it out, and use --detach to keep the controller running in the background."
+        raise JobyardError("--submit-all leaves no controller to keep to --disk", remedy)
     durations = {"output_wait": output_wait, "grace": grace}
     return Options(
         cores=read("-j", lambda value: whole_number(value, 1), cores),
@@ -61,6 +66,8 @@ def read_options(
         pilots=None if pilots is None else str(pilots),
         site_options=dict(site_options or {}),
         local_cores=read("--local-cores", lambda value: whole_number(value, 1), local_cores),
+        disk=read("--disk", parse_size, disk),
+        order=read("--order", _order, order) or "time",
         policy=read_policy(policy),
         notify={name: os.fspath(path) for name, path in notify.items() if path},
         **{
@@ -70,6 +77,12 @@ def read_options(
         },
         **switches,
     )
+
+
+def _order(value: object) -> str:
+    if (order := str(value).strip().lower()) not in ("time", "disk"):
+        raise JobyardError(f"{value!r} is not an order", "Choose time or disk.")
+    return order
 
 
 @contextlib.contextmanager

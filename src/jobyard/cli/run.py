@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from jobyard.cli import launch, sources
-from jobyard.cli.common import folder_option, read_site_options
+from jobyard.cli.common import disk_options, folder_option, read_site_options
 from jobyard.formats.config import split_setting
 from jobyard.model.layout import STDIN
 
@@ -22,6 +22,7 @@ from jobyard.model.layout import STDIN
 @click.option(
     "--resource", multiple=True, metavar="NAME=N", help="Offer a named resource, or gpus."
 )
+@disk_options
 @click.option("--on", metavar="SITE", help="A back end, such as slurm, or a site of jobyard.toml.")
 @click.option("-o", "site_options", multiple=True, metavar="KEY=VALUE", help="Set a site option.")
 @click.option("--local-cores", metavar="N", help="With --on, cores for local rules.  [default: 1]")
@@ -61,6 +62,8 @@ def run(arguments: tuple[str, ...], **given: Any) -> int:
         resources=dict(split_setting(text, "--resource") for text in given["resource"]),
         site_options=read_site_options(given["site_options"]),
         on=given["on"],
+        disk=given["disk"],
+        order=given["order"],
         pilots=given["pilots"],
         local_cores=given["local_cores"],
         submit_all=given["submit_all"],

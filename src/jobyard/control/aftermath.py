@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from jobyard.control.accounting import Account, account
-from jobyard.model.files import FileState
+from jobyard.model.files import TEMP, FileState
 from jobyard.model.layout import ASIDE
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause
@@ -24,9 +24,12 @@ def are_visible(made: tuple[FileState, ...]) -> bool:
     return all((measure(state.path) or (-1,))[0] == state.size for state in made)
 
 
-def tidy(attempt: Attempt) -> None:
+def tidy(attempt: Attempt, *, drops_temporary: bool = False) -> None:
     order = attempt.order
     if attempt.verdict is not State.DONE and attempt.started is not None:
+        for path, mark in zip(order.outputs, order.marks, strict=False):
+            if drops_temporary and mark & TEMP:
+                outputs.remove(path)
         _set_aside(attempt)
     if order.record_file and attempt.verdict in FINAL:
         _write_record(order.record_file, account(attempt))

@@ -25,6 +25,7 @@ from jobyard.store.store import Store
 from jobyard.worker import claim, outputs
 
 if TYPE_CHECKING:
+    from jobyard.control.disk import DiskPlan
     from jobyard.control.node_watch import NodeWatch
 
 _LOOK_AGAIN: Final = 0.2  # seconds between looks for a late output
@@ -61,6 +62,8 @@ class Books:
         self.run_record: Run | None = None
         self.archive = Archive(self._new_archive)
         self.output_wait = 0.0
+        self.disk: DiskPlan | None = None
+        self.is_thrifty = False  # a disk budget has no room for failed attempts' temporary files
         # Until the workflow's policy is known, only an ending that needs none is settled.
         self.judges_strays = read_only
         self.on_done: Callable[[Task, Result], None] = lambda *_: None
@@ -284,7 +287,7 @@ class Books:
         self._close(attempt, outcome, verdict.state)
         if not self.read_only and (made is None or order.record_file or order.checkpoint_folder):
             try:
-                aftermath.tidy(attempt)
+                aftermath.tidy(attempt, drops_temporary=self.is_thrifty)
             except OSError as error:
                 self.notice(f"Could not tidy up after {order.job}: {error}")
 

@@ -65,6 +65,7 @@ class Controller:
         self.scheduler.tick(time.time())
         self.books = Books(store, records, self.scheduler, reporter.notice)
         self.books.output_wait = options.output_wait
+        self.books.is_thrifty = options.disk is not None
         self.books.run = store.last_key("runs")
         self.notices = Notices(self.books, courier)
         self.execution: Execution | None = None
@@ -160,6 +161,8 @@ class Controller:
             self._obey()
             for site in self.sites.values() if self.execution and self.dispatches else ():
                 site.steer()
+            if self.books.disk:
+                self.books.disk.keep_up()
             stored = self.commit()
             self.reporter.tick()
             if stored and finished():
@@ -195,6 +198,9 @@ class Controller:
             if self.execution.discard(path := self._spent.pop()):
                 for site in self.sites.values():
                     site.discard(path)
+            self.scheduler.discarded(path)
+        if self.dispatches and self.scheduler.has_room_to_give:
+            self.wakeups.wake()  # the room can be used at once
         return True
 
     def save(self) -> None:

@@ -81,6 +81,7 @@ class Execution:
         self.record_plan()
         if tasks := self._tasks(self.plan.graph.jobs):
             self._typical = ranking.typical_times(self._books.records.values())
+        self._scheduler.gate = disk.gate_for(self.plan) if (disk := self._books.disk) else None
         self._scheduler.add(self.plan.graph, tasks, self._typical)
         self.sweep()
 
@@ -160,7 +161,7 @@ class Execution:
     def discard(self, path: str) -> bool:
         inventory, scheduler = self.plan.inventory, self._scheduler
         record = self._books.records[self.plan.graph.producers[path].id]
-        if self.keeps_temporary or path in inventory.absent or not scheduler.readers.is_spent(path):
+        if self._keeps(path) or path in inventory.absent or not scheduler.readers.is_spent(path):
             return False
         if record.state is not State.DONE or not record.result or not record.result.token:
             return False
@@ -210,6 +211,11 @@ class Execution:
             self._books.notice(text)
         return tasks
 
+    def _keeps(self, path: str) -> bool:
+        """A budget has no room to keep all for another pass, which makes them again instead."""
+        disk = self._books.disk if self._books.is_thrifty else None
+        return self.keeps_temporary and (not disk or disk.sizes.is_spared(path))
+
     def _task(self, job: Job, reason: str) -> Task:
         rule = job.rule
         if (policy := self._policies.get(rule)) is None:
@@ -232,12 +238,16 @@ class Execution:
         return Task(job, record, policy, rule.site or self._on, reason=reason, resources=resources)
 
     def _done(self, task: Task, result: Result) -> None:
-        inventory = self.plan.inventory
+        inventory, disk = self.plan.inventory, self._books.disk
         if task.job in self._revived and any(
             (old := inventory.made.get(state.path)) and old.digest != state.digest
             for state in result.outputs
         ):
             self.needs_another_pass = self.keeps_temporary = True
+            if disk:
+                disk.sizes.came_out_different(task.job)
+        if disk:
+            disk.sizes.learn(task.job, result)
         inventory.add(result.outputs)
 
     def _function_file(self, function: bytes) -> str:

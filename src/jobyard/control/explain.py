@@ -12,8 +12,9 @@ from jobyard.model.errors import abridge, count
 from jobyard.model.job import LOCAL, Job
 from jobyard.model.records import IN_FLIGHT, Allocation, Attempt, JobRecord, Run, State
 from jobyard.model.resources import describe_amount
-from jobyard.model.units import format_duration
+from jobyard.model.units import format_duration, format_size
 from jobyard.schedule.periodic import moment
+from jobyard.worker.observe import measure
 
 
 class Explanation(Struct):
@@ -130,9 +131,20 @@ class Explainer:
                     f"run's {describe_amount(name, capacity.get(name, 0))} too much is taken by "
                     f"{abridge(task.job.id for task in holders)}"
                 )
+        if run.disk is not None and self._books.records[job.id].turn:
+            return self._lack_of_room(run.disk)
         if (job.rule.site or run.on) != LOCAL:
             return f"it waits for a pilot or a place on {job.rule.site or run.on}{self._pilots()}"
         return "it waits its turn: the free resources are kept for a job that comes before it"
+
+    def _lack_of_room(self, budget: int) -> str:
+        used = sum([(measure(path) or (0,))[0] for path in self._plan.graph.temporary])
+        running = abridge(task.job.id for task in self._books.scheduler.in_flight)
+        return (
+            f"it waits for disk space: temporary files take {format_size(used)} of the budget of "
+            f"{format_size(budget)}, and the rest is kept for jobs that come before it"
+            f"{f', such as {running}' * bool(running)}"
+        )
 
     def _pilots(self) -> str:
         pilots = [link for link in self._books.links.values() if not link.allocation.direct]

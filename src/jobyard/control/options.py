@@ -34,6 +34,12 @@ class Options(Struct, frozen=True, kw_only=True):
     output_wait: float = 5.0
     grace: float = 5.0
     notify: Mapping[str, str] = {}  # overrides for the [notify] table
+    disk: int | None = None  # bytes of temporary files
+    order: str = "time"
+
+    @property
+    def minds_disk(self) -> bool:
+        return self.disk is not None or self.order == "disk"
 
 
 class Summary(Struct):

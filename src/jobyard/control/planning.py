@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -21,6 +22,9 @@ from jobyard.plan.staleness import Assessment, Assessor
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.task import Task
 from jobyard.worker import machine, outputs
+
+if TYPE_CHECKING:
+    from jobyard.control.disk import DiskPlan
 
 FORCED = "it was forced"
 _REMEDIES = {"cores": "-j", "memory": "--memory"}
@@ -155,6 +159,17 @@ def check_plan(plan: Plan, options: Options) -> None:
                     f"Ask for less, or give the run more with {flag}.",
                     rule.place_of(job),
                 )
+
+
+def check_disk(plan: Plan, books: Books, options: Options) -> DiskPlan | None:
+    """Refuse a disk budget within which no way to finish is found."""
+    if not options.minds_disk:
+        return None
+    from jobyard.control.disk import DiskPlan
+
+    disk = DiskPlan(plan, books, options)
+    disk.check()
+    return disk
 
 
 def foreseen_resources(plan: Plan, job: Job) -> Resources:

@@ -141,6 +141,9 @@ class _Run:
         cut_short = previous is not None and previous.ended is None
         plan = self._plan(options.force, may_adopt=not cut_short and not store.damage)
         planning.check_plan(plan, options)
+        self._books.disk = disk = planning.check_disk(plan, self._books, options)
+        for text in disk.notices() if disk else ():
+            self._books.notice(text)
         self._books.run = number = store.last_key("runs") + 1
         self._books.run_record = store.runs[number] = Run(
             number,
@@ -150,6 +153,7 @@ class _Run:
             dict(options.notify),
             options.on,
             controller.site_tables,
+            disk=options.disk,
         )
         # A run that was cut short still owes its closing hooks and notices.
         self._has_work = bool(plan.assessment.pending) or cut_short
@@ -185,6 +189,7 @@ class _Run:
             if not obsolete:
                 return plan
             planning.check_plan(plan, self._options)  # a refused run stops nothing
+            planning.check_disk(plan, self._books, self._options)
             for task, reason in obsolete:
                 if not task.record.intent and not self._books.has_receipt(task.record.token):
                     self._books.notice(f"Stopping {task.job.id} of the last run: {reason}.")

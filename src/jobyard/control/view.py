@@ -131,6 +131,11 @@ class View:
             return self.store.read("attempts", Attempt)
         return self.store.read("attempts", Attempt, "WHERE job = ?", job)
 
+    def attempts_with_results(self) -> list[tuple[Attempt, JobRecord]]:
+        """For each job that has a result, the attempt that gave it."""
+        records = {one.result.token: one for one in self.records() if one.result}
+        return [(a, records[a.order.token]) for a in self.attempts() if a.order.token in records]
+
     def open_attempts(self) -> dict[str, Attempt]:
         return {one.order.job: one for one in self.store.read("attempts", Attempt, "WHERE open")}
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jobyard.formats.deciding import NotYetKnown
-from jobyard.formats.paths import as_text, flatten
+from jobyard.formats.paths import Marked, as_text, flatten
 from jobyard.formats.text import plain
 from jobyard.model.context import Names, Values
 from jobyard.model.errors import JobyardError
@@ -19,11 +19,12 @@ from jobyard.model.pattern import Pattern, escape_braces
 class PathList:
     """`items` has text for a plain path, a `Pattern`, or a function of the wildcards."""
 
-    __slots__ = ("_groups", "items", "marks", "names")
+    __slots__ = ("_groups", "items", "marks", "names", "sizes")
 
     def __init__(self, value: object, *, literal: bool = False) -> None:
         self.items: list[Any] = []
         self.marks: list[int] = []
+        self.sizes: dict[int, Any] = {}  # those that are declared, by place
         self.names: Names = NOTHING
         self._groups: list[tuple[str | None, int, bool]] = []  # name, end, is one path
         if isinstance(value, Mapping):
@@ -41,6 +42,8 @@ class PathList:
     def _add(self, name: str | None, value: object, literal: bool) -> bool:
         given = flatten(value)
         for item in given:
+            if type(item) is Marked and item.size is not None:
+                self.sizes[len(self.marks)] = item.size
             self.marks.append(getattr(item, "marks", 0))
             if callable(item) and not literal:
                 self.items.append(item)

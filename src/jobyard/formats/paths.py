@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Never
 
 from jobyard.formats.text import check_name, warn
@@ -13,6 +13,7 @@ from jobyard.formats.user_code import caller
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.files import DIRECTORY, PROTECTED, TEMP, normal_path
 from jobyard.model.pattern import Pattern, escape_braces
+from jobyard.model.units import parse_size
 
 PathLike = str | os.PathLike[str]
 MOST_EXPANDED = 20_000_000
@@ -23,6 +24,7 @@ class Marked(str):
     """A path with marks. If braces in it are literal, `pattern` has them doubled."""
 
     marks = 0
+    size: object = None  # bytes, or a function of the job
     pattern = ""
 
 
@@ -33,9 +35,14 @@ class Found(tuple[list[str], ...]):
         raise AttributeError(f"there is no wildcard named '{name}'. {suggest(name, vars(self))}")
 
 
-def temp(path: PathLike | Iterable[PathLike]) -> Any:
-    """An output that is deleted once every job that reads it is done."""
-    return _mark(path, TEMP)
+def temp(
+    path: PathLike | Iterable[PathLike], size: str | int | Callable[[Any], object] | None = None
+) -> Any:
+    """An output that is deleted once every job that reads it is done.
+
+    `size` is the most that each such file takes, or a function of the job that gives it.
+    """
+    return _mark(path, TEMP, size if size is None or callable(size) else parse_size(size))
 
 
 def directory(path: PathLike | Iterable[PathLike]) -> Any:
@@ -74,7 +81,7 @@ def expand(pattern: PathLike | Iterable[PathLike], /, *_: Never, **values: objec
             paths[index] = marked = Marked(paths[index])
             marked.pattern = fill(*map(escape_braces, combination))
     marks = getattr(pattern, "marks", 0)
-    return _mark(paths, marks) if marks else paths
+    return _mark(paths, marks, getattr(pattern, "size", None)) if marks else paths
 
 
 def glob_wildcards(pattern: PathLike) -> Found:
@@ -116,11 +123,12 @@ def flatten(value: object) -> list[Any]:
     return items
 
 
-def _mark(path: object, marks: int) -> Any:
+def _mark(path: object, marks: int, size: object = None) -> Any:
     if not isinstance(path, str | os.PathLike) and isinstance(path, Iterable):
-        return [_mark(one, marks) for one in path]
+        return [_mark(one, marks, size) for one in path]
     marked = Marked(as_text(path))
     marked.marks = getattr(path, "marks", 0) | marks
+    marked.size = getattr(path, "size", None) if size is None else size
     marked.pattern = getattr(path, "pattern", "")
     if marked.marks & TEMP and marked.marks & PROTECTED:
         raise JobyardError(f"'{marked}' is both temp() and protected()", "Choose one.")

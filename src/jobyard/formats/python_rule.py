@@ -24,7 +24,7 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.job import NOTHING, Call, Job, Rule, Setting
 from jobyard.model.pattern import Pattern, escape_braces
 from jobyard.model.resources import Resources
-from jobyard.model.units import MIB
+from jobyard.model.units import MIB, parse_size
 
 _ANY_SETTING: Final = Setting(Resources())
 _NO_DETAILS: Final = Details(NOTHING, NOTHING, NOTHING, {})
@@ -36,6 +36,7 @@ class PythonRule(Rule):
     _params: Any = NOTHING
     _params_vary = False
     _record = ""
+    _sizes: Mapping[Any, Any] = NOTHING
     _details = _NO_DETAILS
     _varying_inputs: PathList | None = None
 
@@ -186,6 +187,17 @@ class PythonRule(Rule):
         except Exception as error:
             raise blame(error, self.place, f"computing the resources of {job.id}") from error
 
+    def declared_size(self, job: Job, output: int, input_size: Callable[[], int]) -> int | None:
+        size: int | Callable[[ResourceContext], object] | None = self._sizes.get(output)
+        if not callable(size):
+            return size
+        try:
+            return parse_size(size(ResourceContext(self._values(job), input_size(), 1)))
+        except Exception as error:
+            raise blame(
+                error, self.place, f"computing the size of {job.outputs[output]}"
+            ) from error
+
     def record_path(self, job: Job) -> str | None:
         return self._record.format(*job.wildcards) if self._record else None
 
@@ -196,7 +208,7 @@ class PythonRule(Rule):
             fields = ",".join(f"{name}={{}}" for name in self.wildcards)
             self._id = f"{escape_braces(self.name)}[{fields}]"
         if any(outputs.marks):
-            self.marks = tuple(outputs.marks)
+            self.marks, self._sizes = tuple(outputs.marks), outputs.sizes or NOTHING
         self._outputs = outputs.formats(self.wildcards)
 
     def _read_inputs(self, inputs: PathList) -> None:

@@ -131,6 +131,10 @@ class Rule:
         rule's own, if any; with those, even none, each job has an allocation to itself."""
         return None
 
+    def declared_size(self, job: Job, output: int, input_size: Callable[[], int]) -> int | None:
+        """The bytes that a temporary output will take, by its place among the outputs."""
+        return None
+
     def record_path(self, job: Job) -> str | None:
         """Where the user wants the job's final record."""
         return None

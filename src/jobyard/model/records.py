@@ -82,6 +82,7 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     forgiven: int = 0  # attempts before its last progress or release, which `max_starts` ignores
     record_file: str = ""  # see `Rule.record_path`
     memos: dict[str, bytes] | None = None  # see `Rule.memo`; by what the deciding files held
+    turn: int = 0  # its place in a disk budget's way to finish, until it has been given room
 
     @property
     def next_attempt(self) -> int:
@@ -148,3 +149,4 @@ class Run(Struct, omit_defaults=True):
     note: str = ""  # why nothing new starts
     ended: float | None = None
     exit_status: int | None = None
+    disk: int | None = None  # its budget

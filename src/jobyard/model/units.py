@@ -78,6 +78,13 @@ def format_size(size: float) -> str:
     return f"{round(size, 1):g}P"
 
 
+def format_size_at_least(size: int) -> str:
+    """Rounded up, so that `parse_size` never reads less."""
+    power = min(5, max(0, size.bit_length() - 1) // 10)
+    hundredths = -(-size * 100 // 1024**power)
+    return f"{hundredths / 100:g}{'BKMGTP'[power]}"
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 59.95:
         return f"{round(seconds, 2 if seconds < 1 else 1):g}s"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -24,3 +25,18 @@ def output_holding(producer: Job, path: str) -> str:
     if path in producer.outputs:
         return path
     return next(output for output in producer.outputs if path.startswith(output + "/"))
+
+
+def parents_first(jobs: Collection[Job]) -> list[Job]:
+    """The same jobs, moved no more than that takes. They must form no cycle."""
+    left, ordered = set(jobs), []
+    for root in jobs:
+        trail = [(root, iter(root.parents))] if root in left else []
+        while trail:
+            job, parents = trail[-1]
+            left.discard(job)
+            if parent := next(filter(left.__contains__, parents), None):
+                trail.append((parent, iter(parent.parents)))
+            else:
+                ordered.append(trail.pop()[0])
+    return ordered

@@ -13,6 +13,7 @@ from jobyard.model.records import JobRecord, Result
 from jobyard.plan.graph import Graph, output_holding
 from jobyard.worker.observe import measure, observe
 
+NEVER_SEEN: Final = "never seen"  # in place of a digest
 _MISSING: Final = "missing"
 # A file can change again within one tick of the file system's clock, and keep its stamp.
 SETTLING_NS: Final = 2_000_000_000
@@ -20,7 +21,7 @@ SETTLING_NS: Final = 2_000_000_000
 
 def never_seen(path: str, mtime: int) -> FileState:
     """For a temporary output that was gone before Jobyard knew of it."""
-    return FileState(path, "never seen", 0, mtime, 0, 0)
+    return FileState(path, NEVER_SEEN, 0, mtime, 0, 0)
 
 
 class Inventory:

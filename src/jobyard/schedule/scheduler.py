@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from heapq import heappop, heappush
 from random import Random
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from jobyard.model.job import LOCAL, Job
 from jobyard.model.outcome import EXPIRED, Cause, Outcome
@@ -33,6 +34,9 @@ from jobyard.schedule.task import (
 )
 from jobyard.schedule.temporary import Readers
 
+if TYPE_CHECKING:
+    from jobyard.schedule.disk_gate import DiskGate
+
 _AHEAD_SECONDS: Final = 0.2  # of short jobs, that a worker may hold for each core
 _AHEAD_JOBS: Final = 64  # for each core
 _DEFERRED: Final = "it may not start before"
@@ -50,6 +54,8 @@ class Scheduler:
         self.pools: dict[str, PilotPool] = {}  # by site
         self.tally = Tally()
         self.readers = Readers(Graph([], {}, set()))
+        self.gate: DiskGate | None = None  # set before `add`, for a run that minds the disk
+        self.sends_ahead = True
         self.halted = ""  # why nothing new starts
         self.in_flight: dict[Task, None] = {}
         self._keep_going = keep_going
@@ -69,8 +75,17 @@ class Scheduler:
         """Whether anything more will happen without a person's help."""
         if self._instructions or any(not task.stray for task in self.in_flight):
             return True
-        waiting = self.selector.waiting or any(pool.queue.waiting for pool in self.pools.values())
-        return not self.halted and bool(waiting or self._sleeping)
+        gated = self.gate and self.gate.waiting and not self.gate.stalled
+        return not self.halted and bool(self._has_queued() or gated)
+
+    @property
+    def has_room_to_give(self) -> bool:
+        """Whether the disk budget may let more jobs start at the next `dispatch`."""
+        return bool(self.gate and self.gate.has_news and self.gate.waiting and not self.halted)
+
+    @property
+    def next_timer(self) -> float:
+        return self._timers[0][0] if self._timers else math.inf
 
     def time_left(self) -> float | None:
         running = sum(task.resources.cores for task in self.in_flight if task.site != LOCAL)
@@ -112,6 +127,8 @@ class Scheduler:
         for task in self.tasks.values():
             self.readers.add(task)
         self._open(tasks)
+        if self.gate:
+            self.gate.open(tasks, self.capacity.cores, self.now)
 
     def grow(
         self, task: Task, jobs: Sequence[Job], tasks: Sequence[Task], typical: Mapping[str, float]
@@ -126,7 +143,10 @@ class Scheduler:
                 if blocker and (blocker in new or self.is_unfinished(parent)):
                     self._block(one, blocker)
         ranking.rank(tasks, typical)
-        self._instructions += Grew(len(tasks)), *map(Discard, self.readers.grow(task, jobs, tasks))
+        self._instructions.append(Grew(len(tasks)))
+        self._discard(self.readers.grow(task, jobs, tasks))
+        if self.gate:
+            self.gate.grow(tasks)
         self._open(tasks)
         task.checking = False
         self._advance(task)
@@ -150,7 +170,12 @@ class Scheduler:
 
     def sweep(self, paths: Iterable[str]) -> None:
         """Discard those of these temporary files that an earlier run left behind."""
-        self._instructions += (Discard(path) for path in paths if self.readers.is_spent(path))
+        self._discard([path for path in paths if self.readers.is_spent(path)])
+
+    def discarded(self, path: str) -> None:
+        """A `Discard` has been carried out, or declined."""
+        if self.gate:
+            self.gate.deleted(path)
 
     # Answers to `Check`
 
@@ -206,12 +231,16 @@ class Scheduler:
         if record.reason and record.reason.startswith(_DEFERRED):
             self._explain(task, "")
         task.idle_since = task.idle_since or self.now
+        if not self.gate or self.gate.lets_through(task, freed, input_size):
+            self._enqueue(task, freed, input_size)
+        self._review(task)
+
+    def _enqueue(self, task: Task, freed: int, input_size: int) -> None:
         if self.pools and (pool := self.pools.get(task.site)) and pool.takes(task):
-            task.demand = pool.demand(resources, again=bool(task.avoid))
+            task.demand = pool.demand(task.resources, again=bool(task.avoid))
             pool.queue.add(task, freed, input_size)
         else:
             self.selector.queue.add(task, freed, input_size)
-        self._review(task)
 
     # Attempts
 
@@ -222,7 +251,8 @@ class Scheduler:
             for task in pool.outcasts():
                 task.demand = self.capacity.demand(task.site, task.resources)
                 self.selector.queue.add(task, 0, 0)
-        chosen = self.selector.select(self.now, self._depth)
+        chosen = self._select_with(self.gate) if self.gate else []
+        chosen += self.selector.select(self.now, self._depth)
         for pool in self.pools.values():
             chosen += pool.select(self.now)
         for task in chosen:
@@ -233,6 +263,29 @@ class Scheduler:
             self._move(task, State.QUEUED)
             task.record.attempts += 1
             self._instructions.append(Start(task))
+
+    def _select_with(self, gate: DiskGate) -> list[Task]:
+        """The disk's last room goes only to jobs that would otherwise leave cores idle."""
+        chosen: list[Task] = []
+
+        def could_start(task: Task) -> bool:
+            chosen.extend(self.selector.select(self.now, self._depth))
+            return task.site != LOCAL or task.resources.cores <= self.selector.free["cores"]
+
+        def is_idle() -> bool:
+            return not (chosen or self.in_flight or self._instructions or self._has_queued())
+
+        for task, freed, input_size in gate.admit(self.now, could_start, is_idle):
+            task.demand = self.capacity.demand(task.site, task.resources)
+            self._enqueue(task, freed, input_size)
+        if gate.stalled and self.readers.foresees:  # what unknown jobs need can be made again
+            self.readers.foresees = False
+            self.sweep(gate.budget.files_held())
+        return chosen
+
+    def _has_queued(self) -> bool:
+        waiting = self.selector.waiting or any(pool.queue.waiting for pool in self.pools.values())
+        return bool(waiting or self._sleeping)
 
     def started(self, task: Task, time: float, node: str) -> None:
         record = task.record
@@ -395,14 +448,21 @@ class Scheduler:
             record.in_series, record.excused, record.not_before = False, False, 0.0
         if task.delays:
             self._give_way(task)
+        if self.gate:
+            self.gate.settle(task)
         if state is State.DONE:
-            self._instructions += map(Discard, self.readers.finish(task))
+            self._discard(self.readers.finish(task))
             children, task.children = task.children or (), None
             for child in children:
                 child.blockers -= 1
                 self._advance(child)
         elif state is State.FAILED and not self._keep_going and not task.stray:
             self.halt(f"{record.id} failed")
+
+    def _discard(self, paths: list[str]) -> None:
+        self._instructions += map(Discard, paths)
+        if self.gate:
+            self.gate.expect_deletion(paths)
 
     def _advance(self, task: Task) -> None:
         if task.stray:
@@ -482,7 +542,12 @@ class Scheduler:
         recent = self.tally.rules[task.record.rule].recent
         if recent is None or max(recent, task.record.seconds or 0) >= ranking.SHORT:
             return 0
-        if task.site != LOCAL or task.resources.gpus or task.resources.named:
+        if (
+            task.site != LOCAL
+            or task.resources.gpus
+            or task.resources.named
+            or not self.sends_ahead
+        ):
             return 0
         elsewhere = sum(map(self.selector.in_use, map(place_on, self.capacity.places)))
         each = min(_AHEAD_JOBS, int(_AHEAD_SECONDS / max(recent, 1e-4)))

@@ -1,0 +1,202 @@
+"""Give the disk budget its facts: declared and remembered sizes, and what is on the disk."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from jobyard.control.books import Books
+from jobyard.control.options import Options
+from jobyard.model.errors import JobyardError, abridge
+from jobyard.model.files import folders_above
+from jobyard.model.job import Job
+from jobyard.model.layout import ASIDE
+from jobyard.model.records import IN_FLIGHT, Result, State
+from jobyard.model.units import format_size, format_size_at_least
+from jobyard.plan.inventory import NEVER_SEEN
+from jobyard.schedule.disk import Budget
+from jobyard.schedule.disk_gate import DiskGate
+from jobyard.worker.observe import is_unchanged, measure, walk
+
+if TYPE_CHECKING:
+    from jobyard.control.planning import Plan
+
+
+class Sizes:
+    """The declared size of a temporary output; else its last; else the largest of its kind."""
+
+    def __init__(self, plan: Plan, books: Books) -> None:
+        self.plan = plan
+        self._differed: Counter[str] = Counter()
+        self.books = books
+        self._last: dict[str, int] = {}
+        self._largest: dict[tuple[str, int], int] = {}  # by rule and place among its outputs
+        self._foreseen: dict[str, int] = {}
+        self._warned: set[str] = set()
+        self.is_strict = True  # until the run begins, an error in a size is the workflow's
+        for record in books.records.values():
+            if record.result:
+                self._remember(record.rule, record.result)
+
+    def expected(self, job: Job) -> Mapping[str, int | None]:
+        found = {}
+        for index, path in enumerate(job.outputs if job.rule.marks else ()):
+            if path in self.plan.graph.temporary:
+                size = self._declared(job, index)
+                if size is None:
+                    size = self._last.get(path, self._largest.get((job.rule.name, index)))
+                found[path], self._foreseen[path] = size, size or 0
+        return found
+
+    def on_disk(self, path: str) -> int:
+        return (measure(path) or (0,))[0]
+
+    def is_kept(self, path: str) -> bool:
+        """What was adopted or edited is not ours to delete."""
+        record = self.books.records.get(self.plan.graph.producers[path].id)
+        if self.is_spared(path) or not record or not record.result or not record.result.token:
+            return True
+        return not any(one.path == path and is_unchanged(one) for one in record.result.outputs)
+
+    def came_out_different(self, job: Job) -> None:
+        self._differed.update(job.outputs)
+
+    def is_spared(self, path: str) -> bool:
+        """A file that is different each time stays, or its readers might rerun for ever."""
+        return self._differed[path] > 1
+
+    def size_of(self, path: str) -> int:
+        """Of any file, as it will be when it is read."""
+        if (producer := self.plan.graph.producers.get(path)) in self.plan.assessment.pending:
+            assert producer
+            record = self.books.records.get(producer.id)
+            if self.is_strict or not record or record.state is not State.DONE:
+                return self._foreseen.get(path, self._last.get(path, 0))
+        return self.plan.inventory.size_and_time(path)[0]
+
+    def learn(self, job: Job, result: Result) -> None:
+        self._remember(job.rule.name, result)
+        for index, state in enumerate(result.outputs if job.rule.marks else ()):
+            exceeds = state.size > self._foreseen.get(state.path, state.size)
+            if exceeds and (declared := self._declared(job, index)) is not None:
+                self._warn_once(
+                    job,
+                    f"{job.id} wrote {format_size_at_least(state.size)} to {state.path}, but "
+                    f"declares {format_size(declared)}, so the disk budget may not hold. "
+                    "Raise its size.",
+                )
+
+    def _remember(self, rule: str, result: Result) -> None:
+        for index, state in enumerate(result.outputs):
+            if state.digest != NEVER_SEEN:
+                self._last[state.path] = state.size
+                self._largest[rule, index] = max(state.size, self._largest.get((rule, index), 0))
+
+    def _declared(self, job: Job, index: int) -> int | None:
+        try:
+            return job.rule.declared_size(job, index, partial(self._input_size, job))
+        except JobyardError as error:
+            if not self.is_strict:
+                if all(os.path.lexists(path) for path in job.inputs):
+                    self._warn_once(job, f"{error.problem}. The size is taken as not declared.")
+            elif not any(parent in self.plan.assessment.pending for parent in job.parents):
+                raise
+            return None  # the function may well cope once the inputs exist
+
+    def _input_size(self, job: Job) -> int:
+        return sum(map(self.size_of, job.inputs))
+
+    def _warn_once(self, job: Job, text: str) -> None:
+        if job.rule.name not in self._warned:
+            self._warned.add(job.rule.name)
+            self.books.notice(text)
+
+
+class DiskPlan:
+    """A way through a plan that keeps few temporary files. It lasts for all passes of a run."""
+
+    def __init__(self, plan: Plan, books: Books, options: Options) -> None:
+        self.sizes = Sizes(plan, books)
+        self._books = books
+        self._leads = options.order == "disk"
+        self._aside = _set_aside_bytes(plan.graph.temporary) if options.disk is not None else 0
+        self.budget = Budget(options.disk, self.sizes, self._aside)
+        self.budget.turns = {name: one.turn for name, one in books.records.items() if one.turn}
+        self._told_of_stall = False
+        self._search(plan)
+
+    def check(self) -> None:
+        budget = self.budget
+        if budget.limit is None or budget.needed <= budget.limit or not budget.steps:
+            return
+        error = refusal(budget)
+        remedy = error.remedy
+        if budget.present > self._aside:
+            remedy += (
+                f" Earlier runs have left {format_size(budget.present - self._aside)} of them."
+            )
+        if self._aside:
+            remedy += f" `jobyard clean` frees the {format_size(self._aside)} of failed attempts."
+        raise JobyardError(error.problem, remedy)
+
+    def notices(self) -> list[str]:
+        unknown = {step.job.rule.name: None for step in self.budget.steps.values() if step.unknown}
+        if self.budget.limit is None or not unknown:
+            return []
+        return [
+            f"The temporary outputs of {abridge(unknown)} have no declared or remembered size, so "
+            "the disk budget cannot be promised. Such jobs run one at a time until their rule's "
+            'size has been seen. Declare it with temp(path, size="2G").'
+        ]
+
+    def gate_for(self, plan: Plan) -> DiskGate:
+        if plan is not self.sizes.plan:
+            self._search(plan)
+        self.sizes.is_strict = False
+        return DiskGate(self.budget, plan.graph, self._standby, leads=self._leads)
+
+    def keep_up(self) -> None:
+        """Store the jobs' turns, so that the next run knows this way too; and own up to a stall."""
+        books, budget = self._books, self.budget
+        while budget.new_turns and budget.limit is not None:
+            name, turn = budget.new_turns.popitem()
+            record = books.records[name]
+            record.turn, books.store.jobs[record.row] = turn, record
+        gate = books.scheduler.gate
+        stalled = bool(gate and gate.stalled)
+        if stalled and not self._told_of_stall:
+            problem = "the disk budget has no room left beside the jobs that failed or are held"
+            if budget.needed > (budget.limit or 0):
+                problem = f"with the files that are there now, {refusal(budget).problem}"
+            books.notice(f"Nothing more can start: {problem}.")
+        self._told_of_stall = stalled
+
+    def _search(self, plan: Plan) -> None:
+        self.sizes.plan, pending, records = plan, plan.assessment.pending, self._books.records
+        self._standby = plan.assessment.on_standby(plan.graph, plan.inventory)
+        jobs = [job for job in plan.graph.jobs if job in pending or job in self._standby]
+        out = {job for job in jobs if job.id in records and records[job.id].state in IN_FLIGHT}
+        self.budget.plan(plan.graph, jobs, out)
+
+
+def refusal(budget: Budget) -> JobyardError:
+    smallest = format_size_at_least(budget.needed)
+    return JobyardError(
+        f"no order was found that keeps the temporary files within the disk budget of "
+        f"{format_size(budget.limit or 0)}; the smallest budget found is {smallest} "
+        f"({budget.needed} bytes)",
+        f"Give --disk {smallest} or more.",
+    )
+
+
+def _set_aside_bytes(temporary: set[str]) -> int:
+    """Of temporary outputs whose attempts failed in a run without a budget."""
+    total = 0
+    for file, status in walk(ASIDE):
+        path = file[len(ASIDE) + 1 :].partition("/")[2]
+        if any(one in temporary or f"/{one}" in temporary for one in (path, *folders_above(path))):
+            total += status.st_size
+    return total

@@ -1,0 +1,272 @@
+"""Hold ready jobs back until the disk budget has booked their temporary outputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from heapq import heapify, heappop, heappush, nlargest
+from typing import Final
+
+from jobyard.model.job import Job
+from jobyard.model.records import IN_FLIGHT, State
+from jobyard.plan.graph import Graph
+from jobyard.schedule.disk import Budget, Step, temporary_inputs
+from jobyard.schedule.ready import ReadyQueue, withdraw
+from jobyard.schedule.task import Task
+
+_PARKED: Final = (("disk", 1),)
+_LOOK_AHEAD: Final = 8  # jobs that may be refused before those behind them wait too
+_SMALL: Final = 200  # jobs; planning for so few costs too little to put off
+_SECONDS_A_JOB: Final = 0.001  # between plans, which keeps them to a few percent of the time
+_STUCK: Final = frozenset({State.FAILED, State.CANCELLED, State.HELD})
+
+Parked = tuple[Task, int, int]  # with the bytes that it frees and the size of its inputs
+
+
+class DiskGate:
+    """`standby` are jobs that are done, but run again if their deleted outputs are needed."""
+
+    def __init__(
+        self, budget: Budget, graph: Graph, standby: Collection[Job] = (), *, leads: bool = False
+    ) -> None:
+        self.budget = budget
+        self._deleting: set[str] = set()
+        self.has_news = False
+        self.stalled = False  # it has found no way on, and nothing has happened since
+        self._graph = graph
+        self._standby = set(standby)
+        self._leads = leads  # its order replaces that of the critical path
+        self._unfinished: dict[Job, Task] = {}
+        self._deciding: set[Job] = set()  # those that lead to jobs which are not yet known
+        self._growths: list[list[Job]] = []  # until their sizes are known
+        self._largest_growth: int | None = None  # the temporary bytes of one decision's jobs
+        self._queue = ReadyQueue({})  # in the run's own order
+        self._by_turn: list[tuple[int, int, Task]] = []
+        self._parked: dict[Task, Parked] = {}
+        self._probe: Task | None = None  # the one job that may have outputs of unknown size
+        self._reserve = self._cores = self._planned_for = 0
+        self._planned_at = 0.0
+        self._outdated = self._any_stuck = self._any_unknown = False
+
+    @property
+    def waiting(self) -> int:
+        return self._queue.waiting
+
+    def open(self, tasks: Iterable[Task], cores: int, now: float) -> None:
+        """Start from the plan that the budget has made."""
+        self._unfinished, self._cores = {task.job: task for task in tasks}, cores
+        self._take_plan(now)
+
+    def grow(self, tasks: Sequence[Task]) -> None:
+        """A provisional job has new inputs, from these new jobs. They wait for the next plan."""
+        self._unfinished.update((task.job, task) for task in tasks)
+        self._growths.append([task.job for task in tasks])
+        self._outdated = True
+        self._stir()
+
+    def expect_deletion(self, paths: Sequence[str]) -> None:
+        if paths:
+            self._deleting.update(paths)
+            self._stir()
+
+    def _stir(self) -> None:
+        self.has_news, self.stalled = True, False
+
+    def lets_through(self, task: Task, freed: int, input_size: int) -> bool:
+        """If not, the job waits here."""
+        budget, step = self.budget, self.budget.steps.get(task.job)
+        self._outdated |= step is None
+        if step and step.turn and step.makes:
+            budget.look_again(step)
+        if self._leads and step and freed and freed >= step.grows:
+            task.rank = 1  # above every turn
+        if budget.limit is None or (step and not step.turn):
+            return True
+        self._stir()
+        if step and not step.grows:
+            budget.book(step)
+            return True
+        task.demand = _PARKED
+        self._queue.add(task, freed, input_size)
+        self._parked[task] = task, freed, input_size
+        if step:
+            heappush(self._by_turn, (step.turn, task.ticket, task))
+        return False
+
+    def settle(self, task: Task) -> None:
+        """The job is no longer queued or running."""
+        self._parked.pop(task, None)
+        if task.record.state is State.DONE:
+            self._unfinished.pop(task.job, None)
+            self._standby.discard(task.job)
+        elif not task.stray:
+            self._unfinished[task.job] = task  # it may have been revived
+        if self.budget.limit is not None:
+            self._outdated |= task.record.state is State.DONE and self.budget.finish(task.job)
+            self._stir()
+
+    def deleted(self, path: str) -> None:
+        """Or found that it cannot be."""
+        self._deleting.discard(path)
+        if self.budget.limit is not None:
+            if self._graph.producers[path] not in self.budget.steps:  # it may have been revived
+                self.budget.recount(path)
+            self._stir()
+
+    def admit(
+        self, now: float, could_start: Callable[[Task], bool], is_idle: Callable[[], bool]
+    ) -> Iterator[Parked]:
+        """Book jobs. The caller starts what it can after each, which `could_start` then shows."""
+        jobs = self._planned_for
+        if self._outdated and (jobs <= _SMALL or now - self._planned_at >= jobs * _SECONDS_A_JOB):
+            self._plan_again(now)
+        if self.has_news:
+            self.has_news = False
+            yield from self._with_room_to_spare()
+            yield from self._in_turn(could_start)
+        if self.waiting and not self.stalled and not self._deleting and is_idle():
+            self._plan_again(now)
+            yield from self._in_turn(lambda _: True, most=1)
+            if self._any_stuck and is_idle():
+                self._plan_again(now, without_stuck=True)
+                yield from self._in_turn(lambda _: True, most=1)
+            self.stalled = is_idle()
+            self.has_news = not self.stalled
+
+    def _with_room_to_spare(self) -> Iterator[Parked]:
+        """The run's own order holds for as long as there is room left to keep all cores busy."""
+        while self.waiting and not self._any_unknown:
+            task = self._best()
+            if not self._allows(task, self._reserve):
+                return
+            yield self._book(task)
+
+    def _in_turn(self, could_start: Callable[[Task], bool], most: int = -1) -> Iterator[Parked]:
+        heap = self._by_turn
+        refused: list[tuple[int, int, Task]] = []
+        while heap and most and len(refused) < _LOOK_AHEAD:
+            _, ticket, task = heap[0]
+            if task.ticket != ticket:
+                heappop(heap)
+            elif not could_start(task) or self._waits_for_probe(task):
+                break
+            elif (best := self._best()).priority > task.priority and self._allows(best):
+                yield self._book(best)
+            elif self._allows(task):
+                most -= 1
+                yield self._book(task)
+            else:
+                refused.append(heappop(heap))
+        for entry in refused:
+            heappush(heap, entry)
+
+    def _best(self) -> Task:
+        task: Task = self._queue.shapes[_PARKED].first()[-1]
+        return task
+
+    def _waits_for_probe(self, task: Task) -> bool:
+        step = self.budget.steps[task.job]
+        if step.unknown:
+            self.budget.look_again(step)
+        probe = self._probe
+        busy = probe is not None and (
+            probe.ticket or probe.holder or probe.record.state in IN_FLIGHT
+        )
+        return step.unknown and bool(busy)
+
+    def _allows(self, task: Task, spare: int = 0) -> bool:
+        budget, step = self.budget, self.budget.steps.get(task.job)
+        if step is None or self._waits_for_probe(task) or not budget.fits(step):
+            return False
+        room: int | None = spare
+        if task.job in self._deciding:  # the jobs that it decides will need room too
+            room = None if self._largest_growth is None else spare + self._largest_growth
+        if room is not None and budget.leaves_a_way(step, room):
+            return True
+        # Sizes that were guessed too high may yet leave a way, and a job in its turn spoils none.
+        return not spare and not self._any_stuck and budget.is_next(step)
+
+    def _book(self, task: Task) -> Parked:
+        step = self.budget.steps[task.job]
+        self.budget.book(step)
+        if step.unknown:
+            self._probe = task
+        withdraw(task)
+        return self._parked.pop(task)
+
+    def _plan_again(self, now: float, *, without_stuck: bool = False) -> None:
+        steps, tasks = self.budget.steps, self._unfinished
+        booked = {
+            job
+            for job, task in tasks.items()
+            if task.record.state not in _STUCK and not task.blockers
+            if task.record.state in IN_FLIGHT or (job in steps and not steps[job].turn)
+        }
+        jobs = dict.fromkeys(tasks)
+        readers = [job for job in tasks if job not in booked] if self._standby else []
+        while readers:
+            makers = [p for p in readers.pop().parents if p in self._standby and p not in jobs]
+            jobs |= dict.fromkeys(makers)
+            readers += makers
+        stuck = [job for job, task in tasks.items() if task.record.state in _STUCK]
+        self._any_stuck = bool(stuck)
+        postponed = _bound_up_with(stuck, jobs, self._graph) if without_stuck else set()
+        wanted = [job for job in jobs if job not in postponed]
+        self.budget.plan(self._graph, wanted, booked, postponed)
+        self._take_plan(now)
+
+    def _take_plan(self, now: float) -> None:
+        steps = self.budget.steps
+        self._outdated, self._planned_at, self._planned_for = False, now, len(steps)
+        self._any_unknown = any(step.unknown for step in steps.values())
+        self._foresee_growth(steps)
+        self._reserve = self._room_for_all_cores(steps.values())
+        self._by_turn = [
+            (steps[task.job].turn, task.ticket, task)
+            for task in self._parked
+            if task.shape and task.shape.queue is self._queue and task.job in steps
+        ]
+        heapify(self._by_turn)
+        self._stir()
+        if self._leads and any(step.makes for step in steps.values()):
+            self._rank(steps)
+
+    def _foresee_growth(self, steps: dict[Job, Step]) -> None:
+        self._deciding.clear()
+        for job in reversed(steps):
+            if job.provisional or job in self._deciding:
+                self._deciding.update(job.parents)
+        growths, self._growths = self._growths, []
+        for jobs in growths:
+            sizes = [size for job in jobs for size in self.budget.stock.expected(job).values()]
+            if None in sizes:
+                self._growths.append(jobs)
+            else:
+                self._largest_growth = max(self._largest_growth or 0, sum(filter(None, sizes)))
+
+    def _room_for_all_cores(self, steps: Collection[Step]) -> int:
+        growths = [step.grows for step in steps]
+        lack = self.budget.held + sum(growths) - (self.budget.limit or 0)
+        return max(0, min(lack, sum(nlargest(self._cores, growths))))
+
+    def _rank(self, steps: dict[Job, Step]) -> None:
+        for job, step in reversed(steps.items()):
+            if task := self._unfinished.get(job):
+                task.rank = -step.turn
+                if task.children:
+                    task.unlocks = max([(child.priority, child.rank) for child in task.children])
+
+
+def _bound_up_with(stuck: list[Job], jobs: Collection[Job], graph: Graph) -> set[Job]:
+    """Also the `jobs` that wait for one of these, or would leave a temporary file waiting."""
+    ties: defaultdict[Job, list[Job]] = defaultdict(list)
+    for job in jobs:
+        for parent in job.parents:
+            ties[parent].append(job)
+        ties[job] += [graph.producers[path] for path in temporary_inputs(graph, job)]
+    found, edge = set(stuck), stuck.copy()
+    while edge:
+        new = {job for job in ties[edge.pop()] if job in jobs and job not in found}
+        found |= new
+        edge += new
+    return found
