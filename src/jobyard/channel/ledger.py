@@ -59,6 +59,8 @@ def needs(order: Order) -> dict[str, str]:
     """What goes to the pilot, with each input's digest."""
     inputs = order.fingerprint.inputs if order.fingerprint else {}
     named = {**inputs, order.function: "", order.checkpoint_folder: ""}
+    if order.cargo:
+        named = dict.fromkeys(order.cargo.arrivals(), "") | named
     named |= dict.fromkeys(order.attachments, "")
     return {path: digest for path, digest in named.items() if is_inside(path)}
 
@@ -72,7 +74,8 @@ def outputs_of(order: Order) -> list[str]:
 def products(order: Order, spool: Spool) -> list[str]:
     """What may come back."""
     extras = order.checkpoint_folder, large_log(spool, order.token)
-    return [*outputs_of(order), *filter(is_inside, extras)]
+    cargo = [order.cargo.folder] if order.cargo else []
+    return [*outputs_of(order), *filter(is_inside, extras), *cargo]
 
 
 def large_log(spool: Spool, token: int) -> str:

@@ -113,6 +113,8 @@ def launch(
     sites = sites_of(blueprint, settings.sites, options)
     offered = {**blueprint.limits, **options.resources}
     options = structs.replace(options, sites=sites, resources=offered)
+    if blueprint.keep_going:
+        options = structs.replace(options, keep_going=True)
     fit_rules(blueprint, options)
     for text in unknown_rules(blueprint, sites) if sites else ():
         console.warn(text)

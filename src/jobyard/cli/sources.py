@@ -13,7 +13,7 @@ from msgspec import structs
 
 from jobyard.cli import console
 from jobyard.formats import command_list
-from jobyard.formats.load import SCRIPTS, load
+from jobyard.formats.load import HTCONDOR, SCRIPTS, load
 from jobyard.formats.text import check_name, read_stream
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import folders_above, normal_path
@@ -70,7 +70,7 @@ def from_arguments(
     if not is_file or _knows(blueprint, normal_path(first)):
         return default, blueprint
     blueprint = load(named)
-    if not is_script:
+    if not is_script and not first.lower().endswith(HTCONDOR):
         console.warn(
             f"Taking {first} as a list of commands, since {DEFAULT_FILE} has no use for it."
         )

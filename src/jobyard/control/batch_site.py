@@ -90,9 +90,14 @@ class BatchSite(Site):
     def is_leaving(self) -> bool:
         return super().is_leaving or bool(self.driver.pending) or self.spools.has_chores
 
+    def copies_files(self, task: Task) -> bool:
+        if isinstance(task.holder, Pilot):
+            return self.books.links[task.holder.name].allocation.staged
+        return self.terms.sandbox
+
     def place(self, task: Task, order: Order) -> Link:
         pilot = task.holder.name if isinstance(task.holder, Pilot) else ""
-        if self.books.links[pilot].allocation.staged if pilot else self.terms.sandbox:
+        if self.copies_files(task):
             for path in filterfalse(is_inside, order.outputs):
                 problem = f"its output {path} is outside the folder, so it cannot be copied back"
                 raise JobyardError(problem, "Write it inside, or run the rule with local=True.")

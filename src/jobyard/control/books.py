@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from jobyard.control import aftermath, receipts
 from jobyard.control.archive import Archive
+from jobyard.control.cargo import unload_cargo
 from jobyard.control.link import Link
 from jobyard.model import messages
 from jobyard.model.files import FileState
@@ -229,6 +230,11 @@ class Books:
         verdict = self.scheduler.judge(task, outcome)
         if order.parents and not task.record.intent:
             verdict = receipts.unless_parent_failed(verdict, order, self.records)
+        if order.cargo and not self.read_only:
+            try:
+                unload_cargo(order.cargo)
+            except OSError as error:
+                verdict = Verdict(State.HELD, f"its files stay in {order.cargo.folder}: {error}")
         made = None
         if verdict.state is State.DONE and (made := self._outputs(attempt, ending)) is None:
             if self.read_only or self._waits_for_outputs(task, order, ending, now):
@@ -304,6 +310,7 @@ class Books:
         order = attempt.order
         attempt.outcome, attempt.verdict = outcome, verdict
         order.fingerprint, order.replaces, order.argument = None, (), b""
+        order.cargo = None
         self.store.attempts[order.token] = attempt
         self._endings.pop(order.token, None)
         self._forget(attempt)

@@ -265,8 +265,9 @@ class Controller:
     def start(self, task: Task, parents: tuple[Parent, ...] = ()) -> None:
         assert self.execution
         try:
-            order = self.execution.order(task, parents)
-            link = self.sites[task.site].place(task, order)
+            site = self.sites[task.site]
+            order = self.execution.order(task, parents, copies=site.copies_files(task))
+            link = site.place(task, order)
         except (JobyardError, OSError) as error:
             outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {error}")
             self.scheduler.end(task, outcome, Verdict(State.FAILED, str(outcome)))

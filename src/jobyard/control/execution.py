@@ -11,6 +11,7 @@ import msgspec
 
 from jobyard.control import planning
 from jobyard.control.books import Books
+from jobyard.control.cargo import load_cargo
 from jobyard.control.planning import Plan
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError
@@ -118,7 +119,7 @@ class Execution:
         except JobyardError as error:
             scheduler.refuse(task, str(error))
 
-    def order(self, task: Task, parents: tuple[Parent, ...] = ()) -> Order:
+    def order(self, task: Task, parents: tuple[Parent, ...] = (), *, copies: bool = False) -> Order:
         """Raises `JobyardError` if the job's own values cannot be put into its command."""
         job, rule, record, policy = task.job, task.job.rule, task.record, task.policy
         token = self._books.new_token()
@@ -131,6 +132,10 @@ class Execution:
         scratch = f"{layout.SCRATCH}/{token}" if rule.uses_scratch else ""
         alone = task.site != LOCAL and not isinstance(task.holder, Pilot)
         setting = Setting(task.resources, record.attempts, folder, scratch, alone=alone)
+        cargo = None
+        if copies:
+            setting = msgspec.structs.replace(setting, cargo=f"{layout.CARGO}/{token}")
+            cargo = rule.cargo(job, setting)
         call = rule.call(job, setting)
         return Order(
             token,
@@ -156,6 +161,7 @@ class Execution:
             parents,
             task.needs,
             attachments=self._attachments(rule) if rule.attachments else (),
+            cargo=cargo and load_cargo(cargo),
         )
 
     def discard(self, path: str) -> bool:

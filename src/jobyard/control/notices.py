@@ -58,7 +58,7 @@ class Notices:
         self._number = books.store.last_key("outbox")
 
     def job_moved(self, move: Moved) -> None:
-        if not self._kinds or not move.in_series:
+        if not (self._kinds or move.task.job.rule.audience) or not move.in_series:
             return
         if move.opened:
             self._job_event(EventKind.SUBMITTED, move)
@@ -94,7 +94,9 @@ class Notices:
             self.committed()
 
     def _job_event(self, kind: EventKind, move: Moved) -> None:
-        if kind not in self._kinds:
+        if audience := move.task.job.rule.audience:
+            self._courier = self._courier or courier_for(Table())
+        elif kind not in self._kinds:
             return
         record = move.task.record
         of_attempt = kind is EventKind.STARTED or (move.outcome and kind is not EventKind.SUBMITTED)
@@ -106,6 +108,7 @@ class Notices:
             record.id,
             record.rule,
             record.serial,
+            audience=audience,
         )
         if kind is not EventKind.SUBMITTED:
             event.attempt, event.node = record.attempts, record.node or ""

@@ -44,7 +44,7 @@ def evidence(graph: Graph, source: Source) -> str:
         facts = [
             (j.id, j.rule.recipe(j), j.inputs, j.outputs, j.after and _ids(j.after)) for j in jobs
         ]
-        stamps = [_stamp(path) for job in jobs for path in job.outputs]
+        stamps = [_stamp(path) for job in jobs for path in job.outputs or job.rule.traces]
         if _FOLDER in stamps:
             return ""
         digest.update(encode([facts, stamps]))

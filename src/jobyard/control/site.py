@@ -47,6 +47,10 @@ class Site(ABC):
         self.pace = Pace(poll)
         self._polling = False
 
+    def copies_files(self, task: Task) -> bool:
+        """Whether the job will run on a node that shares no files with us."""
+        return False
+
     @abstractmethod
     def place(self, task: Task, order: Order) -> Link:
         """Choose where an attempt runs. Nothing is sent until `send`."""

@@ -44,6 +44,7 @@ class Spools:
         orders = [self._books.open[token].order for token in link.tokens]
         made = tuple(path for order in orders for path in order.outputs)
         saved = tuple(order.checkpoint_folder for order in orders if order.checkpoint_folder)
+        saved += tuple(order.cargo.folder for order in orders if order.cargo)
         return Parcel(link.allocation.name, made, saved, link.allocation.carried)
 
     def read(self) -> None:

@@ -286,6 +286,8 @@ def _files_of(order: Order | None) -> dict[str, str]:
         return {}
     files = {path: digest for path, digest in order.fingerprint.inputs.items() if is_inside(path)}
     files |= dict.fromkeys(order.attachments, "fixed")
+    if order.cargo:
+        files = dict.fromkeys(order.cargo.arrivals(), "") | files
     if order.function:
         files |= dict.fromkeys((order.function, job_script.RUNTIME), "fixed")
     if order.checkpoint_folder and os.path.isdir(order.checkpoint_folder):

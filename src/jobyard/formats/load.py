@@ -10,10 +10,11 @@ from jobyard.model.job import Blueprint
 from jobyard.model.records import Source
 
 SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".oar")
+HTCONDOR = (".sub", ".submit", ".condor", ".jdl")
 # Files that are surely not lists of commands, and that it could be harmful to run as such.
 _OTHER_KINDS = (
     *(".toml", ".yaml", ".yml", ".json", ".csv", ".tsv", ".md", ".ipynb"),
-    *(".smk", ".sub", ".submit", ".dag", ".nf"),
+    *(".smk", ".dag", ".nf"),
     *("snakefile", "makefile"),
 )
 
@@ -31,6 +32,10 @@ def load(source: Source) -> Blueprint:
         from jobyard.formats.batch import rule
 
         return rule.load(source)
+    if name.endswith(HTCONDOR):
+        from jobyard.formats.htcondor import submit
+
+        return submit.load(source.file)
     if name.endswith(_OTHER_KINDS):
         raise JobyardError(
             "Jobyard cannot run this kind of file",

@@ -23,6 +23,16 @@ class EventKind(StrEnum):
     REMOVED = "removed"
 
 
+class Audience(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Who hears of one job, besides those who hear of the run."""
+
+    log: str = ""  # the path of a user log
+    number: tuple[int, int] = (0, 0)  # what that calls the job
+    notes: str = ""  # for its first entry
+    mail: str = ""
+    when: str = ""  # as in [notify]
+
+
 class Event(Struct, omit_defaults=True, gc=False):
     id: str  # the same however often the event is sent
     kind: EventKind
@@ -39,6 +49,7 @@ class Event(Struct, omit_defaults=True, gc=False):
     command: str = ""
     output: str = ""  # the last lines, for an attempt that went wrong
     counts: dict[str, int] = {}  # jobs by state, for the events of a run
+    audience: Audience | None = None
 
 
 class Notice(Struct, gc=False):

@@ -14,6 +14,8 @@ from jobyard.model.resources import Resources
 
 if TYPE_CHECKING:
     from jobyard.model.buffer import BufferRequest
+    from jobyard.model.cargo import Cargo
+    from jobyard.model.event import Audience
 
 LOCAL: Final = "local"  # the site that is the controller's own machine
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -46,6 +48,7 @@ class Setting(Struct, frozen=True, gc=False):
     checkpoint: str = ""
     scratch: str = ""
     alone: bool = False  # it has a site's allocation to itself
+    cargo: str = ""  # set if its node shares no files with us; see `Cargo.folder`
 
 
 class Call(Struct, frozen=True):
@@ -67,6 +70,8 @@ class Rule:
     inputs_vary = False  # a function gives the inputs, so the rule may end its own recursion
     uses_scratch = False
     buffer: BufferRequest | None = None
+    audience: Audience | None = None
+    traces: tuple[str, ...] = ()  # files that it leaves however it ends; it reruns if one is gone
     uses_checkpoint = False  # it wants the folder, whatever its policy says
     priority: int | None = None
     policy: Mapping[str, Any] = NOTHING  # fields of `Policy`
@@ -133,6 +138,8 @@ class Rule:
 
     def declared_size(self, job: Job, output: int, input_size: Callable[[], int]) -> int | None:
         """The bytes that a temporary output will take, by its place among the outputs."""
+    def cargo(self, job: Job, setting: Setting) -> Cargo | None:
+        """Asked only if `setting.cargo` is set."""
         return None
 
     def record_path(self, job: Job) -> str | None:
@@ -157,3 +164,4 @@ class Blueprint(Struct):
     hooks: Mapping[str, Sequence[Hook]] = NOTHING  # for start, success and failure
     place: str = ""
     limits: Mapping[str, int] = NOTHING  # named resources that the workflow itself offers
+    keep_going: bool = False

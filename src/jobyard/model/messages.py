@@ -10,6 +10,7 @@ from typing import Final
 
 from msgspec import Struct
 
+from jobyard.model.cargo import Cargo
 from jobyard.model.files import FileState
 from jobyard.model.fingerprint import Fingerprint
 from jobyard.model.outcome import Outcome
@@ -53,6 +54,7 @@ class Order(Struct, omit_defaults=True, gc=False):
     parents: tuple[Parent, ...] = ()
     needs: float = 0.0  # seconds that a pilot must have left to start it
     attachments: tuple[str, ...] = ()  # files that the command needs, named by their digests
+    cargo: Cargo | None = None
 
 
 class LogSpan(Struct, array_like=True, frozen=True, gc=False):

@@ -31,15 +31,28 @@ class Ending(Struct, frozen=True):
     peak_memory: int
 
 
+class Standing(Struct, frozen=True):
+    """What a function in place of a periodic limit is given."""
+
+    state: str  # idle, running or held
+    since: float
+    starts: int
+    cause: Cause | None  # of its latest attempt, as is the next
+    exit_status: int | None
+    was_released: bool = False  # by a person
+
+
 class ExitClause(Struct, frozen=True):
     when: Cause | int | Callable[[Ending], object]
     action: Action
+    reason: str = ""
 
 
 class PeriodicClause(Struct, frozen=True):
     action: Action
     measure: str  # idle, running or held, in seconds; or starts
-    limit: float
+    limit: float | Callable[[Standing], float | None]  # None for never
+    reason: str = ""
 
 
 class Checkpoint(Struct, frozen=True):

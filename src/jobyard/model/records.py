@@ -68,6 +68,7 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     node: str | None = None  # where it last ran; None if it has never started
     native_id: str | None = None  # of its latest allocation, on a site other than this machine
     cause: Cause | None = None
+    exit_status: int | None = 0  # of its latest attempt; -N for a signal, None for neither
     result: Result | None = None
     seconds: float | None = None  # how long the last success took
     parents: tuple[int, ...] = ()  # their rows, so that a reader need not load the workflow

@@ -12,12 +12,14 @@ from jobyard.model.event import Event, EventKind, Notice
 from jobyard.notify.channel import Channel
 from jobyard.notify.lane import Lane
 from jobyard.notify.logfile import LogFile
+from jobyard.notify.recipient import asks_for
 from jobyard.notify.settings import NotifySettings, When
 from jobyard.notify.stream import EventStream
-from jobyard.notify.userlog import UserLog
+from jobyard.notify.userlog import JobLogs, UserLog
 
 T = TypeVar("T")
 
+_JOB_MAIL = "job_mail"  # to an address that a job names
 _FILE_TYPES: dict[str, type[LogFile]] = {kind.prefix: kind for kind in (EventStream, UserLog)}
 
 
@@ -28,6 +30,7 @@ class Courier:
     """
 
     def __init__(self, settings: NotifySettings, title: str) -> None:
+        self._settings, self._title = settings, title
         channels = [*_recipients(settings, title), *_files(settings)]
         self._channels = {channel.name: channel for channel in channels}
         self._lanes: dict[str, Lane | None] = {}  # None for a channel that is gone
@@ -39,7 +42,12 @@ class Courier:
 
     def route(self, event: Event) -> list[str]:
         """The names of the channels that are owed this event."""
-        return [name for name, channel in self._channels.items() if channel.wants(event)]
+        names = [name for name, channel in self._channels.items() if channel.wants(event)]
+        if (audience := event.audience) and audience.log:
+            names.append(JobLogs.name)
+        if audience and audience.mail and asks_for(When(audience.when), event):
+            names.append(f"{_JOB_MAIL}:{audience.mail}")
+        return names
 
     def post(self, notices: list[Notice]) -> None:
         """Take committed notices, each once and in order. Never blocks."""
@@ -74,6 +82,16 @@ class Courier:
         prefix, _, path = name.partition(":")
         if name in self._channels:
             channel = self._channels[name]
+        elif name == JobLogs.name:
+            channel = JobLogs()
+        elif prefix == _JOB_MAIL:
+            from jobyard.notify.mail import Mail
+
+            try:
+                channel = Mail(path, self._settings, self._title)
+            except JobyardError as error:
+                self._problems.append(f"{name}: {error.problem}")
+                return None
         elif prefix in _FILE_TYPES:
             channel = _FILE_TYPES[prefix](path)
         else:

@@ -23,7 +23,8 @@ class Recipient(Channel):
         self._when = settings.when
 
     def wants(self, event: Event) -> bool:
-        return any(
-            is_trouble(event) if when is When.ERROR else event.kind in _KINDS[when]
-            for when in self._when
-        )
+        return any(asks_for(when, event) for when in self._when)
+
+
+def asks_for(when: When, event: Event) -> bool:
+    return is_trouble(event) if when is When.ERROR else event.kind in _KINDS[when]

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import errno
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import BinaryIO
 
 from jobyard.model.event import Event, EventKind
 from jobyard.model.outcome import Cause, Outcome
+from jobyard.notify.channel import Channel, DeliveryError
 from jobyard.notify.logfile import LogFile
 from jobyard.notify.text import one_line
 
@@ -25,7 +28,8 @@ _HELD_FOR = {
 
 
 def _submitted(event: Event) -> Entry:
-    return 0, f"Job submitted from host: {_NO_DAEMON}", [f"    {_text(event.job)}"]
+    notes = (event.audience and event.audience.notes) or event.job
+    return 0, f"Job submitted from host: {_NO_DAEMON}", [f"    {_text(notes)}"]
 
 
 def _started(event: Event) -> Entry:
@@ -99,8 +103,51 @@ class UserLog(LogFile):
     def record(self, event: Event) -> str:
         number, headline, body = _ENTRIES[event.kind](event)
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.time))
-        header = f"{number:03} ({event.serial:03}.000.000) {when} {headline}"
+        cluster, process = self._number(event)
+        header = f"{number:03} ({cluster:03}.{process:03}.000) {when} {headline}"
         return "\n".join([header, *body, "...\n"])
+
+    def _number(self, event: Event) -> tuple[int, int]:
+        return event.serial, 0
+
+
+class _JobLog(UserLog):
+    def _number(self, event: Event) -> tuple[int, int]:
+        assert event.audience
+        return event.audience.number
+
+    def _intact_size(self, file: BinaryIO) -> int:
+        try:
+            return super()._intact_size(file)
+        except DeliveryError:  # HTCondor too adds to whatever is there
+            return file.seek(0, os.SEEK_END)
+
+
+class JobLogs(Channel):
+    """The logs that jobs name for themselves. They share a channel, as there may be one a job."""
+
+    name = "job logs"
+    kinds = UserLog.kinds
+    interval = UserLog.interval
+
+    def __init__(self) -> None:
+        self._sent: set[str] = set()  # of a batch that is being repeated for another log's sake
+
+    def send(self, events: Sequence[Event]) -> None:
+        by_log: dict[str, list[Event]] = {}
+        for event in events:
+            if event.audience and event.audience.log not in self._sent:
+                by_log.setdefault(event.audience.log, []).append(event)
+        problem = ""
+        for path, its_own in by_log.items():
+            try:
+                _JobLog(path).send(its_own)
+                self._sent.add(path)
+            except (DeliveryError, OSError) as error:
+                problem = f"{path}: {error}"
+        if problem:
+            raise DeliveryError(problem)
+        self._sent.clear()
 
 
 def _exit_status(outcome: Outcome | None) -> list[str]:

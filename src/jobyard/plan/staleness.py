@@ -109,6 +109,9 @@ class Assessor:
             change := fingerprint.change_since(result.fingerprint)
         ):
             return change
+        for path in job.rule.traces:
+            if not os.access(path, os.F_OK):
+                return f"output {path} is missing"
         return self._check_outputs(job, result) or (MAYBE if waits else None)
 
     def _check_outputs(self, job: Job, result: Result) -> str:

@@ -53,7 +53,7 @@ def decide(
     if saved and cause in (Cause.EXIT_CODE, Cause.OUT_OF_TIME):
         return Verdict(State.WAITING, "it saved a checkpoint")
     try:
-        action = _chosen_action(policy, outcome, task.record.attempts)
+        action, reason = _chosen_action(policy, outcome, task.record.attempts)
     except Exception as error:
         return Verdict(State.HELD, f"{outcome}; its on_exit predicate raised {error!r}")
     made_nothing = cause is Cause.MISSING_OUTPUT or task.record.state is State.QUEUED
@@ -66,7 +66,7 @@ def decide(
     if action is Action.RETRY:
         return _retry(task, outcome, policy.retries or policy.max_starts - 1, jitter)
     if action:
-        return Verdict(STATE_AFTER[action], f"{outcome}; on_exit says {action}")
+        return Verdict(STATE_AFTER[action], f"{outcome}; {reason or f'on_exit says {action}'}")
     if cause is Cause.CANCELLED:
         return Verdict(State.CANCELLED, str(outcome))
     if code in policy.stop_codes:
@@ -89,7 +89,7 @@ def made_progress(task: Task, outcome: Outcome) -> bool:
     return bool(checkpoint and (outcome.saved_after or outcome.exit_code == checkpoint.exit_code))
 
 
-def _chosen_action(policy: Policy, outcome: Outcome, attempt: int) -> Action | None:
+def _chosen_action(policy: Policy, outcome: Outcome, attempt: int) -> tuple[Action | None, str]:
     exited = outcome.cause in (Cause.SUCCESS, Cause.EXIT_CODE)
     for clause in policy.on_exit:
         if isinstance(clause.when, Cause):
@@ -100,8 +100,8 @@ def _chosen_action(policy: Policy, outcome: Outcome, attempt: int) -> Action | N
             facts = outcome.exit_code, outcome.signal, attempt, outcome.wall, outcome.peak_memory
             matches = bool(clause.when(Ending(outcome.cause.value, *facts)))
         if matches:
-            return clause.action
-    return None
+            return clause.action, clause.reason
+    return None, ""
 
 
 def _retry(task: Task, outcome: Outcome, retries: int, jitter: Callable[[], float]) -> Verdict:

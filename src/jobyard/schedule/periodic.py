@@ -10,13 +10,14 @@ from msgspec import Struct
 
 from jobyard.model.errors import count
 from jobyard.model.outcome import Cause
-from jobyard.model.policy import Action
+from jobyard.model.policy import Action, Standing
 from jobyard.model.records import State
 from jobyard.model.units import format_duration
 from jobyard.schedule.exit_policy import has_starts_left
 from jobyard.schedule.task import Task
 
 _SHORTEST_HOLD: Final = 0.1  # seconds; a hold and a release cannot chase each other in one instant
+_IMMINENT: Final = 60.0
 
 
 class Deadline(Struct, frozen=True):
@@ -24,6 +25,7 @@ class Deadline(Struct, frozen=True):
     action: Action
     reason: str
     cause: Cause | None = None
+    is_awaited: bool = False  # the run does not end before it
 
 
 def next_deadline(task: Task) -> Deadline | None:
@@ -36,7 +38,8 @@ def too_many_starts(task: Task) -> tuple[Action, str] | None:
     starts = task.record.attempts
     for action in Action.REMOVE, Action.HOLD:
         for clause in task.policy.periodic:
-            if (clause.action, clause.measure) == (action, "starts") and starts >= clause.limit:
+            counts_starts = (clause.action, clause.measure) == (action, "starts")
+            if counts_starts and not callable(clause.limit) and starts >= clause.limit:
                 return action, f"it has started {count(starts, 'time')}"
     return None
 
@@ -56,9 +59,19 @@ def _deadlines(task: Task) -> Iterator[Deadline]:
         start = since.get(clause.measure)
         if start is None or (clause.action is Action.RELEASE and not _may_release(task)):
             continue
-        limit = max(clause.limit, _SHORTEST_HOLD) if clause.measure == "held" else clause.limit
-        reason = f"it was {clause.measure} for {format_duration(clause.limit)}"
-        yield Deadline(start + limit, clause.action, reason)
+        limit = (
+            clause.limit(_standing(task, clause.measure, start))
+            if callable(clause.limit)
+            else clause.limit
+        )
+        if limit is None:
+            continue
+        reason = clause.reason or f"it was {clause.measure} for {format_duration(limit)}"
+        if clause.measure == "held":
+            limit = max(limit, _SHORTEST_HOLD)
+        is_imminent = clause.measure == "held" and callable(clause.limit) and limit <= _IMMINENT
+        is_awaited = is_imminent or clause.action is Action.RELEASE
+        yield Deadline(start + limit, clause.action, reason, is_awaited=is_awaited)
     if policy.not_before is None or policy.start_window is None or record.excused:
         return
     if task.idle_since is not None:
@@ -69,6 +82,13 @@ def _deadlines(task: Task) -> Iterator[Deadline]:
         if action is not Action.REMOVE and action is not Action.FAIL:
             action = Action.HOLD
         yield Deadline(closes, action, reason, Cause.MISSED_START)
+
+
+def _standing(task: Task, state: str, since: float) -> Standing:
+    record = task.record
+    starts = record.attempts - (record.state is State.QUEUED) if record.in_series else 0
+    cause = record.cause if record.in_series else None
+    return Standing(state, since, starts, cause, record.exit_status, record.by_user)
 
 
 def _may_release(task: Task) -> bool:

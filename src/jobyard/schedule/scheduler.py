@@ -325,6 +325,7 @@ class Scheduler:
         record = task.record
         self.vacate(task)
         record.cause = outcome.cause
+        record.exit_status = -outcome.signal if outcome.signal else outcome.exit_code
         record.outgrew = verdict.state is not State.DONE and (
             record.outgrew or outcome.detail == EXPIRED
         )
@@ -486,7 +487,7 @@ class Scheduler:
             return  # it would only be held again
         if deadline.time > self.now:
             self._set_timer(task, deadline.time)
-            if deadline.action is Action.RELEASE:
+            if deadline.is_awaited:
                 self._sleeping.add(task)
         elif deadline.action is Action.RELEASE:
             self.release(task, deadline.reason, {}, by_user=False)

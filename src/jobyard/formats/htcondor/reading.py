@@ -1,0 +1,129 @@
+"""Get the text of these formats, within limits that no file can exceed by including others."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from typing import Final
+
+from jobyard.formats.text import read_stream, read_text
+from jobyard.model.errors import JobyardError
+from jobyard.model.units import MIB
+
+MOST_JOBS: Final = 500_000
+DEEPEST: Final = 50  # of files within files, and macros within macros
+_LARGEST_FILE: Final = 64 * MIB
+_MOST_WORK: Final = 1000 * MIB  # characters read or expanded
+_STEP: Final = 40  # what a step costs beyond its characters
+_OPENING: Final = 2000
+_COMMAND_SECONDS: Final = 60
+
+Line = tuple[str, str]  # the text and its place
+
+
+class Missing(JobyardError):
+    """A file is not there. In a DAG, an earlier node may yet write it."""
+
+    def at(self, place: str) -> Missing:
+        return Missing(self.problem, self.remedy, self.place or place)
+
+
+class Reader:
+    """One for a whole load."""
+
+    def __init__(self) -> None:
+        self.limits: dict[str, int] = {}  # the named resources that the files have set
+        self.warned: set[str] = set()
+        self._work = 0
+        self._jobs = 0
+        self._open: list[str] = []
+
+    def spend(self, characters: int) -> None:
+        self._work += characters + _STEP
+        if self._work > _MOST_WORK:
+            raise JobyardError("its macros and included files expand too far", "Run it in parts.")
+
+    def count_jobs(self, number: int) -> None:
+        self._jobs += number
+        if self._jobs > MOST_JOBS:
+            raise JobyardError(f"this makes over {MOST_JOBS:,} jobs", "Run it in parts.")
+
+    def text(self, path: str) -> str:
+        if not os.path.isfile(path):
+            raise Missing(f"there is no file '{path}'", "Check the name, and the current folder.")
+        text = read_text(path, _LARGEST_FILE)
+        self.spend(len(text) + _OPENING + _STEP * text.count("\n"))
+        return text
+
+    def output_of(self, command: str, folder: str) -> str:
+        self.spend(_MOST_WORK // 2000)
+        with subprocess.Popen(
+            command,
+            shell=True,
+            cwd=folder or None,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        ) as process:
+
+            def end() -> None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+            (timer := threading.Timer(_COMMAND_SECONDS, end)).start()
+            try:
+                text = read_stream(process.stdout, f"`{command}`", _LARGEST_FILE)  # type: ignore[arg-type]
+                status = process.wait()
+            finally:
+                timer.cancel()
+                end()
+        if status:
+            remedy = f"It must succeed within {_COMMAND_SECONDS} seconds."
+            raise JobyardError(f"`{command}` failed", remedy)
+        self.spend(len(text))
+        return text
+
+    @contextlib.contextmanager
+    def inside(self, name: str) -> Iterator[None]:
+        if (real := os.path.realpath(name)) in self._open:
+            raise JobyardError(f"'{name}' includes itself", "Break the cycle.")
+        if len(self._open) >= DEEPEST:
+            raise JobyardError(f"files are nested over {DEEPEST} deep", "Include fewer.")
+        self._open.append(real)
+        try:
+            yield
+        finally:
+            self._open.pop()
+
+
+@contextlib.contextmanager
+def placed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except JobyardError as error:
+        raise error.at(place) from None
+
+
+def lines_of(text: str, name: str, *, comments: bool = True) -> Iterator[Line]:
+    """Stripped, joined at backslashes, and without blank lines."""
+    pieces: list[str] = []
+    first = 0
+    for number, raw in enumerate([*text.split("\n"), ""], 1):
+        line = raw.strip()
+        if comments and line.startswith("#"):
+            continue
+        first = first if pieces else number
+        pieces.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            if whole := "".join(pieces).strip():
+                yield whole, f"{name}:{first}"
+            pieces = []
+
+
+def whole_number(word: str) -> int | None:
+    digits = word[1:] if word[:1] in "+-" else word
+    return int(word) if digits.isascii() and digits.isdecimal() and len(digits) < 19 else None

@@ -1,0 +1,70 @@
+"""A submit file as a workflow."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+
+from jobyard.formats.htcondor.jobs import ProcessRule, rules_of
+from jobyard.formats.htcondor.macros import Definition
+from jobyard.formats.htcondor.reading import Reader
+from jobyard.formats.htcondor.submit_file import Context, Description
+from jobyard.formats.text import warn
+from jobyard.model.job import NOTHING, Blueprint, Job
+
+
+def load(
+    path: str,
+    *,
+    name: str = "",
+    folder: str = "",
+    macros: Mapping[str, str] = NOTHING,
+    attributes: Mapping[str, str] = NOTHING,
+    requirements: str = "",
+    remove_when: str = "",
+) -> Blueprint:
+    """The jobs `name[0]`, `name[1]`... that condor_submit would queue if it were run in `folder`.
+
+    `macros` override the file's, and may be commands. `attributes` are ClassAd expressions, as are
+    `requirements` and `remove_when`, which add to the file's own and to its `periodic_remove`.
+    """
+    name = name or re.sub(r"[^\w.-]+", "_", os.path.splitext(os.path.basename(path))[0])
+    given = {**macros, **{f"MY.{key}": text for key, text in attributes.items()}}
+    if requirements:
+        given["requirements"] = f"($(requirements:true)) && ({requirements})"
+    after = tuple(Definition(key, text, path) for key, text in given.items())
+    reader = Reader()
+    description = Description(Context(name, folder, after=after), reader).read_file(path)
+    description.variables.update(key.lower() for key in macros)
+    jobs: list[Job] = []
+    for rule in rules_of(name, description, reader, remove_when):
+        rule.check_files()
+        rule.traces = _traces(rule)
+        jobs.append(Job(f"{name}[{len(jobs)}]", rule, _inputs(rule)))
+    if not jobs:
+        warn(path, "it queues no jobs")
+    return Blueprint(
+        jobs=jobs, default_jobs=jobs, place=path, limits=reader.limits, keep_going=True
+    )
+
+
+def _traces(rule: ProcessRule) -> tuple[str, ...]:
+    program = rule.program
+    if rule.is_volatile or rule.is_noop:
+        return ()
+    returned = [path for _, path in program.outputs or () if program.sandboxed]
+    return tuple(filter(None, (program.output, *returned)))
+
+
+def _inputs(rule: ProcessRule) -> tuple[str, ...]:
+    """Those that decide a rerun. What the job itself writes to would always seem changed."""
+    program, log = rule.program, rule.audience.log if rule.audience else ""
+    written = [program.output, program.error, log, program.destination, *program.remaps.values()]
+    written = [os.path.abspath(path) + "/" for path in (*written, *rule.traces, ".") if path]
+    return tuple(
+        path
+        for path in dict.fromkeys(program.needs())
+        if os.path.exists(path)
+        and not any(one.startswith(os.path.join(os.path.abspath(path), "")) for one in written)
+    )
