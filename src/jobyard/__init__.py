@@ -4,6 +4,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from jobyard.api import RunFailed, RunResult, Workflow
     from jobyard.formats.paths import directory, expand, glob_wildcards, protected, temp
+    from jobyard.formats.samples import read_samples
     from jobyard.model.errors import JobyardError
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "expand",
     "glob_wildcards",
     "protected",
+    "read_samples",
     "temp",
 ]
 
@@ -27,4 +29,5 @@ def __getattr__(name: str) -> object:
     from importlib import import_module
 
     home = "formats.paths" if name.islower() else "model.errors" if "Error" in name else "api"
+    home = "formats.samples" if name == "read_samples" else home
     return getattr(import_module(f"jobyard.{home}"), name)

@@ -17,7 +17,7 @@ def test_sandboxed_workers_run_each_job_once_through_three_crashes(project, tmp_
     project.workflow(f"""
         wf.rule("part", output="parts/{{i}}",
                 shell="echo {{wildcards.i}} | tee -a {project / "ran"} > {{output}}")
-        wf.rule("all", input=expand("parts/{{i}}", i=range(400)), output="all",
+        wf.rule("all", input=expand("parts/{{i}}", i=range(400)), output="all", env={{"A": 1}},
                 shell="until [ -e {project / "go"} ]; do sleep 0.02; done; cat {{input}} > all")
         wf.target("all")
     """)

@@ -103,15 +103,16 @@ class SiteRuns:
     def test_each_way_of_ending_comes_home(self, project, site):
         project.write("in/-it's $HOME", "text")
         project.workflow("""
-            wf.job("fails", output="part", shell="echo half > part; echo boom >&2; exit 3")
+            wf.job("fails", output="part", env={"WORD": "boom"},
+                   shell="echo half > part; echo $WORD >&2; exit 3")
             wf.job("forgets", output="absent", shell="true")
             wf.job("resumes", input="in/-it's $HOME", output=directory("a tree"), shell='''
                 if [ {attempt} = 1 ]; then cp {input} {checkpoint}/saved; exit 85; fi
                 mkdir -p {output}/empty; cp {checkpoint}/saved {output}''')
 
-            @wf.job("raises")
+            @wf.job("raises", env={"WORD": "good"})
             def raises(job):
-                raise ValueError("no good")
+                raise ValueError("no " + __import__("os").environ["WORD"])
         """)
         project.run(*site, "-k", "--output-wait", "1", expect=1, seconds=PATIENCE)
         assert {name: (job["state"], job["cause"]) for name, job in project.jobs().items()} == {

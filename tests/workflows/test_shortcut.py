@@ -7,14 +7,15 @@ from support.project import until
 WORKFLOW = """
     wf.rule("many", output="out/{i}", shell="touch {output}")
     wf.job("copy", input="source", output="copy", shell="cp source copy; echo {params.word}",
-           params={"word": wf.config.get("word", "a")})
-    wf.target(expand("out/{i}", i=range(1000)))
+           params={"word": wf.config.get("word", "a")}, env=read_samples("sheet.csv")["0"])
+    wf.target(expand("out/{i}", i=read_samples("sheet.csv")))
 """
 
 
 def test_every_kind_of_change_is_seen_after_a_run_that_skipped_the_store(project):
     project.workflow(WORKFLOW)
     project.write("source", "one")
+    project.write("sheet.csv", sheet := "id,kind\n" + "".join(f"{i},a\n" for i in range(1000)))
     database = project / ".jobyard/state.db"
 
     def settle():
@@ -38,3 +39,9 @@ def test_every_kind_of_change_is_seen_after_a_run_that_skipped_the_store(project
     settle()
     project.workflow(WORKFLOW.replace("cp source", "cp -p source"))
     assert "done copy" in project.run().stdout
+    settle()
+    project.write("sheet.csv", sheet.replace("\n0,a", "\n0,b"))
+    assert "done copy" in project.run().stdout
+    settle()
+    project.write("sheet.csv", project.read("sheet.csv") + "007,a")
+    assert "done many[i=007]" in project.run().stdout

@@ -137,7 +137,7 @@ class Execution:
             setting = msgspec.structs.replace(setting, cargo=f"{layout.CARGO}/{token}")
             cargo = rule.cargo(job, setting)
         call = rule.call(job, setting)
-        return Order(
+        order = Order(
             token,
             job.id,
             rule.name,
@@ -160,9 +160,15 @@ class Execution:
             bool(policy.on_exit),
             parents,
             task.needs,
-            attachments=self._attachments(rule) if rule.attachments else (),
             cargo=cargo and load_cargo(cargo),
         )
+        if rule.software:
+            from jobyard.control.software.layers import wrap
+
+            wrap(order, job, rule.software)
+        if rule.attachments:
+            order.attachments = self._attachments(rule)
+        return order
 
     def discard(self, path: str) -> bool:
         inventory, scheduler = self.plan.inventory, self._scheduler
@@ -193,7 +199,8 @@ class Execution:
         if not plan.growth.unfold(job):
             self._revive(task, plan.growth.lacking(job))
             return
-        *new, _ = jobs = plan.growth.plan_again(job, plan.assessor, scheduler.is_unfinished)
+        jobs = plan.growth.plan_again(job, plan.assessor, scheduler.is_unfinished)
+        *new, _ = jobs = [*planning.add_builds(plan, self._books, jobs), *jobs]
         self._record(jobs, growing=job)
         tasks = self._tasks(new)
         for one in tasks:

@@ -7,6 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Mapping
+from functools import cache
 from shlex import join, quote
 from typing import Final
 
@@ -21,15 +22,17 @@ from jobyard.worker.spawn import size_variables
 
 RUNTIME: Final = f"{layout.FUNCTIONS}/runtime-{jobyard.__version__}.zip"
 NO_PYTHON: Final = "none"
+PYTHON: Final = f"python{sys.version_info.major}.{sys.version_info.minor}"  # it runs our bytecode
 _PACKAGE: Final = os.path.dirname(jobyard.__file__)
 _RUNTIME_MODULES: Final = (
     *("__init__", "model/__init__", "model/context", "model/errors", "model/units"),
     *("formats/__init__", "formats/config", "formats/text", "worker/__init__", "worker/call"),
+    "formats/samples",
 )
-_CALL: Final = (
+CALL: Final = (
     "import base64, os, sys; sys.path.insert(0, sys.argv[1]); "
     "from jobyard.worker.call import run_call; "
-    "os._exit(run_call(sys.argv[2], base64.b64decode(open(sys.argv[3]).read())))"
+    "os._exit(run_call(sys.argv[2], base64.b64decode(open(sys.argv[3]).read()), *sys.argv[4:]))"
 )
 
 # It claims, notes the start and writes the receipt as the worker does, but measures only time.
@@ -183,28 +186,34 @@ def _steps(order: Order, sandbox: bool) -> list[str]:
         steps.append(f"make_room {quote(path)} {'ours' if sandbox or path in ours else 'theirs'}")
     if folders := list(filter(None, (order.checkpoint_folder, order.scratch))):
         steps.append(f"scratch={quote(order.scratch)}; mkdir -p {join(folders)}")
-    if not order.function:
-        return [*steps, f'printf "%s\\n" {quote(order.command)} >"$stem.script"', "run shell"]
-    python = f"python{sys.version_info.major}.{sys.version_info.minor}"  # it runs our bytecode
-    return [
-        *steps,
-        f'echo {base64.b64encode(order.argument).decode()} >"$stem.script"',
-        f'run {python} -P -c {quote(_CALL)} {RUNTIME} {order.function} "$stem.script"',
-    ]
+    content, start = order.command, "shell"
+    if order.function:
+        content = base64.b64encode(order.argument).decode()
+        start = f'{PYTHON} -P -c {quote(CALL)} {RUNTIME} {order.function} "$stem.script"'
+    if order.launcher:
+        start = f'"$(command -v bash || echo sh)" {join(order.launcher)} "$stem.script"'
+    return [*steps, f'printf "%s\\n" {quote(content)} >"$stem.script"', f"run {start}"]
 
 
 def write_runtime() -> None:
-    """What a bare Python needs to call a job's function."""
+    if not os.path.exists(RUNTIME):
+        with open(RUNTIME + ".part", "wb") as file:
+            file.write(runtime())
+        os.replace(RUNTIME + ".part", RUNTIME)
+
+
+@cache
+def runtime() -> bytes:
+    """An archive of what a bare Python needs to call a job's function."""
+    import io
     import zipfile
 
     import cloudpickle
 
-    if os.path.exists(RUNTIME):
-        return
-    with zipfile.ZipFile(RUNTIME + ".part", "w", strict_timestamps=False) as archive:
+    with zipfile.ZipFile(content := io.BytesIO(), "w", strict_timestamps=False) as archive:
         for module in _RUNTIME_MODULES:
             archive.write(f"{_PACKAGE}/{module}.py", f"jobyard/{module}.py")
         for entry in os.scandir(os.path.dirname(cloudpickle.__file__)):
             if entry.name.endswith(".py"):
                 archive.write(entry.path, f"cloudpickle/{entry.name}")
-    os.replace(RUNTIME + ".part", RUNTIME)
+    return content.getvalue()

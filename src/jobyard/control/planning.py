@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -69,13 +69,28 @@ def make_plan(
     assessor = Assessor(
         graph, books.records, inventory, given=given, may_adopt=may_adopt, touch=touch
     )
-    if not graph.resolver:
+    plan = Plan(graph, inventory, assessor)
+    if graph.resolver:
+        plan.growth = Growth(graph, books.records, inventory, force_among)
+        graph.jobs = assessor.assess(plan.growth.walk(graph.jobs, assessor.found.pending))
+        force_among(graph.jobs, strict=not any(job.provisional for job in graph.jobs))
+    else:
         assessor.assess(graph.jobs)
-        return Plan(graph, inventory, assessor)
-    growth = Growth(graph, books.records, inventory, force_among)
-    graph.jobs = assessor.assess(growth.walk(graph.jobs, assessor.found.pending))
-    force_among(graph.jobs, strict=not any(job.provisional for job in graph.jobs))
-    return Plan(graph, inventory, assessor, growth)
+    if not touch:
+        add_builds(plan, books, assessor.found.pending)
+    return plan
+
+
+def add_builds(plan: Plan, books: Books, jobs: Iterable[Job]) -> list[Job]:
+    """Have these jobs wait for any software that is not built. Returns the new jobs."""
+    pending = plan.assessment.pending
+    users = [job for job in jobs if job.rule.software and job in pending and not job.provisional]
+    if not users:
+        return []
+    from jobyard.control.software import builds
+
+    in_flight = {attempt.order.job for attempt in books.open.values()}
+    return builds.add(plan.graph, pending, [job for job in users if job.id not in in_flight])
 
 
 def _names(job: Job) -> tuple[str, str]:

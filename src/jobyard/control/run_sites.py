@@ -50,6 +50,10 @@ def fit_rules(blueprint: Blueprint, options: Options) -> None:
         elif (own := rule.fit_site(site.common.backend, known[site.name])) is not None:
             overridden = options.site_options if site.name == options.on else ()
             site.add_rule(rule.name, Table(own, rule.place), overridden)
+        if site and rule.software:
+            from jobyard.control.software.builds import fit_software
+
+            fit_software(rule, rule.software, site)
 
 
 def unknown_rules(blueprint: Blueprint, sites: Mapping[str, SiteSettings]) -> list[str]:

@@ -45,9 +45,10 @@ def evidence(graph: Graph, source: Source) -> str:
             (j.id, j.rule.recipe(j), j.inputs, j.outputs, j.after and _ids(j.after)) for j in jobs
         ]
         stamps = [_stamp(path) for job in jobs for path in job.outputs or job.rule.traces]
+        software = {j.id: j.rule.software.described for j in jobs if j.rule.software}
         if _FOLDER in stamps:
             return ""
-        digest.update(encode([facts, stamps]))
+        digest.update(encode([facts, stamps, software]))
         inputs = chain.from_iterable([job.inputs for job in jobs])
         sources.update(dict.fromkeys([path for path in inputs if path not in graph.producers]))
     stamps = list(map(_stamp, sources))

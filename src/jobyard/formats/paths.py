@@ -136,7 +136,7 @@ def _mark(path: object, marks: int, size: object = None) -> Any:
 
 
 def _choices(value: object) -> list[str]:
-    return list(map(str, flatten(value)))
+    return list(map(str, flatten(list(value) if isinstance(value, Mapping) else value)))
 
 
 def _paths_below(root: str, dotted: bool) -> Iterator[str]:

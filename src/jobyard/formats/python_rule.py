@@ -37,6 +37,7 @@ class PythonRule(Rule):
     _params_vary = False
     _record = ""
     _sizes: Mapping[Any, Any] = NOTHING
+    _software: Mapping[str, object] = NOTHING
     _details = _NO_DETAILS
     _varying_inputs: PathList | None = None
 
@@ -70,6 +71,13 @@ class PythonRule(Rule):
     def prepare(self) -> None:
         """Before each run. What the function uses may have changed since the last."""
         vars(self).pop("_planning_code", None)
+        if self._software:
+            from jobyard.formats.software_settings import read_software
+
+            try:
+                self.software = read_software(**self._software)
+            except JobyardError as error:
+                raise error.at(self.place) from None
         if self.function:
             vars(self).pop("_function_recipe", None)
             vars(self).pop("_function_bytes", None)
@@ -232,6 +240,7 @@ class PythonRule(Rule):
             self._details = Details(inputs.names, outputs.names, fixed, _described(fixed))
 
     def _read_options(self, settings: dict[str, Any]) -> None:
+        self._software = {k: settings.pop(k) for k in rule_settings.SOFTWARE if k in settings}
         self.after = rule_settings.read_after(settings.pop("after", None))
         self.decides = bool(settings.pop("decides", False))
         if self.decides and not self._outputs:

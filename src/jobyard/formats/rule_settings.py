@@ -13,9 +13,11 @@ from jobyard.formats.paths import flatten
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.job import LOCAL
 
+SOFTWARE: Final = ("env", "modules", "conda", "container")
 KEYWORDS: Final = frozenset(
     {"input", "output", "shell", "params", "constraints", "after", "priority", "resources"}
     | {"decides", "record", "site", "local", *resource_settings.READERS, *policy_settings.READERS}
+    | {*SOFTWARE}
 )
 _ELSEWHERE: Final = {
     "threads": "cores",
@@ -30,6 +32,10 @@ _ELSEWHERE: Final = {
     "request_cpus": "cores",
     "request_memory": "memory",
     "request_gpus": "gpus",
+    "envmodules": "modules",
+    "environment": "env",
+    "image": "container",
+    "singularity": "container",
     "wildcard_constraints": "constraints",
 }
 

@@ -12,16 +12,18 @@ from jobyard.model.units import format_size
 LARGEST_FILE: Final = 1 << 30
 
 
-def read_text(path: str, largest: int = LARGEST_FILE) -> str:
+def read_text(path: str, largest: int = LARGEST_FILE, fallback: str = "") -> str:
     try:
         with open(path, "rb") as file:
-            return read_stream(file, path, largest)
+            return read_stream(file, path, largest, fallback)
     except OSError as error:
         raise JobyardError(f"cannot read it: {error.strerror}", "Check the name.", path) from None
 
 
-def read_stream(stream: BinaryIO, name: str, largest: int = LARGEST_FILE) -> str:
-    """UTF-8, or UTF-16 with its mark; any kind of line end becomes a newline."""
+def read_stream(
+    stream: BinaryIO, name: str, largest: int = LARGEST_FILE, fallback: str = ""
+) -> str:
+    """UTF-8, UTF-16 with its mark, or else `fallback`; any kind of line end becomes a newline."""
     data = bytearray()
     while chunk := stream.read(1 << 20):
         data += chunk
@@ -29,7 +31,7 @@ def read_stream(stream: BinaryIO, name: str, largest: int = LARGEST_FILE) -> str
             raise JobyardError(f"it is larger than {format_size(largest)}", "Split it.", name)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = _decode(data, "utf-16" if wide else "utf-8-sig", fallback)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise JobyardError(
@@ -40,6 +42,15 @@ def read_stream(stream: BinaryIO, name: str, largest: int = LARGEST_FILE) -> str
         line = text.count("\n", 0, position) + 1
         raise JobyardError("this is not text", "Save it as plain UTF-8.", f"{name}:{line}")
     return text
+
+
+def _decode(data: bytearray, encoding: str, fallback: str) -> str:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        if not fallback or data.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE)):
+            raise
+        return data.decode(fallback)
 
 
 def check_name(text: str) -> str:

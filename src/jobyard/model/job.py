@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from jobyard.model.buffer import BufferRequest
     from jobyard.model.cargo import Cargo
     from jobyard.model.event import Audience
+    from jobyard.model.software import Software
 
 LOCAL: Final = "local"  # the site that is the controller's own machine
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -76,6 +77,7 @@ class Rule:
     priority: int | None = None
     policy: Mapping[str, Any] = NOTHING  # fields of `Policy`
     site: str | None = None
+    software: Software | None = None
     attachments: Mapping[str, bytes] = NOTHING  # by path; see `attach`
     decides: bool = False  # its outputs decide what provisional jobs turn out to be
     group: str = ""  # see `group_of`

@@ -55,6 +55,9 @@ class Order(Struct, omit_defaults=True, gc=False):
     needs: float = 0.0  # seconds that a pilot must have left to start it
     attachments: tuple[str, ...] = ()  # files that the command needs, named by their digests
     cargo: Cargo | None = None
+    # A script for bash, and its arguments. It starts the job, given one more: a file that holds
+    # the command, or the function's argument in base64.
+    launcher: tuple[str, ...] = ()
 
 
 class LogSpan(Struct, array_like=True, frozen=True, gc=False):

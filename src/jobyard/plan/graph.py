@@ -18,6 +18,7 @@ class Graph(Struct):
     producers: dict[str, Job]  # by output; also by any input that lies in an output folder
     temporary: set[str]  # outputs to delete after their last reader
     resolver: Resolver | None = None  # if it has provisional jobs, or had
+    builds: dict[str, Job] = {}  # by id, the jobs that were added to build others' software
 
 
 def output_holding(producer: Job, path: str) -> str:

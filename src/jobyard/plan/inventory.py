@@ -70,6 +70,8 @@ class Inventory:
         for parent in job.after:
             after[parent.id] = UNDECIDED if parent in undecided else self._version(parent)
         code, params = job.rule.recipe(job)
+        if software := job.rule.software:
+            params = params | software.described
         return Fingerprint(code, params, inputs, after)
 
     def size_and_time(self, path: str) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import pickle
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -15,11 +16,14 @@ from types import ModuleType
 from typing import Any
 
 
-def run_call(function_file: str, argument: bytes) -> int:
-    """Returns the exit code."""
+def run_call(function_file: str, argument: bytes, own_packages: bool = False) -> int:
+    """Returns the exit code. With `own_packages`, those of the workflow's Python are not used."""
     try:
         with open(function_file, "rb") as file:
-            sys.path[:] = dict.fromkeys([*pickle.load(file), *sys.path])
+            folders = pickle.load(file)
+            if own_packages:
+                folders = [one for one in folders if not re.search(r"/lib\w*/python3", one)]
+            sys.path[:] = dict.fromkeys([*folders, *sys.path])
             function = pickle.load(file)
         _restore_module(function)
         function(pickle.loads(argument))

@@ -52,6 +52,8 @@ class Spawner:
         """`output` receives both streams. `script_path` is used if the command is very long."""
         environment = self._environment(order)
         brand(order.token)
+        if order.launcher:
+            return _launch(order, output, environment, script_path)
         if order.function:
             from jobyard.worker.function import fork_function
 
@@ -61,8 +63,7 @@ class Spawner:
             # If this fails, bash explains why in its usual words, or runs a bare script.
             with contextlib.suppress(OSError):
                 return _spawn(plain[0], output, environment, plain[1])
-        if order.checkpoint:  # the warning is meant for the job's programs, not their shell
-            command = f"trap : {order.checkpoint.signal}; {command}"
+        command = _shielded(order)
         if len(command) <= _LONGEST_ARGUMENT:
             return _spawn([*BASH, "-c", "--", command], output, environment)
         with open(script_path, "w", encoding="utf-8") as script:
@@ -93,6 +94,20 @@ def size_variables(order: Order) -> dict[str, str]:
     return dict.fromkeys((*THREAD_VARIABLES, "JOBYARD_CORES"), threads) | {
         "JOBYARD_MEMORY_MB": str(order.resources.memory // MIB)
     }
+
+
+def _shielded(order: Order) -> str:
+    """A checkpoint's warning is meant for the job's programs, not their shell."""
+    trap = f"trap : {order.checkpoint.signal}; " if order.checkpoint else ""
+    return trap + order.command
+
+
+def _launch(order: Order, output: int, environment: dict[bytes, bytes], script_path: str) -> int:
+    from base64 import b64encode
+
+    with open(script_path, "wb") as script:
+        script.write(b64encode(order.argument) if order.function else _shielded(order).encode())
+    return _spawn(["bash", "--norc", *order.launcher, script_path], output, environment)
 
 
 def _spawn(

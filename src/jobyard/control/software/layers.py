@@ -1,0 +1,88 @@
+"""Put the layers of a rule's software around a job's command."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import defaultdict
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Final
+
+from jobyard.control import job_script
+from jobyard.model.job import Job, Rule
+from jobyard.model.layout import FUNCTIONS
+from jobyard.model.messages import Order
+from jobyard.model.software import Software
+
+_MOST_BOUND_SIBLINGS: Final = 8  # with more, their folder is bound instead
+
+
+def wrap(order: Order, job: Job, software: Software) -> None:
+    """Sets the order's launcher, and attaches the files that it names to the rule."""
+    rule, (folder, scripts) = job.rule, _scripts()
+    rule.attachments = {**rule.attachments, **scripts}
+    words: list[str] = []
+    place = "host"  # where a function's Python may come from
+    if software.modules:
+        words += f"{folder}/modules.sh", " ".join(software.modules)
+        place = "modules"
+    contained = bool(software.container) and not software.site_starts_image
+    if contained:
+        words += f"{folder}/container.sh", software.container, image_key(software)
+        words += str(order.resources.gpus), *_outside(job), "--"
+    if software.container:
+        place = "container"
+    if software.conda:
+        copy = _attach_definition(rule, software) if software.definition else ""
+        words += f"{folder}/conda.sh", software.conda, copy, conda_key(software)
+        place = "conda"
+    words += f"{folder}/start.sh", *map("=".join, software.variables.items())
+    if order.function:
+        runtime = rule.attach("runtime.zip", job_script.runtime())
+        ours = "" if software.container else sys.executable
+        words += "call", place, ours, job_script.PYTHON, job_script.CALL, runtime, order.function
+    else:
+        words.append("shell")
+    order.launcher = tuple(words)
+
+
+def image_key(software: Software) -> str:
+    return _key(software.described["software container"])
+
+
+def conda_key(software: Software) -> str:
+    """An environment is built inside its image, if it has one."""
+    described = software.described
+    return _key(described["software conda"] + described.get("software container", ""))
+
+
+def _key(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:16]
+
+
+def _attach_definition(rule: Rule, software: Software) -> str:
+    return rule.attach(os.path.basename(software.conda).lower(), software.definition)
+
+
+@cache
+def _scripts() -> tuple[str, dict[str, bytes]]:
+    """They read each other, so they share one folder."""
+    files = {path.name: path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.sh"))}
+    folder = f"{FUNCTIONS}/{sha256(b''.join(files.values())).hexdigest()[:20]}.d"
+    return folder, {f"{folder}/{name}": content for name, content in files.items()}
+
+
+def _outside(job: Job) -> list[str]:
+    """What a container must see of the job's files, beyond the project's folder."""
+    inside, by_folder = os.getcwd() + "/", defaultdict(set)
+    for path in (*job.inputs, *(os.path.dirname(path) or "." for path in job.outputs)):
+        for name in os.path.abspath(path), os.path.realpath(path):
+            if not (name + "/").startswith(inside):
+                by_folder[os.path.dirname(name)].add(name)
+    return sorted(
+        name
+        for folder, names in by_folder.items()
+        for name in (names if len(names) <= _MOST_BOUND_SIBLINGS else [folder])
+    )

@@ -1,0 +1,16 @@
+"""The software in which a rule's jobs run."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+
+class Software(Struct):
+    variables: dict[str, str] = {}
+    modules: tuple[str, ...] = ()
+    conda: str = ""  # a name, a prefix, or the path of the `definition`
+    definition: bytes = b""
+    container: str = ""
+    described: dict[str, str] = {}  # as the fingerprint holds it, among the parameters
+    is_built_ahead: bool = True  # by a job on this machine, rather than by the first on each node
+    site_starts_image: bool = False  # so the job is in its container already
