@@ -83,6 +83,15 @@ def test_the_table_and_csv(past):
     assert "'=sum" in column(table, "job")  # a spreadsheet must not evaluate it
 
 
+def test_tables_fit_a_narrow_terminal_by_dropping_columns(past, monkeypatch):
+    monkeypatch.setitem(past.env, "COLUMNS", "80")
+    assert max(map(len, past.jobyard("history", "--summary").stdout.splitlines())) <= 80
+    monkeypatch.setitem(past.env, "COLUMNS", "60")
+    header, *rows, note = past.jobyard("history").stdout.splitlines()
+    assert max(map(len, [header, *rows])) <= 60 and len(rows) == len(past.history())
+    assert "cause" in header and "wasted" not in header and note.startswith("No room for wasted")
+
+
 def test_the_summary_sets_use_against_requests_and_suggests_better_ones(past):
     rules = {rule["rule"]: rule for rule in past.json("history", "--summary")["rules"]}
     fit = rules["fit"]

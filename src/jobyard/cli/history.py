@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import csv
+import math
+import shutil
 import sys
 import time
 from collections.abc import Sequence
+from itertools import compress
+from typing import Final
 
 import click
 from msgspec import Struct, structs
@@ -20,6 +24,8 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
 from jobyard.model.records import State
 from jobyard.model.units import format_duration, format_size, parse_duration
+
+_ROOMY: Final = 120  # columns
 
 
 @click.command()
@@ -118,19 +124,23 @@ def _inert(cell: object) -> object:
 
 
 def _print_attempts(accounts: list[Account]) -> None:
+    width, style = _width(), "%Y-%m-%d %H:%M:%S"
+    if width < _ROOMY:
+        first = min([one.started for one in accounts if one.started], default=time.time())
+        style = "%H:%M:%S" if time.localtime(first)[:3] == time.localtime()[:3] else "%m-%d %H:%M"
+
     def row(one: Account) -> tuple[object, ...]:
-        started = (
-            time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(one.started)) if one.started else ""
-        )
+        started = time.strftime(style, time.localtime(one.started)) if one.started else ""
         number = {Cause.EXIT_CODE: one.exit_code, Cause.SIGNAL: one.signal}.get(
             one.cause or Cause.SUCCESS
         )
-        cause = f"{one.cause or one.state} {number or ''}"
+        cause = f"{one.cause or one.state} {number or ''}".rstrip()
         times = map(format_duration, (one.wall, one.cpu, one.wasted))
         return one.job, one.attempt, started, one.node or "", cause, *times, _size(one.peak_memory)
 
     header = "job", "attempt", "started", "node", "cause", "wall", "cpu", "wasted", "memory"
-    console.print_table(header, map(row, accounts), " r   rrrr")
+    spare = "wasted", "cpu", "started", "node", "memory"
+    _print_fitted(header, list(map(row, accounts)), " r   rrrr", spare)
 
 
 def _print_summary(rules: list[RuleAccount]) -> None:
@@ -143,13 +153,40 @@ def _print_summary(rules: list[RuleAccount]) -> None:
             f"{format_duration(one.longest)}/{format_duration(one.time) if one.time else '-'}",
             format_duration(one.committed_core_seconds),
             format_duration(one.wasted_core_seconds),
-            one.suggestion,
         )
         for one in rules
     )
-    header = "rule", "done", "cores", "memory", "time", "committed", "wasted", "suggested"
-    console.print_table(header, rows, " rrrrrr")
-    console.say("\nCores, memory and time are used/asked for. Committed and wasted are core time.")
+    header = "rule", "done", "cores", "memory", "time", "committed", "wasted"
+    _print_fitted(header, list(rows), " rrrrrr", ("committed", "done", "wasted"))
+    console.say(
+        "\nCores, memory and time are used/asked for. Committed and wasted are core time.\n"
+    )
+    console.print_table(("rule", "suggested"), ((one.rule, one.suggestion) for one in rules))
+
+
+def _print_fitted(
+    header: Sequence[str], rows: Sequence[Sequence[object]], right: str, spare: Sequence[str]
+) -> None:
+    """Leave out `spare` columns, in that order, until no line wraps. Names are never cut."""
+    room, dropped = _width(), []
+    if room < math.inf:
+        widths = {
+            name: max(len(str(row[n])) for row in (header, *rows)) for n, name in enumerate(header)
+        }
+        for name in spare:
+            if sum(widths.values()) + 2 * (len(widths) - 1) > room:
+                dropped.append(name)
+                del widths[name]
+    kept = [name not in dropped for name in header]
+    cells = (list(compress(row, kept)) for row in rows)
+    console.print_table(list(compress(header, kept)), cells, "".join(compress(right, kept)))
+    if dropped:
+        console.say(f"No room for {', '.join(dropped)}; --csv has every field.")
+
+
+def _width() -> float:
+    """A pipe has no width, unless COLUMNS gives one."""
+    return shutil.get_terminal_size((0, 0)).columns or math.inf
 
 
 def _size(size: int | None) -> str:
