@@ -30,7 +30,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     for flag, default, meaning in (
         ("--flat", 10_000, "jobs in the touch, shell and echo rows"),
         ("--small", 1_000, "the smaller graph of the cpu row"),
-        ("--large", 100_000, "jobs in the dry, second, cpu and status rows"),
+        ("--large", 100_000, "jobs in the dry, second, cpu, status and report rows"),
         ("--huge", 1_000_000, "jobs in the huge row"),
     ):
         help_text = f"{meaning} (default: {default:,})"
@@ -51,6 +51,7 @@ def rows(options: argparse.Namespace) -> dict[str, Row]:
         "cpu": _cpu(small, large),
         "version": _against_python("`jobyard --version`", _version(), 12),
         "status": _against_python(f"`status`, {large.jobs:,} jobs", _status(large), 40),
+        "report": _report(large),
     }
 
 
@@ -109,6 +110,20 @@ def _cpu(small: Workload, large: Workload) -> Row:
             yield Figure(name, ratio, "x", 1.5, 1, detail=f"{ours:,.0f} us against {base:,.0f} us")
 
     return Row([_run("jobyard", work) for work in (large, small, least)], figures)
+
+
+def _report(work: Workload) -> Row:
+    def take(scratch: Scratch) -> Sample:
+        folder = _finished(work, scratch)
+        sample = timed([JOBYARD, "report"], folder)
+        page = (folder / "report.html").read_text()
+        require(f"of {work.jobs:,} jobs done" in page, "the report does not count every job")
+        return sample
+
+    def figures(report: Sample, dry: Sample) -> Iterator[Figure]:
+        yield _time_ratio(f"`report`, {work.jobs:,} jobs: time against the dry run", report, dry, 4)
+
+    return Row([Probe(f"jobyard report, {work}", take), _dry_run("jobyard", work)], figures)
 
 
 def _against_python(label: str, probe: Probe, bar: float) -> Row:

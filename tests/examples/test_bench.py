@@ -18,7 +18,7 @@ def test_every_row_is_reported():
     command = [sys.executable, "-m", "bench", "--rounds=1", *sizes]
     report = subprocess.check_output(command, cwd=CHECKOUT, text=True)
     rows = [line for line in report.splitlines() if line.startswith("|")][2:]
-    assert len(rows) == 12
+    assert len(rows) == 13
     assert all("meets the" in row or "MISSES THE BAR" in row for row in rows)
 
 

@@ -17,6 +17,11 @@ from jobyard.web.snapshot import Snapshot
 PAGE: Final = 25
 
 
+def brief_duration(seconds: float) -> str:
+    """Also for the times that would round to 0s."""
+    return f"{max(1, round(seconds * 1000))}ms" if 0 < seconds < 0.1 else format_duration(seconds)
+
+
 class Query(Struct, frozen=True):
     """A report has no server, so `matching` has a twin in page.js."""
 
@@ -62,10 +67,10 @@ class JobTable:
 
     def row(self, job: JobRecord) -> Row:
         seconds = self._snapshot.seconds(job)
-        took = "" if seconds is None else format_duration(seconds)
+        took = "" if seconds is None else brief_duration(seconds)
         node, reason = job.node or "", self._reason(job)
         return Row(
-            job.id, job.rule, job.state, job.attempts, node, reason, round(seconds or 0, 2), took
+            job.id, job.rule, job.state, job.attempts, node, reason, round(seconds or 0, 3), took
         )
 
     def _reason(self, job: JobRecord) -> str:

@@ -23,10 +23,10 @@ from jobyard.control.view import View
 from jobyard.model.errors import count
 from jobyard.model.printable import printable
 from jobyard.model.records import Attempt, JobRecord
-from jobyard.model.units import format_duration, format_size
+from jobyard.model.units import format_size
 from jobyard.schedule.periodic import moment
 from jobyard.web import rule_graph
-from jobyard.web.job_table import PAGE, JobTable
+from jobyard.web.job_table import PAGE, JobTable, brief_duration
 from jobyard.web.pilots import pilots
 from jobyard.web.progress import URGENCY, Progress, troubles
 from jobyard.web.snapshot import Snapshot
@@ -137,7 +137,7 @@ def _templates() -> jinja2.Environment:
     )
     environment.filters |= {
         "account": account,
-        "duration": format_duration,
+        "duration": brief_duration,
         "moment": moment,
         "number": "{:,}".format,
         "of": count,
