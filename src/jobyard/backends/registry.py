@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from pkgutil import resolve_name
 from typing import Any
 
@@ -19,6 +20,12 @@ _BUILT_IN = {
     "ssh": "jobyard.backends.ssh:SshBackend",
     "workers": "jobyard.backends.workers:WorkersBackend",
 }
+_TELLTALES = {"slurm": "sbatch", "htcondor": "condor_submit", "oar": "oarsub"}
+
+
+def detected_backends() -> list[str]:
+    """Those whose commands are on the PATH."""
+    return [name for name, command in _TELLTALES.items() if shutil.which(command)]
 
 
 def backend_names() -> list[str]:

@@ -12,6 +12,7 @@ from jobyard import __version__
 from jobyard.cli.common import folder_option
 
 _HOMES = {
+    "init": "init",
     "run": "run",
     "status": "status",
     "why": "why",

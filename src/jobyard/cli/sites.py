@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 from collections import Counter
 from typing import Final
 
@@ -13,6 +12,7 @@ from msgspec import Struct
 
 from jobyard.backends.base import Node, Survey, Unavailable
 from jobyard.backends.local import LocalBackend, LocalOptions
+from jobyard.backends.registry import detected_backends
 from jobyard.backends.transport import LocalTransport
 from jobyard.cli import console
 from jobyard.cli.common import folder_option, json_option, read_site_options
@@ -27,7 +27,6 @@ from jobyard.model.job import LOCAL, Blueprint
 from jobyard.model.tables import Table
 from jobyard.model.units import format_size, parse_duration
 
-_TELLTALES: Final = {"slurm": "sbatch", "htcondor": "condor_submit", "oar": "oarsub"}
 _COLOURS: Final = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
@@ -50,8 +49,7 @@ def sites(names: tuple[str, ...], as_json: bool) -> int:
     Without names: this machine, the sites of jobyard.toml, and schedulers found on the PATH.
     """
     tables = read_settings().sites
-    detected = [name for name, command in _TELLTALES.items() if shutil.which(command)]
-    wanted = names or dict.fromkeys([LOCAL, *tables, *detected])
+    wanted = names or dict.fromkeys([LOCAL, *tables, *detected_backends()])
     found = [
         status_of(name, None if name == LOCAL else site_table(name, tables)) for name in wanted
     ]
