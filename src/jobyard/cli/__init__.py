@@ -24,6 +24,7 @@ _HOMES = {
     "release": "steer",
     "cancel": "steer",
     "clean": "clean",
+    "buffer": "buffer",
     "worker": "worker",
     "sites": "sites",
     "doctor": "sites",

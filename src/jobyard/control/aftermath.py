@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from jobyard.control.accounting import Account, account
-from jobyard.model.files import TEMP, FileState
+from jobyard.model.files import TEMP, FileState, mirrored
 from jobyard.model.layout import ASIDE
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause
@@ -67,8 +67,7 @@ def _set_aside(attempt: Attempt) -> None:
     for path in attempt.order.outputs:
         if not os.path.lexists(path):
             continue
-        inside = [part if part != ".." else "__" for part in path.split("/") if part]
-        destination = os.path.join(folder, *inside)
+        destination = os.path.join(folder, mirrored(path))
         os.makedirs(os.path.dirname(destination), exist_ok=True)
         outputs.remove(destination)
         try:

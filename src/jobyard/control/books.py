@@ -38,6 +38,11 @@ class _Ending(Struct, gc=False):
     next_look: float = 0.0
 
 
+def _foresee(attempt: Attempt, task: Task, outcome: Outcome, verdict: Verdict) -> Verdict | None:
+    """For a reader. Only a controller stages out of a shared pool."""
+    return verdict if attempt.order.on_node or verdict.state is not State.DONE else None
+
+
 class Books:
     """With `read_only`, on a snapshot of the store, it changes no file."""
 
@@ -69,6 +74,9 @@ class Books:
         self.judges_strays = read_only
         self.on_done: Callable[[Task, Result], None] = lambda *_: None
         self.watches: dict[str, NodeWatch] = {}  # by site
+        self.ran: dict[int, Outcome] = {}  # see `messages.Ran`
+        # Has the last word on an attempt with a buffer, which is None while it is staging out.
+        self.stage_out: Callable[[Attempt, Task, Outcome, Verdict], Verdict | None] = _foresee
         self._endings: dict[int, _Ending] = {}
         self._last_row = store.last_key("jobs")
         self._last_token = store.last_key("attempts")
@@ -148,6 +156,9 @@ class Books:
                 doubt = link.allocation.direct and receipts.is_doubtful(attempt.order, entry)
                 link.awaits_verdict = doubt and not self.read_only
                 self._receive(entry)
+        elif type(entry) is messages.Ran:
+            if entry.token in self.open:
+                self.ran[entry.token] = entry.outcome
         elif type(entry) is messages.Returned:
             link.allocation.closing |= entry.closing
             for token in entry.tokens:
@@ -235,6 +246,10 @@ class Books:
                 unload_cargo(order.cargo)
             except OSError as error:
                 verdict = Verdict(State.HELD, f"its files stay in {order.cargo.folder}: {error}")
+        if order.staging:
+            if not (staged_out := self.stage_out(attempt, task, outcome, verdict)):
+                return
+            verdict = staged_out
         made = None
         if verdict.state is State.DONE and (made := self._outputs(attempt, ending)) is None:
             if self.read_only or self._waits_for_outputs(task, order, ending, now):
@@ -311,6 +326,7 @@ class Books:
         attempt.outcome, attempt.verdict = outcome, verdict
         order.fingerprint, order.replaces, order.argument = None, (), b""
         order.cargo = None
+        order.staging = b""
         self.store.attempts[order.token] = attempt
         self._endings.pop(order.token, None)
         self._forget(attempt)

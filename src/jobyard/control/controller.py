@@ -21,6 +21,7 @@ from jobyard.control.wakeups import Wakeups
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER
 from jobyard.model.job import LOCAL
+from jobyard.model.layout import BUFFERS
 from jobyard.model.messages import Parent, Terms
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import FINAL, Attempt, State
@@ -33,6 +34,7 @@ from jobyard.store.store import Store, StoreError
 from jobyard.worker.identity import ProcessId
 
 if TYPE_CHECKING:
+    from jobyard.control.buffering import Buffering
     from jobyard.notify.courier import Courier
 
 INTERRUPTED: Final = 130
@@ -75,6 +77,8 @@ class Controller:
         self.site_tables: dict[str, dict[str, Any]] = {}
         self._closing = contextlib.ExitStack()
         self.sites: dict[str, Site] = {}
+        self.buffering: Buffering | None = None
+        self.books.stage_out = lambda *ending: self.buffers().verdict(*ending)
         self._lease = lease
         self._terms = Terms(
             controller=str(ProcessId.of(os.getpid())),
@@ -113,6 +117,8 @@ class Controller:
             stack.callback(store.close)
             controller = cls(lease, store, capacity, options, reporter, courier)
             stack.callback(controller._close)
+            if os.path.isdir(BUFFERS):  # an earlier run may have left some
+                controller.buffers()
             recovery.recover(controller.books)
             controller._open_sites(options)
             for task in controller.scheduler.in_flight:
@@ -139,6 +145,14 @@ class Controller:
                 self.sites[name] = BatchSite(connection, self.books, wake, self._terms, channel)
                 self.site_tables[name] = dict(settings.table)
 
+    def buffers(self) -> Buffering:
+        if self.buffering is None:
+            from jobyard.control.buffering import Buffering
+
+            self.buffering = Buffering(self)
+            self._closing.callback(self.buffering.close)
+        return self.buffering
+
     def pump(self, finished: Callable[[], bool]) -> None:
         while True:
             self._lease.check()
@@ -149,6 +163,8 @@ class Controller:
                 self.execution.plan.inventory.look_again()
             for site in self.sites.values():
                 site.collect()
+            if self.buffering:
+                self.buffering.collect()
             self.books.settle()
             for site in self.sites.values():
                 site.tend()
@@ -156,6 +172,9 @@ class Controller:
             self._take_requests()
             if self.scheduler.halted:
                 self.wind_down()
+            if self.buffering:
+                self.buffering.advance()
+                self._obey()
             if self.dispatches:
                 self.scheduler.dispatch()
             self._obey()
@@ -182,6 +201,8 @@ class Controller:
             self.books.archive.flush()
             for site in self.sites.values():
                 site.send()
+            if self.buffering:
+                self.buffering.send()
             if self._unsynced and now >= self._next_sync:
                 self._unsynced, self._next_sync = False, now + _SYNC_INTERVAL
                 store.sync()
@@ -257,6 +278,8 @@ class Controller:
     def _moved(self, move: Moved) -> None:
         record = move.task.record
         self.store.jobs[record.row] = record
+        if self.buffering:
+            self.buffering.moved(move)
         self.notices.job_moved(move)
         self.reporter.moved(move)
         if record.record_file and not move.outcome:
@@ -265,8 +288,11 @@ class Controller:
     def start(self, task: Task, parents: tuple[Parent, ...] = ()) -> None:
         assert self.execution
         try:
+            if (lodging := self.buffering.claim(task) if self.buffering else None) is False:
+                self.scheduler.returned(task)
+                return
             site = self.sites[task.site]
-            order = self.execution.order(task, parents, copies=site.copies_files(task))
+            order = self.execution.order(task, parents, lodging, copies=site.copies_files(task))
             link = site.place(task, order)
         except (JobyardError, OSError) as error:
             outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {error}")

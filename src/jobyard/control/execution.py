@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -25,6 +26,9 @@ from jobyard.schedule.task import Task
 from jobyard.worker import outputs
 from jobyard.worker.observe import is_unchanged
 
+if TYPE_CHECKING:
+    from jobyard.control.buffer_layout import Lodging
+
 
 class Execution:
     def __init__(
@@ -37,6 +41,7 @@ class Execution:
         self.keeps_temporary = keeps_temporary
         self._books = books
         self._scheduler = books.scheduler
+        self.has_buffer: Callable[[Task, int], bool] = lambda *_: True  # see `Buffering.admits`
         self._default_policy = policy
         self._policies: dict[Rule, Policy] = {}
         self._functions: dict[bytes, str] = {}
@@ -114,12 +119,22 @@ class Execution:
                 for path in job.inputs:
                     size += (one := inventory.size_and_time(path)[0])
                     freed += one * scheduler.readers.share(path)
+                buffered = job.rule.buffer or task.record.undelivered
+                if buffered and not self.has_buffer(task, int(size)):
+                    return
                 declared = partial(job.rule.resources_for, job, int(size))
                 scheduler.ready(task, declared, int(freed), int(size))
         except JobyardError as error:
             scheduler.refuse(task, str(error))
 
-    def order(self, task: Task, parents: tuple[Parent, ...] = (), *, copies: bool = False) -> Order:
+    def order(
+        self,
+        task: Task,
+        parents: tuple[Parent, ...] = (),
+        lodging: Lodging | None = None,
+        *,
+        copies: bool = False,
+    ) -> Order:
         """Raises `JobyardError` if the job's own values cannot be put into its command."""
         job, rule, record, policy = task.job, task.job.rule, task.record, task.policy
         token = self._books.new_token()
@@ -136,13 +151,19 @@ class Execution:
         if copies:
             setting = msgspec.structs.replace(setting, cargo=f"{layout.CARGO}/{token}")
             cargo = rule.cargo(job, setting)
-        call = rule.call(job, setting)
+        seen = lodging.job if lodging else job  # with the paths that its command is to use
+        if lodging:
+            scratch_there = lodging.scratch or scratch
+            setting = msgspec.structs.replace(
+                setting, scratch=scratch_there, buffers=lodging.buffers
+            )
+        call = rule.call(seen, setting)
         order = Order(
             token,
             job.id,
             rule.name,
             record.attempts,
-            rule.command(job, setting),
+            rule.command(seen, setting),
             task.resources,
             task.reason,
             fingerprint,
@@ -168,6 +189,8 @@ class Execution:
             wrap(order, job, rule.software)
         if rule.attachments:
             order.attachments = self._attachments(rule)
+        if lodging:
+            lodging.complete(order)
         return order
 
     def discard(self, path: str) -> bool:

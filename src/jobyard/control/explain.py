@@ -6,7 +6,7 @@ import time
 
 from msgspec import Struct
 
-from jobyard.control.planning import Plan, foreseen_resources
+from jobyard.control.planning import Plan, foreseen_resources, input_size
 from jobyard.control.view import View
 from jobyard.model.errors import abridge, count
 from jobyard.model.job import LOCAL, Job
@@ -39,6 +39,10 @@ def describe_flight(
     if ended:
         text = f"attempt {record.attempts} has ended on {attempt.node}"
     stopping = f"it is being stopped ({record.reason})" if record.intent else record.reason
+    if attempt.order.staging:
+        from jobyard.control.pools import describe_progress
+
+        stopping = describe_progress(attempt.order.staging) or stopping
     return "; ".join(filter(None, (text, stopping, allocation.reason)))
 
 
@@ -100,7 +104,22 @@ class Explainer:
             return self._in_flight(record)
         run = self._view.run if self._view.controller else None
         wait = describe_wait(record, list(map(self._with_state, blockers)), run)
+        if job.rule.buffer and not blockers and (not record or record.state is not State.HELD):
+            return self._admission(job, record, wait)
         return wait or self._lack(job)
+
+    def _admission(self, job: Job, record: JobRecord | None, wait: str) -> str:
+        from jobyard.control.pools import describe_admission
+
+        if record and record.undelivered:
+            return f"{wait or self._lack(job)}; only its stage-out is left"
+        size = input_size(self._plan.inventory, job)
+        answer = describe_admission(job, foreseen_resources(self._plan, job), size)
+        if not wait and record and record.reason.startswith("exceeds a limit"):
+            return record.reason  # the run knows the job's account
+        if not wait and answer.endswith(("staged in", "node")):
+            return f"{answer}; {self._lack(job)}"
+        return f"{wait}; {answer}" if wait else answer
 
     def _lack(self, job: Job) -> str:
         run = self._view.run

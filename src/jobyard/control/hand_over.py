@@ -34,6 +34,8 @@ def hand_over(controller: Controller, execution: Execution) -> None:
     for task in list(scheduler.tasks.values()):
         if task.record.state is not State.WAITING or task.site not in able or task.stray:
             continue
+        if any(job.rule.buffer for job in (task.job, *task.job.parents)):
+            continue
         unfinished = [
             parent
             for job in task.job.parents

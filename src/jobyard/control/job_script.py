@@ -175,6 +175,7 @@ def _steps(order: Order, sandbox: bool) -> list[str]:
         "JOBYARD_JOB": order.job,
         "JOBYARD_ATTEMPT": str(order.number),
     }
+    variables |= order.environment
     if order.checkpoint_folder:
         variables["JOBYARD_CHECKPOINT"] = order.checkpoint_folder
     steps = ["export " + " ".join(f"{name}={quote(value)}" for name, value in variables.items())]
@@ -186,6 +187,9 @@ def _steps(order: Order, sandbox: bool) -> list[str]:
         steps.append(f"make_room {quote(path)} {'ours' if sandbox or path in ours else 'theirs'}")
     if folders := list(filter(None, (order.checkpoint_folder, order.scratch))):
         steps.append(f"scratch={quote(order.scratch)}; mkdir -p {join(folders)}")
+    if order.on_node:
+        problem = "a node-local buffer needs Jobyard, and no Python on this node has it"
+        return [*steps, f"run sh -c 'echo {problem}; exit 126'"]
     content, start = order.command, "shell"
     if order.function:
         content = base64.b64encode(order.argument).decode()

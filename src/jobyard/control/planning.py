@@ -155,6 +155,10 @@ def check_plan(plan: Plan, options: Options) -> None:
             rule.command(job, Setting(resources))
         if rule not in checked:
             rule.call(job, Setting(resources))
+        if rule.buffer and rule not in checked:
+            from jobyard.control.buffer_layout import check_buffer
+
+            check_buffer(job, resources)
         checked[rule] = job
         amounts, site = capacity.amounts(), rule.site or options.on
         try:

@@ -206,6 +206,7 @@ class _Run:
             plan, self._books, self._policy, self._options.on, keeps_temporary=keeps_temporary
         )
         self._controller.execution = execution
+        execution.has_buffer = lambda *job: self._controller.buffers().admits(*job)
         execution.begin()
         self._books.judges_strays = self._controller.takes_requests = True
         return execution
@@ -229,6 +230,8 @@ class _Run:
 
     def _is_over(self) -> bool:
         scheduler = self._scheduler
+        if (buffering := self._controller.buffering) and buffering.is_busy:
+            return False
         if scheduler.is_busy or (
             self._controller.exit_status == INTERRUPTED and scheduler.in_flight
         ):

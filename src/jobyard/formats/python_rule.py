@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from msgspec import structs
 
@@ -25,6 +25,9 @@ from jobyard.model.job import NOTHING, Call, Job, Rule, Setting
 from jobyard.model.pattern import Pattern, escape_braces
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB, parse_size
+
+if TYPE_CHECKING:
+    from jobyard.model.buffer import BufferRequest
 
 _ANY_SETTING: Final = Setting(Resources())
 _NO_DETAILS: Final = Details(NOTHING, NOTHING, NOTHING, {})
@@ -60,6 +63,10 @@ class PythonRule(Rule):
                 self.uses_checkpoint = "checkpoint" in self._shell.heads
         if settings:
             self._read_options(settings)
+        if type(self._shell) is Template:
+            for name in self._shell.buffers.difference(self.buffer.names if self.buffer else ()):
+                problem = f"{{buffer.{name}}} is not a buffer of this rule"
+                raise JobyardError(problem, f'Add buffers="{name}".')
 
     def set_function(self, function: Callable[[JobContext], object]) -> None:
         if self._shell is not None:
@@ -177,6 +184,7 @@ class PythonRule(Rule):
             setting.attempt,
             Path(setting.checkpoint) if setting.checkpoint else None,
             Path(setting.scratch),
+            Values({name: Path(path) for name, path in setting.buffers}),
         )
         return Call(self._function_bytes, self._serialise(context, "parameters"))
 
@@ -205,6 +213,13 @@ class PythonRule(Rule):
             raise blame(
                 error, self.place, f"computing the size of {job.outputs[output]}"
             ) from error
+
+    def buffer_for(self, job: Job, input_size: int) -> BufferRequest | None:
+        try:
+            context = ResourceContext(self._values(job), input_size, 1)
+            return self._buffer.for_job(job.wildcards, context)
+        except Exception as error:
+            raise blame(error, self.place, f"computing the scratch of {job.id}") from error
 
     def record_path(self, job: Job) -> str | None:
         return self._record.format(*job.wildcards) if self._record else None
@@ -249,6 +264,12 @@ class PythonRule(Rule):
         self.site = rule_settings.read_site(settings.pop("site", None), settings.pop("local", None))
         if (record := settings.pop("record", None)) is not None:
             self._record = Pattern(as_text(record)).format_string(self.wildcards)
+        given = {key: settings.pop(key) for key in rule_settings.BUFFER_KEYWORDS & settings.keys()}
+        if any(value is not None for value in given.values()):
+            from jobyard.formats.buffer_settings import BufferSettings
+
+            self._buffer = BufferSettings(given, self.wildcards)
+            self.buffer = self._buffer.request
         values = rule_settings.take_resources(settings)
         fixed = {name: value for name, value in values.items() if not callable(value)}
         self.resources = resource_settings.read_resources(fixed)

@@ -13,11 +13,15 @@ from jobyard.formats.paths import flatten
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.job import LOCAL
 
+BUFFER_KEYWORDS: Final = frozenset(
+    {"scratch", "pool", "stage_in", "stage_out", "save"}
+    | {"buffers", "create_buffers", "destroy_buffers"}
+)
 SOFTWARE: Final = ("env", "modules", "conda", "container")
 KEYWORDS: Final = frozenset(
     {"input", "output", "shell", "params", "constraints", "after", "priority", "resources"}
     | {"decides", "record", "site", "local", *resource_settings.READERS, *policy_settings.READERS}
-    | {*SOFTWARE}
+    | {*SOFTWARE, *BUFFER_KEYWORDS}
 )
 _ELSEWHERE: Final = {
     "threads": "cores",

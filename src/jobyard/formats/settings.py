@@ -13,7 +13,7 @@ from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.tables import Table
 
 FILE_NAME: Final = "jobyard.toml"
-_SECTIONS: Final = ("policy", "hooks", "notify", "sites")
+_SECTIONS: Final = ("policy", "hooks", "notify", "sites", "pools")
 _MOMENTS: Final = ("start", "success", "failure")
 
 
@@ -22,6 +22,7 @@ class Settings(Struct):
     hooks: dict[str, str] = {}
     notify: Table = field(default_factory=Table)
     sites: dict[str, Table] = {}
+    pools: dict[str, Table] = {}
 
 
 def read_settings() -> Settings:
@@ -46,6 +47,13 @@ def _read_file(path: str, settings: Settings) -> None:
         table = lines.table(values, key)
         if section == "notify":
             settings.notify = settings.notify.overridden_by(table)
+            continue
+        if section == "pools":
+            for name, options in table.items():
+                pool = lines.table(options, key, name)
+                if "commands" in pool:
+                    pool["commands"] = lines.table(pool["commands"], key, name, "commands")
+                settings.pools[name] = settings.pools.get(name, Table()).overridden_by(pool)
             continue
         if section == "sites":
             for name, options in table.items():

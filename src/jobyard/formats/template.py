@@ -53,6 +53,7 @@ class Details(Struct, gc=False):
 class Template:
     def __init__(self, command: str, wildcards: tuple[str, ...], params: tuple[str, ...]) -> None:
         self.heads: set[str] = set()
+        self.buffers: set[str] = set()
         self._wildcards = wildcards
         self._params = params
         self._getters: list[_Getter] = []
@@ -71,6 +72,13 @@ class Template:
 
     def _add(self, piece: Piece) -> None:
         match, text = piece.match, piece.text
+        if match and not match["twice"] and text.startswith("{buffer."):
+            self.buffers.add(name := match["path"][1:])
+            quote = str if match["flag"] else piece.quoter
+            self._getters.append(lambda _, setting: quote(dict(setting.buffers).get(name, name)))
+            self._format += "{}"
+            self._recipe_format += escape_braces(text)
+            return
         if match and not match["twice"] and match["head"] in _HEADS:
             self.heads.add(match["head"])
             getter = self._getter(match, piece.quoter)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -76,6 +76,7 @@ class JobContext:
     attempt: int
     checkpoint: Path | None
     _scratch: Path
+    buffers: Values = field(default_factory=Values)  # the paths of persistent ones
 
     @property
     def scratch(self) -> Path:

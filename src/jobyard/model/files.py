@@ -47,5 +47,10 @@ def folders_above(path: str) -> Iterator[str]:
         yield path
 
 
+def mirrored(path: str) -> str:
+    """Where a file goes in a folder that stands in for the project's."""
+    return "/".join(part if part != ".." else "__" for part in path.split("/") if part)
+
+
 def _is_here(folder: str) -> bool:
     return os.path.realpath(folder) == os.getcwd()

@@ -50,6 +50,7 @@ class Setting(Struct, frozen=True, gc=False):
     scratch: str = ""
     alone: bool = False  # it has a site's allocation to itself
     cargo: str = ""  # set if its node shares no files with us; see `Cargo.folder`
+    buffers: tuple[tuple[str, str], ...] = ()  # the names and paths of persistent ones
 
 
 class Call(Struct, frozen=True):
@@ -140,6 +141,7 @@ class Rule:
 
     def declared_size(self, job: Job, output: int, input_size: Callable[[], int]) -> int | None:
         """The bytes that a temporary output will take, by its place among the outputs."""
+
     def cargo(self, job: Job, setting: Setting) -> Cargo | None:
         """Asked only if `setting.cargo` is set."""
         return None

@@ -58,6 +58,10 @@ class Order(Struct, omit_defaults=True, gc=False):
     # A script for bash, and its arguments. It starts the job, given one more: a file that holds
     # the command, or the function's argument in base64.
     launcher: tuple[str, ...] = ()
+    environment: dict[str, str] = {}
+    staging: bytes = b""  # a packed `Staging`, if it has a buffer
+    on_node: bool = False  # the worker stages it
+    step: str = ""  # of that staging, which runs in place of `command`
 
 
 class LogSpan(Struct, array_like=True, frozen=True, gc=False):
@@ -144,6 +148,13 @@ class Started(Message):
     job: str = ""  # for when both the store and the inbox have lost its order
 
 
+class Ran(Message):
+    """The command has ended, and its results are still in a buffer on the node."""
+
+    token: int
+    outcome: Outcome
+
+
 class Receipt(Message):
     token: int
     outcome: Outcome
@@ -164,4 +175,4 @@ class Left(Message):
 
 
 Instruction = Header | Terms | Orders | Stop | Close
-Entry = Header | Joined | Started | Receipt | Returned | Left
+Entry = Header | Joined | Started | Ran | Receipt | Returned | Left

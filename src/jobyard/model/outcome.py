@@ -17,6 +17,8 @@ class Cause(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     OUT_OF_TIME = "out_of_time"
     MISSING_OUTPUT = "missing_output"
+    STAGE_IN = "stage_in"
+    STAGE_OUT = "stage_out"
     NODE_LOST = "node_lost"
     PREEMPTED = "preempted"
     MISSED_START = "missed_start"
@@ -42,7 +44,7 @@ class Outcome(Struct, omit_defaults=True, gc=False):
         elif self.cause is Cause.SIGNAL:
             text = f"killed by {signal_name(self.signal or 0)}"
         else:
-            text = self.cause.replace("_", " ")
+            text = self.cause.replace("_", " ") + " failed" * self.cause.startswith("stage")
         if self.core_file:
             text += f", core file {self.core_file}"
         return f"{text}: {self.detail}" if self.detail else text

@@ -49,6 +49,8 @@ def decide(
     code = outcome.exit_code if cause is Cause.EXIT_CODE else None
     if cause is Cause.CANCELLED and task.record.intent:  # no clause may make this a success
         return Verdict(task.record.intent, task.record.reason)
+    if cause in (Cause.STAGE_IN, Cause.STAGE_OUT):  # the command is not to blame
+        return Verdict(State.HELD, str(outcome))
     saved = policy.checkpoint and outcome.exit_code == policy.checkpoint.exit_code
     if saved and cause in (Cause.EXIT_CODE, Cause.OUT_OF_TIME):
         return Verdict(State.WAITING, "it saved a checkpoint")

@@ -242,6 +242,12 @@ class Scheduler:
         else:
             self.selector.queue.add(task, freed, input_size)
 
+    def recall(self, task: Task) -> None:
+        """A job that was ready, or being checked, is to be checked again."""
+        withdraw(task)
+        task.checking = False
+        self._advance(task)
+
     # Attempts
 
     def dispatch(self) -> None:

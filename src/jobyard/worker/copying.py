@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any, Final
 
+from jobyard.model.files import folders_above
 from jobyard.worker.places import Listing, Place, place_of
 
 _CHUNK: Final = 4 << 20
@@ -39,13 +40,23 @@ class Copy:
         options: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         self._items: list[_Item] = []
-        for source, destination in dict.fromkeys(pairs):
+        given = dict.fromkeys(pairs)
+        for source, destination in given:
+            if any(
+                (source.removesuffix(destination[len(above) :]), above) in given
+                for above in folders_above(destination)
+            ):
+                continue  # it goes with its folder
             with _blaming(source, destination):
                 self._add(place_of(source, options), place_of(destination, options))
         self.size = sum(sum(item.listing.files.values()) for item in self._items)
         self._copied = 0
         self._lock = threading.Lock()
         self._failures: list[BaseException] = []
+
+    def size_below(self, prefix: str) -> int:
+        items = (item for item in self._items if f"{item.destination}/".startswith(prefix))
+        return sum(sum(item.listing.files.values()) for item in items)
 
     def run(
         self, progress: Progress | None = None, *, threads: int = 4, copier: Copier | None = None

@@ -6,16 +6,22 @@ import contextlib
 import os
 import signal
 import sys
+from collections.abc import Callable
 
-# Loaded once here, so that no forked job has to.
-import cloudpickle  # noqa: F401
-
-import jobyard.model.context  # noqa: F401
 from jobyard.model.messages import Order
 from jobyard.worker.call import run_call
 
 
 def fork_function(order: Order, output: int, environment: dict[bytes, bytes]) -> int:
+    # Loaded once here, so that no forked job has to.
+    import cloudpickle  # noqa: F401
+
+    import jobyard.model.context  # noqa: F401
+
+    return fork_job(lambda: run_call(order.function, order.argument), output, environment)
+
+
+def fork_job(body: Callable[[], int], output: int, environment: dict[bytes, bytes]) -> int:
     # A signal must not reach the child while it still has the worker's handlers.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
@@ -24,7 +30,7 @@ def fork_function(order: Order, output: int, environment: dict[bytes, bytes]) ->
             try:
                 _become_job(output, environment)
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                status = run_call(order.function, order.argument)
+                status = body()
             finally:
                 os._exit(status)
     finally:

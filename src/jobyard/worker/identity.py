@@ -52,6 +52,11 @@ class ProcessId(NamedTuple):
                 os.kill(self.pid, DOORBELL)
 
 
+def node_name() -> str:
+    """As the site knows this machine."""
+    return os.environ.get("JOBYARD_NODE") or os.uname().nodename
+
+
 @cache
 def _here() -> tuple[str, str, str]:
     host = os.uname().nodename

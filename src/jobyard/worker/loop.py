@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
@@ -9,18 +10,22 @@ import select
 import signal
 import time
 from collections import deque
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from jobyard.model import messages
+from jobyard.model.errors import JobyardError
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Offer, Order, Receipt, Returned, Started, Terms
 from jobyard.model.outcome import EXPIRED, Cause, Outcome
 from jobyard.worker import kernel, outputs
 from jobyard.worker.capture import Capture
-from jobyard.worker.identity import DOORBELL, ProcessId
+from jobyard.worker.identity import DOORBELL, ProcessId, node_name
 from jobyard.worker.mailbox import Reader, Writer
 from jobyard.worker.running import Running
 from jobyard.worker.spawn import Spawner
+
+if TYPE_CHECKING:
+    from jobyard.buffers.on_node import Course
 
 _TICK: Final = 0.5
 _FREEZE: Final = 2 * _TICK  # oversleeping by this much, then SIGCONT, means we were suspended
@@ -53,6 +58,7 @@ class Worker:
         self._controller: ProcessId | None = None
         self._queue: deque[Order] = deque()
         self._running: dict[int, Running] = {}
+        self._courses: dict[int, tuple[Order, Course]] = {}  # of attempts with a buffer here
         self._cores = self._memory = 0  # in use
         self._closing = False  # no more orders are taken
         self._refill_at = 0  # the controller is woken when the queue is this short
@@ -62,8 +68,7 @@ class Worker:
 
     def run(self) -> None:
         wakeups = _catch(signal.SIGCHLD, signal.SIGCONT, signal.SIGTERM, signal.SIGINT, DOORBELL)
-        node = os.environ.get("JOBYARD_NODE") or os.uname().nodename
-        self._journal.add(messages.Joined(node, self._offer))
+        self._journal.add(messages.Joined(node_name(), self._offer))
         self._urgent = True
         next_poll, signals, last_round, gap = 0.0, b"", time.monotonic(), _NO_GAP
         while True:
@@ -173,7 +178,11 @@ class Worker:
         for running in list(self._running.values()):
             if running.due <= now and running.tend(now):
                 del self._running[running.pid]
-                self._finish(running.order, running.slot, running.outcome())
+                if running.order.token in self._courses:
+                    self._follow_course(running.order.token, running.slot, running.outcome())
+                    due = now
+                elif running.order.token > 0:
+                    self._finish(running.order, running.slot, running.outcome())
             else:
                 due = min(due, running.due)
         return due
@@ -209,6 +218,12 @@ class Worker:
             kept = outputs.make_room(order)
             self._journal.add(Started(order.token, round(time.time(), 3), slot, kept, order.job))
             self._journal.flush()  # nothing runs unless it is known to have started
+            if order.on_node:
+                from jobyard.buffers.on_node import course
+
+                self._courses[order.token] = order, course(order, self._journal, self._flush)
+                self._follow_course(order.token, slot, None)
+                return
             now = time.monotonic()
             output = self._capture.descriptor(slot)
             pid = self._spawner.spawn(order, output, self._capture.script_path(slot))
@@ -217,6 +232,29 @@ class Worker:
             self._finish(order, slot, Outcome(Cause.EXIT_CODE, _COULD_NOT_START, detail=detail))
         else:
             self._running[pid] = Running(order, pid, slot, self._terms, self._running, now)
+
+    def _follow_course(self, token: int, slot: int, last: Outcome | None) -> None:
+        """Start the attempt's next process; or end it, and then tear its buffer down."""
+        order, course = self._courses[token]
+        try:
+            self._spawn_step(course.send(last) if last else next(course), slot)
+            return
+        except StopIteration as end:
+            outcome, teardown = end.value
+        except (OSError, ValueError, JobyardError) as error:
+            detail = f"it could not be started: {error}"
+            outcome, teardown = Outcome(Cause.EXIT_CODE, _COULD_NOT_START, detail=detail), None
+        del self._courses[token]
+        self._finish(order, slot, outcome)
+        if teardown and self._flush():
+            with contextlib.suppress(OSError):  # else a sweep does it
+                self._spawn_step(teardown, None)
+
+    def _spawn_step(self, step: Order, slot: int | None) -> None:
+        output = 2 if slot is None else self._capture.descriptor(slot)
+        pid = self._spawner.spawn(step, output, self._capture.script_path(slot or 0))
+        now = time.monotonic()
+        self._running[pid] = Running(step, pid, slot or 0, self._terms, self._running, now)
 
     def _finish(self, order: Order, slot: int, outcome: Outcome) -> None:
         self._last_busy = time.monotonic()
@@ -228,7 +266,8 @@ class Worker:
         made = outputs.collect(order) if outcome.cause is Cause.SUCCESS else None
         log = self._capture.release(slot, order.token)
         self._urgent |= not self._queue or made is None
-        if made is None and self._terms.halt_on_failure:
+        awaits_copy = bool(order.staging) and outcome.cause is Cause.SUCCESS and not order.on_node
+        if made is None and not awaits_copy and self._terms.halt_on_failure:
             # The controller decides whether the run goes on; until it has heard, nothing starts.
             self._flush()
             self._failed_at = self._journal.size

@@ -176,12 +176,21 @@ class _Remote(Place):
 
     def rename(self, to: Place) -> None:
         if not self.is_folder():
-            self._system.mv(self.path, to.path)
+            self._move_file(to)
             return
         for name in self.listing().files:
             (to / name).parent.make_folder()
-            self._system.mv((self / name).path, (to / name).path)
+            _Remote((self / name).path, self._system)._move_file(to / name)
         self.remove()
+
+    def _move_file(self, to: Place) -> None:
+        from fsspec import AbstractFileSystem
+
+        if type(self._system).mv is not AbstractFileSystem.mv:
+            self._system.mv(self.path, to.path)
+        else:  # that one would take brackets in a name for a pattern
+            self._system.cp_file(self.path, to.path)
+            self._system.rm_file(self.path)
 
     def remove(self) -> None:
         if self.exists():

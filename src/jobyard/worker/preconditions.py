@@ -24,7 +24,7 @@ def may_start(order: Order, patience: float) -> bool:
         if False in verdicts.values():
             return False
         parents = [parent for parent in parents if not verdicts[parent]]
-        inputs = [path for path in inputs if not _is_visible(path)]
+        inputs = [path for path in inputs if not is_visible(path)]
         if not (parents or inputs) or time.monotonic() > deadline:
             # Without parents, a missing input is for the command to complain of.
             return not (parents or (inputs and order.parents))
@@ -34,7 +34,7 @@ def may_start(order: Order, patience: float) -> bool:
 def _succeeded(parent: Parent) -> bool | None:
     journal = Spool(parent.allocation).journal
     reader: Reader[Entry] = Reader(journal, Entry)
-    for entry in reader.read() if _is_visible(journal) else ():
+    for entry in reader.read() if is_visible(journal) else ():
         if type(entry) is Receipt and entry.token == parent.token:
             return entry.outcome.cause is Cause.SUCCESS
         if type(entry) is Left:
@@ -42,7 +42,7 @@ def _succeeded(parent: Parent) -> bool | None:
     return None
 
 
-def _is_visible(path: str) -> bool:
+def is_visible(path: str) -> bool:
     if not os.path.exists(path):
         with contextlib.suppress(OSError), os.scandir(os.path.dirname(path) or ".") as entries:
             next(entries, None)  # makes an NFS client forget that the name was missing

@@ -54,6 +54,11 @@ class Spawner:
         brand(order.token)
         if order.launcher:
             return _launch(order, output, environment, script_path)
+        if order.step:
+            from jobyard.buffers.steps import run_step
+            from jobyard.worker.function import fork_job
+
+            return fork_job(lambda: run_step(order), output, environment)
         if order.function:
             from jobyard.worker.function import fork_function
 
@@ -86,6 +91,8 @@ class Spawner:
             environment[b"CUDA_VISIBLE_DEVICES"] = ",".join(order.gpus).encode()
         if order.checkpoint_folder:
             environment[b"JOBYARD_CHECKPOINT"] = order.checkpoint_folder.encode()
+        for name, value in order.environment.items():
+            environment[name.encode()] = os.fsencode(value)
         return environment
 
 

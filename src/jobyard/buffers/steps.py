@@ -1,0 +1,268 @@
+"""The slow steps in a buffer's life. Each runs in a process of its own, and can be repeated."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import posixpath
+import time
+from collections.abc import Sequence
+from typing import Final
+
+from msgspec import structs
+
+from jobyard.buffers import upkeep
+from jobyard.buffers.folder import Folder, root_of, varies_by_node
+from jobyard.buffers.ledger_file import LedgerFile
+from jobyard.buffers.site_commands import (
+    FAILURES,
+    run_command,
+    stop_on_signal,
+    time_limit,
+    words_of,
+)
+from jobyard.buffers.staging import Note, Staging, Step
+from jobyard.model.buffer import Transfer
+from jobyard.model.errors import JobyardError
+from jobyard.model.messages import Order
+from jobyard.model.pool_ledger import Answer, Entry, Ledger, Phase, Reply, persistent_key
+from jobyard.model.units import format_size
+from jobyard.worker.copying import Copy, Progress
+from jobyard.worker.identity import ProcessId
+from jobyard.worker.observe import measure
+from jobyard.worker.places import place_of
+from jobyard.worker.preconditions import is_visible
+
+Pairs = list[tuple[str, str]]
+
+_LOOK_AGAIN: Final = 0.2
+_RENEW: Final = 10.0  # seconds, for a request that waits on a node
+_FAILED: Final = {
+    Step.IN: Phase.STAGE_IN_FAILED,
+    Step.OUT: Phase.STAGE_OUT_FAILED,
+    Step.TEARDOWN: Phase.TEARDOWN_FAILED,
+    Step.SWEEP: Phase.TEARDOWN_FAILED,
+}
+
+
+def run_step(order: Order) -> int:
+    """Returns the exit code. A failure leaves its words in the buffer's note."""
+    staging, step = Staging.unpack(order.staging), Step(order.step)
+    try:
+        stop_on_signal()
+        if step is Step.IN:
+            Steps(staging).stage_in()
+        elif step is Step.OUT:
+            Steps(staging).stage_out()
+        elif step is Step.TEARDOWN:
+            Steps(staging).tear_down()
+        else:
+            for problem in upkeep.sweep(staging.pool).problems:
+                raise JobyardError(problem)
+    except FAILURES as error:
+        Note(_FAILED[step], error=words_of(error)).leave(staging.entry.key)
+        os.write(2, f"{step} failed: {words_of(error)}\n".encode(errors="replace"))
+        return 1
+    return 0
+
+
+class Steps:
+    def __init__(self, staging: Staging, progress: Progress | None = None) -> None:
+        self._staging = staging
+        self._pool, self._entry, self._key = staging.pool, staging.entry, staging.entry.key
+        self._root = root_of(staging.pool)
+        self._ledger = LedgerFile(self._root)
+        self._folder = Folder(self._root, self._key)
+        self._progress = progress
+
+    def stage_in(self) -> None:
+        """In a shared pool the space has been granted. If this fails, it is given back."""
+        pool, ledger = self._pool, self._ledger
+        try:
+            with time_limit(pool, "validate_timeout"):
+                run_command(pool, "validate", self._entry)
+                self._validate()
+            if pool.node_local:
+                self._wait_for_space()
+            if not ledger.move(
+                self._key, Phase.STAGING_IN, Phase.STAGING_IN, mover=_this_process()
+            ):
+                raise JobyardError("its buffer was destroyed")
+            self._make_folders()
+            self._copy(self._inputs(), Phase.STAGING_IN, "stage_in")
+            ledger.update(self._finish_stage_in)
+        except (*FAILURES, KeyboardInterrupt) as error:
+            with contextlib.suppress(*FAILURES):
+                ledger.move(
+                    self._key, Phase.STAGE_IN_FAILED, Phase.STAGING_IN, error=words_of(error)
+                )
+            with contextlib.suppress(*FAILURES):
+                self.tear_down()
+            raise
+
+    def stage_out(self) -> None:
+        """On a node the teardown is a step of its own, which follows the job's receipt."""
+        staging, folder = self._staging, self._folder
+        try:
+            if folder.is_precious or self._pool.node_local:
+                self._deliver()
+        except FAILURES as error:
+            if staging.delivers:
+                size = self._pool.rounded((measure(folder.data) or (0, 0))[0])
+                size = max(size, self._entry.size)
+                with contextlib.suppress(OSError):
+                    self._ledger.move(
+                        self._key, Phase.STAGE_OUT_FAILED, error=words_of(error), size=size
+                    )
+                raise
+            Note(Phase.STAGE_OUT_FAILED, error=words_of(error)).leave(self._key)
+        folder.mark(precious=False)
+        if not self._pool.node_local:
+            try:
+                self.tear_down()
+            except FAILURES as error:  # the results are safe, and a sweep tries again
+                Note(Phase.TEARDOWN_FAILED, error=words_of(error)).leave(self._key)
+
+    def tear_down(self) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self._staging.link)
+        for unfinished in self._being_made(self._ledger.read()):
+            upkeep.destroy(self._pool, unfinished)
+        upkeep.destroy(self._pool, self._entry)
+
+    def _inputs(self) -> Pairs:
+        transfers = self._staging.stage_in
+        return [_aimed(one.source, f"{self._root}/{one.destination}") for one in transfers]
+
+    def _validate(self) -> None:
+        copy, sizes = Copy(self._inputs()), {self._key: self._entry.size}
+        sizes |= {persistent_key(new.name): new.size for new in self._entry.creates}
+        sizes |= {one.key: one.size for one in self._ledger.read().holders() if one.name}
+        for key, size in sizes.items():
+            if (taken := copy.size_below(f"{self._root}/{key}/")) > size:
+                raise JobyardError(
+                    f"its inputs take {format_size(taken)}, and the buffer has {format_size(size)}"
+                )
+
+    def _wait_for_space(self) -> None:
+        """Jobs on one node take their turns as they arrive."""
+        pool, began = self._pool, time.time()
+        entry = structs.replace(self._entry, process=str(ProcessId.of(os.getppid())), turn=began)
+        self._entry, stuck_since, said = entry, began, ""
+
+        def ask(ledger: Ledger) -> Answer:
+            now = time.time()
+            if (known := ledger.entries.get(entry.key)) and known.state is not Phase.PENDING:
+                return Answer(Reply.START)
+            answer = ledger.answer(pool, entry, self._ledger.room(pool, ledger), now)
+            if answer.reply is Reply.START:
+                ledger.grant(pool, structs.replace(entry), now)
+            elif not known or now - known.seen > _RENEW:
+                ledger.entries[entry.key] = structs.replace(entry, seen=now)
+            return answer
+
+        upkeep.sweep(pool, superseded_by=entry, thorough=False)
+        while (answer := self._ledger.update(ask)).reply is not Reply.START:
+            now = time.time()
+            stuck_since = stuck_since if answer.stuck else now
+            late = now - began > pool.stage_in_timeout or now - stuck_since > pool.other_timeout
+            if answer.final or late:
+                raise JobyardError(str(answer))
+            if said != str(answer):
+                Note(Phase.PENDING, error=(said := str(answer))).leave(self._key)
+            time.sleep(_LOOK_AGAIN)
+            upkeep.sweep(pool, thorough=False)
+
+    def _make_folders(self) -> None:
+        pool, ledger = self._pool, self._ledger.read()
+        for name in self._entry.destroys:
+            doomed = ledger.entries.get(persistent_key(name))
+            if doomed and doomed.state is Phase.TEARDOWN:
+                upkeep.destroy(pool, doomed)
+        for entry in *self._being_made(ledger), self._entry:
+            folder = Folder(self._root, entry.key)
+            with time_limit(pool, "other_timeout"):
+                folder.make(entry, private=pool.private and not entry.shared)
+                if entry.size:
+                    run_command(pool, "create", entry)
+                os.makedirs(folder.data, exist_ok=True)
+        for name in self._staging.folders:
+            os.makedirs(f"{self._root}/{name}", exist_ok=True)
+        if varies_by_node(pool):
+            os.makedirs(os.path.dirname(self._staging.link), exist_ok=True)
+            os.symlink(self._folder.data, self._staging.link)
+
+    def _being_made(self, ledger: Ledger) -> list[Entry]:
+        return [one for one in ledger.holders() if one.name and one.work == self._key]
+
+    def _finish_stage_in(self, ledger: Ledger) -> None:
+        for made in self._being_made(ledger):
+            if made.state is Phase.STAGING_IN:
+                Folder(self._root, made.key).mark(precious=True)
+                made.state, made.work = Phase.STAGED_IN, ""
+        if (entry := ledger.entries.get(self._key)) and entry.state is Phase.STAGING_IN:
+            entry.state = Phase.RUNNING if self._pool.node_local else Phase.STAGED_IN
+
+    def _deliver(self) -> None:
+        staging = self._staging
+        with contextlib.suppress(OSError), open(staging.journal, "rb") as journal:
+            os.fsync(journal.fileno())  # or a power cut could leave results with no receipt
+        self._folder.mark(precious=True)
+        with contextlib.suppress(OSError):  # the job may have filled the pool
+            self._ledger.move(self._key, Phase.STAGING_OUT, mover=_this_process(), error="")
+        results = self._pairs(staging.results if staging.delivers else ())
+        pairs, deadline = self._pairs(staging.stage_out), time.monotonic() + staging.patience
+        while not staging.failed and time.monotonic() < deadline:
+            if all(is_visible(source) for source, _ in results + pairs):
+                break
+            time.sleep(_LOOK_AGAIN)
+        made = [pair for pair in results if os.path.exists(pair[0])]
+        if staging.failed or len(made) < len(results):  # which the controller will see
+            pairs = [pair for pair in pairs if os.path.exists(pair[0])] + self._to_save()
+        self._copy(made + [_aimed(*pair) for pair in pairs], Phase.STAGING_OUT, "stage_out")
+
+    def _pairs(self, transfers: Sequence[Transfer]) -> Pairs:
+        return [(f"{self._root}/{one.source}", one.destination) for one in transfers]
+
+    def _to_save(self) -> Pairs:
+        data, staging = self._folder.data, self._staging
+        names = {
+            os.path.normpath(name)
+            for pattern in staging.save
+            for name in glob.glob(pattern, root_dir=data, recursive=True)
+            if os.path.exists(f"{data}/{name}")
+        }
+        return [(f"{data}/{name}", f"{staging.aside}/{name}") for name in sorted(names)]
+
+    def _copy(self, pairs: Pairs, state: Phase, step: str) -> None:
+        pool, entry = self._pool, self._entry
+
+        def note(copied: int, total: int) -> None:
+            if copied < total or Note.read(self._key):  # a quick copy leaves none
+                Note(state, copied, total).leave(self._key)
+
+        def by_command(source: str, destination: str) -> None:
+            run_command(pool, f"start_{step}", entry, source=source, destination=destination)
+
+        copier = by_command if getattr(pool.commands, f"start_{step}") else None
+        try:
+            with time_limit(pool, f"{step}_timeout"):
+                Copy(pairs).run(self._progress or note, threads=pool.threads, copier=copier)
+        except (*FAILURES, KeyboardInterrupt):
+            with contextlib.suppress(*FAILURES), time_limit(pool, "other_timeout"):
+                run_command(pool, f"stop_{step}", entry)
+            raise
+
+
+def _aimed(source: str, destination: str) -> tuple[str, str]:
+    """As with cp, a file that is sent to a folder goes into it."""
+    if destination.endswith("/") or os.path.isdir(destination):
+        with contextlib.suppress(Exception):  # the copy will say what is wrong with it
+            if not place_of(source).is_folder():
+                return source, posixpath.join(destination, posixpath.basename(source))
+    return source, destination
+
+
+def _this_process() -> str:
+    return str(ProcessId.of(os.getpid()))

@@ -1,0 +1,278 @@
+"""A run's use of pools: no job is offered cores until its shared buffer is staged."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from hashlib import sha256
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+from msgspec import structs
+
+from jobyard.buffers.folder import Folder, root_of
+from jobyard.buffers.staging import Note, Staging, Step
+from jobyard.control import buffer_layout
+from jobyard.control.buffer_layout import Lodging
+from jobyard.control.mover import Mover
+from jobyard.control.planning import FORCED
+from jobyard.control.pool_queue import PoolQueue, Want
+from jobyard.control.stage_out import StageOut
+from jobyard.formats.pool_settings import read_pools
+from jobyard.model.buffer import BufferRequest
+from jobyard.model.errors import JobyardError
+from jobyard.model.job import LOCAL
+from jobyard.model.layout import BUFFERS
+from jobyard.model.outcome import Outcome
+from jobyard.model.pool import Pool
+from jobyard.model.pool_ledger import Entry, Ledger, Owner, Phase
+from jobyard.model.records import IN_FLIGHT, Attempt, State
+from jobyard.model.resources import Pin, Resources
+from jobyard.schedule.exit_policy import Verdict
+from jobyard.schedule.task import Moved, Task
+from jobyard.worker.identity import ProcessId
+
+if TYPE_CHECKING:
+    from jobyard.control.controller import Controller
+
+_ADOPTED = (Phase.STAGING_IN, Phase.STAGED_IN)
+_LASTING_ERRORS = (PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError)
+
+
+class Buffering:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._books, self._scheduler = controller.books, controller.scheduler
+        self._mover = Mover()
+        self._stage_out = StageOut(self._books, self._mover)
+        self._pools: dict[str, Pool] | None = None
+        self._queues: dict[str, PoolQueue] = {}
+        self._queue_of: dict[str, PoolQueue] = {}  # by job
+        self._ready: dict[str, Staging] = {}  # by job, for those that need no admission here
+        self._left: dict[str, tuple[PoolQueue, Entry]] = {}  # by job, staged by an earlier run
+        self._sites: dict[Task, str] = {}  # of jobs that are here only to repeat a copy
+        self._next_sweep: dict[str, float] = {}
+        self._process = str(ProcessId.of(os.getpid()))
+        self._project = _project_id()
+        self._trouble: dict[str, float] = {}  # since when a pool's ledger has been failing
+
+    @property
+    def is_busy(self) -> bool:
+        return not self._mover.is_idle or any(queue.is_busy for queue in self._queues.values())
+
+    def admits(self, task: Task, input_size: int) -> bool:
+        """For a job that is being checked. If false, that is answered here, now or later."""
+        job, record, scheduler = task.job, task.record, self._scheduler
+        task.site = self._sites.pop(task, task.site)
+        work = self._work(task)
+        if record.undelivered and self._repeats_copy(task, work):
+            return False
+        request = job.rule.buffer and job.rule.buffer_for(job, input_size)
+        if not request or max(record.not_before, task.policy.not_before or 0) > scheduler.now:
+            return True
+        if want := self._want(job.id):
+            if want.state is not Phase.STAGED_IN or want.staging.entry.work == work:
+                return want.state is Phase.STAGED_IN
+            self._queue_of[job.id].drop(want)
+        staging = self._staging(task, request, input_size, work)
+        pool, entry = staging.pool, staging.entry
+        if not pool.node_local:
+            self._enqueue(task, staging)
+            return False
+        if (answer := Ledger().answer(pool, entry, pool.capacity, 0.0)).final:
+            scheduler.stop(task, State.HELD, f"it {answer}", by_user=False)
+            return scheduler.wants_answer(task)
+        self._ready[job.id] = staging
+        return True
+
+    def claim(self, task: Task) -> Lodging | Literal[False] | None:
+        """For a job that is about to start. False if it has lost its buffer."""
+        if staging := self._ready.pop(task.job.id, None):
+            if not staging.repeats:
+                staging.entry.work = self._work(task)
+            elif staging.entry.work != self._work(task):
+                return False
+            return buffer_layout.lodging_for(task.job, staging)
+        if not (want := self._want(task.job.id)):
+            return None
+        queue = self._queue_of[task.job.id]
+        if want.staging.entry.work != self._work(task):  # an input has changed since it was copied
+            queue.drop(want)
+            return False
+        return queue.claim(want) and buffer_layout.lodging_for(task.job, want.staging)
+
+    def verdict(
+        self, attempt: Attempt, task: Task, outcome: Outcome, verdict: Verdict
+    ) -> Verdict | None:
+        if (want := self._want(task.job.id)) and want.state is Phase.RUNNING:
+            del self._queue_of.pop(task.job.id).wants[task.job.id]
+        return self._stage_out.verdict(attempt, task, outcome, verdict)
+
+    def moved(self, move: Moved) -> None:
+        task, name = move.task, move.task.job.id
+        if move.state in IN_FLIGHT or move.state is move.previous or not (want := self._want(name)):
+            return
+        if move.state is not State.WAITING:
+            self._queue_of.pop(name).drop(want)
+            self._scheduler.wants_answer(task)
+        elif want.state is Phase.RUNNING:
+            self._queue_of[name].take_back(want)
+
+    def collect(self) -> None:
+        self._mover.collect()
+
+    def advance(self) -> None:
+        if self._controller.execution and self._controller.dispatches:
+            self._open_pools()
+            for queue, entry in self._left.values():  # no job that is ready has asked for these
+                queue.discard(Staging(queue.pool, entry))
+            self._left.clear()
+        for name, queue in self._queues.items():
+            now = time.monotonic()
+            try:
+                queue.advance()
+                self._trouble.pop(name, None)
+            except (OSError, JobyardError) as error:
+                self._failed(queue, error, now)
+            if now >= self._next_sweep.get(name, 0) and not self._mover.is_moving(f"sweep-{name}"):
+                self._next_sweep[name] = now + queue.pool.sweep_interval
+                self._mover.run(
+                    Step.SWEEP, Staging(queue.pool, Entry(f"sweep-{name}", 0, Owner("")))
+                )
+            if not self._mover.is_moving(f"sweep-{name}") and (note := Note.take(f"sweep-{name}")):
+                self._books.notice(f"In the pool {name}: {note.error}.")
+
+    def send(self) -> None:
+        self._mover.send()
+
+    def close(self) -> None:
+        self._mover.close()
+
+    def _want(self, job: str) -> Want | None:
+        return queue.wants.get(job) if (queue := self._queue_of.get(job)) else None
+
+    def _work(self, task: Task) -> str:
+        assert self._controller.execution
+        fingerprint = self._controller.execution.plan.inventory.fingerprint(task.job)
+        return sha256(msgspec.json.encode([fingerprint, task.job.outputs])).hexdigest()[:20]
+
+    def _staging(self, task: Task, request: BufferRequest, size: int, work: str) -> Staging:
+        job, site = task.job, self._controller.sites[task.site]
+        if getattr(getattr(site, "terms", None), "sandbox", False):
+            problem = f"a buffer needs the nodes of '{task.site}' to see this folder"
+            raise JobyardError(problem, "Leave it out, or run the job elsewhere.")
+        pool = buffer_layout.pool_for(self._open_pools(), request)
+        owner = buffer_layout.owner_for(job, request, pool, getattr(site, "settings", None))
+        resources = job.rule.resources_for(job, size, task.record.next_attempt)
+        entry = buffer_layout.entry_for(job, request, pool, resources, owner)
+        entry.project, entry.work = self._project, work
+        entry.process = "" if pool.node_local else self._process
+        left = self._left.get(job.id)
+        if left and left[0].pool.name == pool.name and _is_same(left[1], entry):
+            entry = self._left.pop(job.id)[1]
+        staging = buffer_layout.staging_for(job, request, pool, entry)
+        staging.success_codes = task.policy.success_codes
+        return staging
+
+    def _enqueue(self, task: Task, staging: Staging) -> None:
+        queue = self._queue_of[task.job.id] = self._queue(staging.pool)
+        adopted = staging.entry.state in _ADOPTED
+        queue.add(Want(task, staging, state=Phase.STAGING_IN if adopted else Phase.PENDING))
+
+    def _repeats_copy(self, task: Task, work: str) -> bool:
+        """An earlier attempt's results are in its buffer. They count, unless they are stale."""
+        staging = Staging.unpack(task.record.undelivered)
+        pool, key = staging.pool, staging.entry.key
+        stale = staging.entry.work != work or (
+            task.reason == FORCED and staging.run < self._books.run
+        )
+        root = "" if pool.node_local else root_of(pool)
+        if stale or (os.path.isdir(root) and not Folder(root, key).is_precious):
+            task.record.undelivered = b""
+            self._books.store.jobs[task.record.row] = task.record
+            if not pool.node_local:
+                self._queue(pool).discard(staging)
+            return False
+        today = self._open_pools().get(pool.name)  # its commands or timeouts may have been mended
+        if today and (today.path, today.node_local) == (pool.path, pool.node_local):
+            staging.pool = today
+        self._ready[task.job.id], resources = staging, Resources()
+        if not pool.node_local:
+            self._sites[task], task.site = task.site, LOCAL
+        elif task.site != LOCAL:
+            resources = Resources(time=task.resources.time, pin=Pin(staging.node))
+            task.record.outgrew = True  # a pilot may be on any node
+        self._scheduler.ready(task, lambda _: resources, 0, 0)
+        return True
+
+    def _open_pools(self) -> dict[str, Pool]:
+        if self._pools is None:
+            self._pools = read_pools()
+            for pool in self._pools.values():
+                with contextlib.suppress(JobyardError, OSError):
+                    if not pool.node_local and os.path.isdir(root_of(pool)):
+                        self._queue(pool)
+        return self._pools
+
+    def _queue(self, pool: Pool) -> PoolQueue:
+        if (queue := self._queues.get(pool.name)) is None:
+            assert self._controller.execution
+            queue = self._queues[pool.name] = PoolQueue(pool, self._books, self._mover, self._check)
+            with contextlib.suppress(OSError):
+                self._adopt(queue)
+        return queue
+
+    def _check(self, task: Task) -> None:
+        assert self._controller.execution
+        self._controller.execution.check(task)
+
+    def _adopt(self, queue: PoolQueue) -> None:
+        """Take over what earlier runs in this folder left in the pool."""
+
+        def change(ledger: Ledger) -> list[Entry]:
+            ours = [one for one in ledger.entries.values() if one.project == self._project]
+            for entry in ours:
+                entry.process = self._process
+                ledger.withdraw(entry.key)
+            return [structs.replace(one) for one in ours if one.state is not Phase.PENDING]
+
+        books = self._books
+        packed = [attempt.order.staging for attempt in books.open.values()]
+        packed += (record.undelivered for record in books.records.values())
+        in_use = {Staging.unpack(data).entry.key for data in packed if data}
+        for entry in queue.file.update(change):
+            if entry.key in in_use or entry.state in (Phase.STAGING_OUT, Phase.STAGE_OUT_FAILED):
+                continue
+            if entry.state in _ADOPTED and entry.job not in self._left:
+                self._left[entry.job] = queue, entry
+            else:
+                queue.discard(Staging(queue.pool, entry))
+
+    def _failed(self, queue: PoolQueue, error: Exception, now: float) -> None:
+        """A pool that is full may soon have room for its ledger again."""
+        name = queue.pool.name
+        problem = f"the ledger of the pool {name} cannot be used: {error}"
+        if name not in self._trouble:
+            self._books.notice(f"{problem[0].upper()}{problem[1:]}.")
+        since = self._trouble.setdefault(name, now)
+        passing = isinstance(error, OSError) and not isinstance(error, _LASTING_ERRORS)
+        if not passing or now - since > queue.pool.other_timeout:
+            queue.hold_all(problem)
+
+
+def _is_same(left: Entry, new: Entry) -> bool:
+    fields = "work", "size", "uses", "creates", "destroys"
+    return all(getattr(left, name) == getattr(new, name) for name in fields)
+
+
+def _project_id() -> str:
+    """A state folder that is made afresh must not take the old one's buffers for its own."""
+    path = f"{BUFFERS}/id"
+    with contextlib.suppress(FileNotFoundError), open(path) as file:
+        if known := file.read():
+            return f"{known} {os.getcwd()}"  # a copy of the folder is another project
+    os.makedirs(BUFFERS, exist_ok=True)
+    with open(path, "w") as file:
+        file.write(os.urandom(8).hex())
+    return _project_id()

@@ -1,0 +1,151 @@
+"""A worker on this machine that runs the steps of shared buffers, and outlives the controller."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import shlex
+import sys
+import time
+from typing import Final
+
+from jobyard.backends.base import Phase, Submission, Ticket
+from jobyard.backends.local import LocalBackend, LocalOptions
+from jobyard.backends.transport import LocalTransport
+from jobyard.buffers.staging import Staging, Step
+from jobyard.control.local_site import worker_command
+from jobyard.model import messages
+from jobyard.model.layout import ALLOCATIONS, Spool
+from jobyard.model.resources import Resources
+from jobyard.worker import claim, outputs
+from jobyard.worker.identity import ProcessId
+from jobyard.worker.mailbox import Reader, Writer
+
+_PREFIX: Final = "mover-"
+_MOST_STEPS: Final = 32  # at once
+_SILENCE: Final = 600.0  # after which the mover of a run on another machine is given up
+
+
+class _Worker:
+    """Its index is no number, so the store does not take it for an allocation."""
+
+    def __init__(self, token: str) -> None:
+        self.name = f"{token}/steps"
+        self.spool = Spool(self.name)
+        self.inbox = Writer(self.spool.inbox)
+        self.journal: Reader[messages.Entry] = Reader(self.spool.journal, messages.Entry)
+        self.process = ""
+        self.steps: dict[int, str] = {}  # the keys of the buffers, by token
+
+    def ring(self) -> None:
+        if process := ProcessId.parse(self.process):
+            process.ring()
+
+
+class Mover:
+    """A buffer has one step at a time. How it went is read from the pool, not from a receipt."""
+
+    def __init__(self) -> None:
+        self._backend = LocalBackend(LocalOptions(), LocalTransport())
+        self._busy: dict[str, tuple[_Worker, int]] = {}
+        self._own: _Worker | None = None
+        self._workers: list[_Worker] = []
+        self._token = 0
+        for folder in glob.glob(f"{ALLOCATIONS}/{_PREFIX}*"):
+            self._adopt(_Worker(os.path.basename(folder)))
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._busy
+
+    def is_moving(self, key: str) -> bool:
+        return key in self._busy
+
+    def run(self, step: Step, staging: Staging) -> None:
+        if self._own is None:
+            self._workers.append(own := _Worker(_PREFIX + os.urandom(6).hex()))
+            controller = str(ProcessId.of(os.getpid()))
+            own.inbox.add(messages.Terms(controller=controller, cores=_MOST_STEPS, linger=0))
+            self._own = own
+        self._token += 1
+        order = staging.order(step, self._token)
+        order.rule, order.resources = staging.entry.key, Resources()
+        self._own.inbox.add(messages.Orders([order]))
+        self._note(self._own, order)
+
+    def stop(self, key: str) -> None:
+        if key in self._busy:
+            worker, token = self._busy[key]
+            worker.inbox.add(messages.Stop([token]))
+
+    def send(self) -> None:
+        for worker in self._workers:
+            if not (size := worker.inbox.size) and worker is self._own:
+                os.makedirs(worker.spool.folder, exist_ok=True)
+            worker.inbox.flush()
+            if worker is self._own and not worker.process:
+                self._launch(worker)
+            elif worker.inbox.size != size:
+                worker.ring()
+
+    def collect(self) -> None:
+        for worker in list(self._workers):
+            ended = self._has_ended(worker)
+            for entry in worker.journal.read():
+                if type(entry) is messages.Receipt:
+                    self._forget(worker, [entry.token])
+                elif type(entry) is messages.Returned:
+                    self._forget(worker, entry.tokens)
+            if ended:
+                self._forget(worker, list(worker.steps))
+                self._workers.remove(worker)
+                self._own = None if worker is self._own else self._own
+                outputs.remove_quietly(worker.spool.folder)
+
+    def close(self) -> None:
+        """A worker whose folder has gone leaves."""
+        for worker in self._workers:
+            if not worker.steps:
+                outputs.remove_quietly(worker.spool.folder)
+                worker.ring()
+
+    def _adopt(self, worker: _Worker) -> None:
+        if claim.fence(worker.name):
+            outputs.remove_quietly(worker.spool.folder)
+            return
+        worker.process = claim.owner(worker.spool) or "unknown"
+        inbox: Reader[messages.Instruction] = Reader(worker.spool.inbox, messages.Instruction)
+        for message in inbox.read():
+            for order in message.orders if type(message) is messages.Orders else ():
+                self._note(worker, order)
+        self._workers.append(worker)
+
+    def _note(self, worker: _Worker, order: messages.Order) -> None:
+        worker.steps[order.token] = order.rule
+        self._busy[order.rule] = worker, order.token
+
+    def _forget(self, worker: _Worker, tokens: list[int]) -> None:
+        for token in tokens:
+            if (key := worker.steps.pop(token, None)) and self._busy.get(key) == (worker, token):
+                del self._busy[key]
+
+    def _launch(self, worker: _Worker) -> None:
+        script = "exec " + shlex.join(worker_command(sys.executable, worker.name))
+        token, spool = worker.spool.token, os.path.abspath(worker.spool.folder)
+        (worker.process,) = self._backend.submit(
+            Submission(token, "", script, 1, Resources(), LocalOptions(), os.getcwd(), spool)
+        )
+
+    def _has_ended(self, worker: _Worker) -> bool:
+        """With every process that it started."""
+        if not worker.process:
+            return False
+        if worker.process == "unknown":  # it was found while its claim was still empty
+            worker.process = claim.owner(worker.spool) or worker.process
+        ticket = Ticket(worker.spool.token, 0, worker.process, 0.0, worker.spool.folder)
+        if report := self._backend.poll([ticket]).get(ticket):
+            return report.phase is Phase.ENDED
+        with contextlib.suppress(OSError):
+            return time.time() - os.path.getmtime(worker.spool.claim) > _SILENCE
+        return True

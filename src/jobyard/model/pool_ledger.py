@@ -1,0 +1,241 @@
+"""Who has how much of a pool, and whether there is room for more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Final
+
+from msgspec import Struct
+
+from jobyard.model.buffer import Persistent
+from jobyard.model.errors import abridge
+from jobyard.model.pool import Pool
+from jobyard.model.units import format_size
+
+FORMAT: Final = 1
+PENDING_EXPIRY: Final = 60.0  # seconds for which a request keeps its turn without being renewed
+
+
+class Phase(StrEnum):
+    PENDING = "pending"
+    STAGING_IN = "staging_in"
+    STAGED_IN = "staged_in"  # also a persistent buffer that is ready
+    RUNNING = "running"
+    STAGING_OUT = "staging_out"
+    TEARDOWN = "teardown"
+    COMPLETE = "complete"
+    STAGE_IN_FAILED = "stage_in_failed"
+    STAGE_OUT_FAILED = "stage_out_failed"
+    TEARDOWN_FAILED = "teardown_failed"
+
+
+LEAVING: Final = frozenset({Phase.STAGE_IN_FAILED, Phase.TEARDOWN, Phase.TEARDOWN_FAILED})
+_USING: Final = frozenset(Phase) - LEAVING - {Phase.PENDING}
+
+
+class Owner(Struct, frozen=True, omit_defaults=True):
+    user: str
+    account: str = ""
+    partition: str = ""
+    qos: str = ""
+
+
+class Entry(Struct, omit_defaults=True):
+    """A buffer, or a request for one. Its key is also the name of its folder."""
+
+    key: str
+    size: int  # rounded up
+    owner: Owner
+    state: Phase = Phase.PENDING
+    name: str = ""  # of a persistent buffer
+    shared: bool = False
+    job: str = ""
+    folder: str = ""  # the project's
+    project: str = ""  # tells that state folder from any other
+    work: str = ""  # a digest of the job's fingerprint
+    process: str = ""  # whoever will see it through
+    mover: str = ""  # the process that last copied for it
+    uses: tuple[str, ...] = ()
+    creates: tuple[Persistent, ...] = ()
+    destroys: tuple[str, ...] = ()
+    hurry: bool = False
+    expected: float = 0.0  # when its job should start
+    turn: float = 0.0  # the earliest that has been, so that a request never moves back
+    seen: float = 0.0
+    since: float = 0.0  # when it got its space
+    error: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.name or self.job or self.key
+
+    @property
+    def is_lasting(self) -> bool:
+        """Only a person, or a job that says so, will free it."""
+        return self.state is Phase.STAGE_OUT_FAILED or bool(self.name and self.state in _USING)
+
+
+class Reply(StrEnum):
+    START = "can start"
+    LIMIT = "exceeds a limit"
+    SPACE = "not enough space now"
+
+
+class Answer(Struct, frozen=True):
+    reply: Reply
+    detail: str = ""
+    final: bool = False  # waiting will not help
+    stuck: bool = False  # the end of other jobs will not help, so it keeps none waiting
+    short: int = 0  # bytes
+
+    def __str__(self) -> str:
+        return f"{self.reply}: {self.detail}" if self.detail else self.reply.value
+
+
+def persistent_key(name: str) -> str:
+    return f"persistent-{name}"
+
+
+class Ledger(Struct):
+    format: int = FORMAT
+    entries: dict[str, Entry] = {}
+    spent: list[tuple[Owner, float]] = []  # byte-seconds, of buffers that have gone
+    lost: int = 0  # bytes that the site's `state` command calls unusable
+
+    def holders(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.state is not Phase.PENDING]
+
+    def users_of(self, name: str) -> list[Entry]:
+        return [one for one in self.entries.values() if name in one.uses and one.state in _USING]
+
+    def grant(self, pool: Pool, entry: Entry, now: float) -> None:
+        """Everything that a job needs is taken at once, so none holds a part and waits for more."""
+        for new in self._to_create(entry):
+            key = persistent_key(new.name)
+            made = Entry(key, pool.rounded(new.size), entry.owner, Phase.STAGING_IN, new.name)
+            made.shared, made.process, made.since = new.shared, entry.process, now
+            made.work = entry.key  # it goes with that job, unless the stage-in succeeds
+            self.entries[key] = made
+        for name in entry.destroys:
+            if doomed := self.entries.get(persistent_key(name)):
+                doomed.state, doomed.process = Phase.TEARDOWN, entry.process
+        entry.state, entry.since = Phase.STAGING_IN, now
+        self.entries[entry.key] = entry
+
+    def withdraw(self, key: str) -> None:
+        """Only a request that has not been granted."""
+        if key in self.entries and self.entries[key].state is Phase.PENDING:
+            del self.entries[key]
+
+    def release(self, key: str, now: float) -> None:
+        entry = self.entries.pop(key, None)
+        if entry and entry.size and entry.since:
+            totals = dict(self.spent)
+            totals[entry.owner] = totals.get(entry.owner, 0.0) + _byte_seconds(entry, now)
+            self.spent = list(totals.items())
+
+    def byte_hours(self, now: float) -> dict[Owner, float]:
+        totals = dict(self.spent)
+        for entry in self.holders():
+            totals[entry.owner] = totals.get(entry.owner, 0.0) + _byte_seconds(entry, now)
+        return {owner: seconds / 3600 for owner, seconds in totals.items()}
+
+    def need(self, pool: Pool, entry: Entry) -> int:
+        return entry.size + sum(pool.rounded(new.size) for new in self._to_create(entry))
+
+    def answer(self, pool: Pool, entry: Entry, room: int, now: float) -> Answer:
+        """`room` is the capacity, less what cannot be had. Earlier requests go first."""
+        ahead: list[Entry] = []
+        capped: list[Entry] = []  # these hold up only their own user or account
+        for other in self.entries.values():
+            waits = other.state is Phase.PENDING and now - other.seen < PENDING_EXPIRY
+            if (
+                waits
+                and (other.turn, other.key) < (entry.turn, entry.key)
+                and other.key != entry.key
+            ):
+                theirs = self._answer(pool, other, room, [], [])
+                if not theirs.final and not theirs.stuck:
+                    (capped if theirs.reply is Reply.LIMIT else ahead).append(other)
+        return self._answer(pool, entry, room, ahead, capped)
+
+    def _answer(
+        self, pool: Pool, entry: Entry, room: int, ahead: list[Entry], capped: list[Entry]
+    ) -> Answer:
+        need, holders = self.need(pool, entry), self.holders()
+        if objection := self._refusal(pool, entry, need) or self._about_persistent(pool, entry):
+            return objection
+        if not need:
+            return Answer(Reply.START)
+        needs, lasting = f"it needs {format_size(need)}", [one for one in holders if one.is_lasting]
+        limited = None
+        for kind, name, limit in _limits(pool, entry.owner):
+            has = _total(one for one in holders if getattr(one.owner, kind) == name)
+            earlier = (one for one in ahead + capped if getattr(one.owner, kind) == name)
+            if has + sum(self.need(pool, one) for one in earlier) + need > limit:
+                kept = _total(one for one in lasting if getattr(one.owner, kind) == name)
+                words = f"{needs}, and {kind} {name} has {format_size(has)} of {format_size(limit)}"
+                limited = Answer(Reply.LIMIT, f"{words} in {pool.name}", stuck=kept + need > limit)
+                if limited.stuck:
+                    return limited
+        free = room - _total(holders)
+        words = f"{needs}, and {pool.name} has {format_size(max(free, 0))} free"
+        if need > room - _total(lasting):
+            causes = [abridge(one.title for one in lasting)] if lasting else []
+            causes += ["unusable space"] if room < pool.capacity else []
+            return Answer(Reply.SPACE, f"{words}, because of {' and '.join(causes)}", stuck=True)
+        if limited:
+            return limited
+        if (short := need + sum(self.need(pool, one) for one in ahead) - free) > 0:
+            behind = f"; it comes after {abridge(one.title for one in ahead)}" if ahead else ""
+            return Answer(Reply.SPACE, words + behind, short=short)
+        return Answer(Reply.START)
+
+    def _refusal(self, pool: Pool, entry: Entry, need: int) -> Answer | None:
+        if not pool.admits_user(user := entry.owner.user):
+            return Answer(Reply.LIMIT, f"{user} may not use the pool {pool.name}", final=True)
+        bounds = {f"the pool {pool.name} holds": int(pool.capacity)} | {
+            f"in {pool.name} the {kind} {name} may have": limit
+            for kind, name, limit in _limits(pool, entry.owner)
+        }
+        for whose, most in bounds.items():
+            if need > most:
+                words = f"it needs {format_size(need)}, and {whose} {format_size(most)}"
+                return Answer(Reply.LIMIT, words, final=True)
+        return None
+
+    def _about_persistent(self, pool: Pool, entry: Entry) -> Answer | None:
+        creates = {new.name for new in entry.creates}
+        for name in (*entry.uses, *entry.destroys):
+            found, title = self.entries.get(persistent_key(name)), f"the buffer {name}"
+            if found is None:
+                if name not in creates and name in entry.uses:
+                    words = f"{pool.name} has no persistent buffer {name}"
+                    return Answer(Reply.LIMIT, words, final=True)
+            elif found.owner.user != entry.owner.user and not (found.shared and name in entry.uses):
+                return Answer(Reply.LIMIT, f"{title} belongs to {found.owner.user}", final=True)
+            elif name in entry.destroys:
+                if not entry.hurry and (users := self.users_of(name)):
+                    words = f"{title} is in use by {abridge(one.title for one in users)}"
+                    return Answer(Reply.SPACE, words, stuck=True)
+            elif found.state is not Phase.STAGED_IN:
+                doing = "created" if found.state is Phase.STAGING_IN else "destroyed"
+                return Answer(Reply.SPACE, f"{title} is being {doing}", stuck=True)
+        return None
+
+    def _to_create(self, entry: Entry) -> list[Persistent]:
+        return [new for new in entry.creates if persistent_key(new.name) not in self.entries]
+
+
+def _limits(pool: Pool, owner: Owner) -> list[tuple[str, str, int]]:
+    names = ("user", owner.user), ("account", owner.account)
+    return [(*pair, limit) for pair in names if (limit := pool.limit(*pair)) is not None]
+
+
+def _total(entries: Iterable[Entry]) -> int:
+    return sum(entry.size for entry in entries)
+
+
+def _byte_seconds(entry: Entry, now: float) -> float:
+    return entry.size * max(0.0, now - entry.since)
