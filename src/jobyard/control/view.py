@@ -37,7 +37,7 @@ class JobStatus(Struct, gc=False):
     planned: bool = True
 
 
-_Job = TypeVar("_Job", JobStatus, JobRecord)
+_Job = TypeVar("_Job", bound=JobStatus | JobRecord)
 
 
 class View:

@@ -7,6 +7,7 @@ const POLL = 2000;
 const query = { text: "", state: "", rule: "", longest: false, page: 0 };
 const panel = $("#panel");
 let shownJob = null;
+let shownQuery = null;
 
 // Where jobs come from: the server, or the report itself
 
@@ -117,6 +118,7 @@ async function showJobs() {
   if (asked !== JSON.stringify(query)) return;
   const body = $("#table tbody");
   const first = (query.page = page) * PAGE;
+  shownQuery = { ...query };
   redraw(body, JSON.stringify(rows), () => body.replaceChildren(...rows.map(jobRow)));
   const range = `${number(first + 1)}–${number(first + rows.length)} of ${number(total)}`;
   const found = total ? range : "No job matches.";
@@ -185,7 +187,8 @@ function complain(error) {
 }
 
 async function poll() {
-  if (!document.hidden) await refresh().catch(complain);
+  // While a request is being confirmed, the jobs that it is about must stay the same.
+  if (!document.hidden && !$("#confirm").open) await refresh().catch(complain);
   setTimeout(poll, POLL);
 }
 
@@ -200,7 +203,7 @@ const EFFECTS = {
 
 function confirmRequest({ action, count }) {
   const [dialog, form] = [$("#confirm"), $("#confirm form")];
-  const jobs = count ? { ...query } : shownJob;
+  const jobs = count ? shownQuery : shownJob;
   const subject = count ? `${number(Number(count))} ${count === "1" ? "job" : "jobs"}` : shownJob;
   form.reset();
   $("#question").textContent = `${capital(action)} ${subject}?`;

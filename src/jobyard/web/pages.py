@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
+from msgspec import structs
 
 from jobyard import __version__
 from jobyard.control import logs, steering
@@ -26,7 +27,7 @@ from jobyard.model.records import Attempt, JobRecord
 from jobyard.model.units import format_size
 from jobyard.schedule.periodic import moment
 from jobyard.web import rule_graph
-from jobyard.web.job_table import PAGE, JobTable, brief_duration
+from jobyard.web.job_table import PAGE, JobTable, Query, brief_duration
 from jobyard.web.pilots import pilots
 from jobyard.web.progress import URGENCY, Progress, troubles
 from jobyard.web.snapshot import Snapshot
@@ -41,6 +42,7 @@ class Pages:
         self.table = JobTable(snapshot)
         self.timeline = Timeline(snapshot)
         self._live = live
+        self._searched: tuple[Query, list[JobRecord], dict[str, int]] | None = None
         self._colours = {rule: n % _COLOURS for n, rule in enumerate(snapshot.by_rule)}
 
     def whole(self, **data: object) -> str:
@@ -58,11 +60,19 @@ class Pages:
             "job",
             job=record,
             attempts=self.snapshot.attempts.get(record.id, []),
-            actions=self.actions([record]),
+            actions=self._actions([record]),
             log=lambda attempt: _log(attempt, log_lines, log_bytes),
         )
 
-    def actions(self, records: list[JobRecord]) -> dict[str, int]:
+    def search(self, query: Query) -> tuple[list[JobRecord], dict[str, int]]:
+        """The last answer is kept, since an open page asks the same again and again."""
+        query, last = structs.replace(query, page=0), self._searched
+        if not last or last[0] != query:
+            found = self.table.matching(query)
+            self._searched = last = query, found, self._actions(found)
+        return last[1:]
+
+    def _actions(self, records: list[JobRecord]) -> dict[str, int]:
         """To how many of them each request would apply."""
         return {
             action: len(steering.applicable(action, records, self.snapshot.unjudged))

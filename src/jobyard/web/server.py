@@ -59,10 +59,9 @@ class Dashboard:
 
     def jobs(self, request: Request) -> Response:
         query, pages = msgspec.convert(dict(request.query_params), Query, strict=False), self._pages
-        found = pages.table.matching(query)
+        found, actions = pages.search(query)
         page = max(0, min(query.page, (len(found) - 1) // PAGE))
         rows = list(map(pages.table.row, found[page * PAGE : (page + 1) * PAGE]))
-        actions = pages.actions(found)
         return _json({"total": len(found), "page": page, "rows": rows, "actions": actions})
 
     def job(self, request: Request) -> Response:
@@ -79,7 +78,7 @@ class Dashboard:
         reason = steering.reason_for(order.action, order.reason)
         with self._lock:
             if isinstance(order.jobs, Query):  # those that the person saw, whatever they are now
-                names = [job.id for job in self._pages.table.matching(order.jobs)]
+                names = [job.id for job in self._pages.search(order.jobs)[0]]
             else:
                 names = [order.jobs]
             before = self._read()

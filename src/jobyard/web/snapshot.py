@@ -6,16 +6,24 @@ import time
 from collections import Counter, defaultdict
 from functools import cached_property
 
+from msgspec import field
+
 from jobyard.control.accounting import Account, RuleAccount, account, summarise
 from jobyard.control.explain import describe_flight, describe_wait
 from jobyard.control.view import View
-from jobyard.model.records import IN_FLIGHT, Attempt, JobRecord, State
+from jobyard.model.records import IN_FLIGHT, Attempt, JobRecord, Result, State
+
+
+class _Lean(JobRecord):
+    """Without its result, which is the larger part of a record and on no page."""
+
+    result: Result | None = field(default=None, name="unread")
 
 
 class Snapshot:
     def __init__(self) -> None:
         with View.open() as view:
-            self.jobs = {record.id: record for record in view.planned(JobRecord)}
+            self.jobs: dict[str, JobRecord] = {one.id: one for one in view.planned(_Lean)}
             attempts = list(view.attempts())
             self.allocations = view.allocations()
         self.taken = time.time()

@@ -60,6 +60,7 @@ class Timeline:
             by_job.setdefault(one.job, Bar(one.job, one.rule, start, end)).end = end
         self.span = max([bar.end for bar in by_job.values()] + [0.01])
         self.path = _critical_path(snapshot, by_job)
+        self.on_path = {step.bar.job for step in self.path}
         self.rules = list(dict.fromkeys([one.rule for one in attempts]))
         self.has_waste = any(bar.wasted for bars in by_node.values() for bar in bars)
         self.is_merged = len(attempts) > MOST_BARS
@@ -79,7 +80,7 @@ class Timeline:
         for track in tracks:
             if self.is_merged:
                 track.bars = self._merged(track.bars, max(grain, self.span / 500))
-            track.bars.sort(key=lambda bar: bar.wasted)  # so that these are drawn on top
+            track.bars.sort(key=lambda bar: (bar.wasted, bar.job in self.on_path))  # these on top
         return tracks
 
     @staticmethod
