@@ -115,6 +115,10 @@ class Backend(ABC, Generic[OptionsT]):
     poll_interval = 60.0  # the default for a site's `poll`
     submit_rate = 2.0  # and for its `submit_rate`
     carries_files = False  # nodes share no files with the submitting host; see `Transfer`
+    keeps_records = False  # the system remembers an allocation until `release`
+    limits_time = True  # the system ends a job whose time is up
+    needs_storage = False  # the site must have `storage`
+    storage = ""  # the site's, set before `check`. Scripts then need no folder and no spool.
     # It honours `Resources.pin` and `Submission.avoid`, and gives each job its node's name in
     # JOBYARD_NODE where that may differ from the host name.
     places_jobs = False
@@ -126,6 +130,9 @@ class Backend(ABC, Generic[OptionsT]):
 
     def check(self) -> None:
         """Raise `JobyardError` if the site cannot work at all, as when its commands are missing."""
+
+    def check_folder(self, folder: str) -> None:
+        """Raise `JobyardError` if it is plain that the nodes cannot work in this folder."""
 
     def check_request(self, resources: Resources, options: OptionsT) -> None:
         """Raise `JobyardError` for a request that cannot be expressed. Asks the system nothing."""
@@ -161,6 +168,9 @@ class Backend(ABC, Generic[OptionsT]):
     def redirect(self, tickets: Sequence[Ticket], submission: Submission[OptionsT]) -> bool:
         """Give the members that still wait a new `avoid`. False if the system cannot do that."""
         return False
+
+    def release(self, tickets: Sequence[Ticket]) -> None:
+        """Their results are stored, so delete what the system keeps. Some may have no native id."""
 
     def close(self) -> None:
         """Let go of sessions. Jobs go on."""

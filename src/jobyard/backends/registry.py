@@ -14,6 +14,7 @@ _BUILT_IN = {
     "cluster": "jobyard.backends.cluster:ClusterBackend",
     "drmaa": "jobyard.backends.drmaa:DrmaaBackend",
     "htcondor": "jobyard.backends.htcondor:HTCondorBackend",
+    "kubernetes": "jobyard.backends.kubernetes:KubernetesBackend",
     "local": "jobyard.backends.local:LocalBackend",
     "oar": "jobyard.backends.oar:OarBackend",
     "slurm": "jobyard.backends.slurm:SlurmBackend",

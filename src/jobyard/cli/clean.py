@@ -57,14 +57,16 @@ def clean(
         paths = [] if names else find.leftovers()
         paths += find.logs_of(view.allocations().values()) if logs else []
         paths += find.checkpoints() if checkpoints else []
+        stored = {}
         if names or outputs:
-            records = choose_records(names, view.records()) if names else view.records()
+            records = list(choose_records(names, view.records()) if names else view.records())
             made, spared = find.outputs_of(records)
             paths += made
+            stored = find.stored_outputs_of(records)
             if spared:
                 console.warn(f"Kept as adopted, edited or protected: {abridge(spared)}.")
-        if paths:
-            _delete(paths, dry_run)
+        if paths or stored:
+            _delete(paths, stored, dry_run)
         elif not notices:
             hint = " Outputs go only with --outputs, or when jobs are named."
             console.say("Nothing to delete." + hint * (not names and not outputs))
@@ -72,11 +74,16 @@ def clean(
             console.say(f"Dropped {count(_drop_notices(lease), 'notice')}.")
 
 
-def _delete(paths: list[str], dry_run: bool) -> None:
-    size = format_size(sum((measure(path) or (0, 0))[0] for path in paths))
-    for path in paths:
+def _delete(paths: list[str], stored: dict[str, int], dry_run: bool) -> None:
+    size = format_size(sum((measure(path) or (0, 0))[0] for path in paths) + sum(stored.values()))
+    for path in [*paths, *stored] if dry_run else paths:
         console.say(path) if dry_run else remove(path)
-    console.say(f"{'Would delete' if dry_run else 'Deleted'} {count(len(paths), 'item')} ({size}).")
+    if stored and not dry_run:
+        from jobyard.storage.objects import remove_files
+
+        remove_files(stored)
+    items = count(len(paths) + len(stored), "item")
+    console.say(f"{'Would delete' if dry_run else 'Deleted'} {items} ({size}).")
 
 
 def _drop_notices(lease: Lease) -> int:

@@ -65,6 +65,8 @@ class BatchSite(Site):
             remedy = "Check that it is up, and try again. Jobs that it has are not disturbed."
             raise JobyardError(f"the site '{self.name}' does not answer: {error}", remedy) from None
         self.folder, self.staging.patience = self.staging.folder, terms.linger
+        if self.staging.storage:
+            books.storages[self.name] = self.staging.storage
         self.terms = Terms(
             site=self.name,
             grace=terms.grace,
@@ -109,6 +111,12 @@ class BatchSite(Site):
                 self.books.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
         self.watch.probes.pin(task, order)
         self.spools.add(link := self.submitter.add(order, task.avoid))
+        return link
+
+    def new_link(self, token: str, index: int) -> Link:
+        link = super().new_link(token, index)
+        if self.backend.keeps_records:
+            self.spools.keep(link)
         return link
 
     def send(self) -> None:

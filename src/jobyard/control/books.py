@@ -77,6 +77,8 @@ class Books:
         self.ran: dict[int, Outcome] = {}  # see `messages.Ran`
         # Has the last word on an attempt with a buffer, which is None while it is staging out.
         self.stage_out: Callable[[Attempt, Task, Outcome, Verdict], Verdict | None] = _foresee
+        self.storages: dict[str, str] = {}  # the prefix of each site that has one
+        self.staying: Callable[[tuple[str, ...]], dict[str, bool]] = lambda _: {}
         self._endings: dict[int, _Ending] = {}
         self._last_row = store.last_key("jobs")
         self._last_token = store.last_key("attempts")
@@ -270,7 +272,8 @@ class Books:
         seen, allocation = ending.receipt.outputs, self.links[attempt.allocation].allocation
         if seen is None or allocation.staged:  # a copy has stamps of its own
             return outputs.collect(
-                receipts.unprotected(attempt.order) if self.read_only else attempt.order
+                receipts.unprotected(attempt.order) if self.read_only else attempt.order,
+                {state.path: state for state in seen or () if state.url},
             )
         elsewhere = allocation.site != LOCAL
         if elsewhere and attempt.run == self.run and not aftermath.are_visible(seen):

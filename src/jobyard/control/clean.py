@@ -30,6 +30,17 @@ def logs_of(allocations: Iterable[Allocation]) -> list[str]:
     ]
 
 
+def stored_outputs_of(records: Iterable[JobRecord]) -> dict[str, int]:
+    """The URLs and sizes of those that are still in a site's storage."""
+    states = (state for record in records if record.result for state in record.result.outputs)
+    if not (sizes := {state.url: state.size for state in states if state.url}):
+        return {}
+    from jobyard.storage.objects import root_of, stored_files
+
+    listed = {url for root in set(map(root_of, sizes)) for url in stored_files(root)}
+    return {url: size for url, size in sizes.items() if url in listed}
+
+
 def outputs_of(records: Iterable[JobRecord]) -> tuple[list[str], list[str]]:
     """Outputs that are as their jobs made them; and the adopted, edited or protected rest."""
     ours: list[str] = []

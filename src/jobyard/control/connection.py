@@ -32,7 +32,7 @@ def with_inherited(
             continue
         old = SiteSettings(name, Table(last.sites[name]))
         new = sites.setdefault(name, old)
-        for key in "backend", "host", "shared_files", "remote_folder":
+        for key in "backend", "host", "shared_files", "remote_folder", "storage":
             if getattr(old.common, key) != getattr(new.common, key):
                 raise JobyardError(
                     f"the site '{name}' has a new {key}, but jobs are still out on the old one",
@@ -51,11 +51,15 @@ class Connection:
 
             self.transport = SshTransport(common.host, common.ssh_config or None)
         self.backend: Backend[Any] = settings.backend_class(settings.options, self.transport)
+        self.backend.storage = common.storage
 
     def open(self) -> Staging:
         """Asks the system. Raises `Unavailable` if it does not answer."""
         try:
             self.backend.check()
+            if self.settings.common.storage:
+                return self._storage_staging()
+            self.backend.check_folder(os.getcwd())
             return Staging() if self._shares_files() else self._remote_staging()
         except NoAnswer as error:
             raise Unavailable(str(error)) from None
@@ -80,15 +84,21 @@ class Connection:
         finally:
             os.unlink(probe)
 
+    def _storage_staging(self) -> Staging:
+        from jobyard.control.storage_staging import StorageStaging
+
+        if self.backend.carries_files:
+            raise JobyardError("it copies files itself", "Leave out storage, or turn that off.")
+        common = self.settings.common
+        return StorageStaging(f"{common.storage.rstrip('/')}/{_folder_name()}", common.source)
+
     def _remote_staging(self) -> Staging:
         from jobyard.backends.ssh_transport import SshTransport
 
         assert isinstance(self.transport, SshTransport)
         common = self.settings.common
         parent = common.remote_folder or "~/.local/state/jobyard/runs"
-        folder = (
-            f"{parent.removeprefix('~/')}/{safe_name(os.path.basename(os.getcwd()))}-{_folder_id()}"
-        )
+        folder = f"{parent.removeprefix('~/')}/{_folder_name()}"
         reply = self.transport.run(
             ["sh", "-c", 'mkdir -p -- "$1" && cd -- "$1" && pwd', "sh", folder]
         )
@@ -98,6 +108,10 @@ class Connection:
                 problem, "Set remote_folder to one that you and the nodes can write."
             )
         return RemoteStaging(self.transport, reply.stdout.rstrip("\n"))
+
+
+def _folder_name() -> str:
+    return f"{safe_name(os.path.basename(os.getcwd()))}-{_folder_id()}"
 
 
 def _folder_id() -> str:

@@ -28,6 +28,7 @@ from jobyard.worker.observe import is_unchanged
 
 if TYPE_CHECKING:
     from jobyard.control.buffer_layout import Lodging
+    from jobyard.control.intermediates import Intermediates
 
 
 class Execution:
@@ -50,6 +51,18 @@ class Execution:
         self._hides_gpus = False
         self._typical: dict[str, float] = {}
         books.on_done = self._done
+        self._intermediates: Intermediates | None = None
+        if books.storages and self.intermediates:
+            books.staying = self.intermediates.staying
+
+    @property
+    def intermediates(self) -> Intermediates | None:
+        """None unless some storage is involved, which a growing graph may show only later."""
+        if not self._intermediates and (self._books.storages or self.plan.inventory.listings):
+            from jobyard.control.intermediates import Intermediates
+
+            self._intermediates = Intermediates(self.plan, self._books, self._on)
+        return self._intermediates
 
     def record_plan(self) -> None:
         """Bring the records into line with the plan."""
@@ -115,6 +128,8 @@ class Execution:
             elif job.rule.marks and (problem := planning.protection_problem(job)):
                 scheduler.refuse(task, f"{problem}; make it writable to let it be replaced")
             else:
+                if self.intermediates:
+                    self.intermediates.fetch_inputs(job)
                 size = freed = 0.0
                 for path in job.inputs:
                     size += (one := inventory.size_and_time(path)[0])
@@ -200,7 +215,8 @@ class Execution:
             return False
         if record.state is not State.DONE or not record.result or not record.result.token:
             return False
-        if not any(state.path == path and is_unchanged(state) for state in record.result.outputs):
+        states = (state for state in record.result.outputs if state.path == path)
+        if not any(is_unchanged(s) or (s.url and not os.path.lexists(path)) for s in states):
             return False
         try:
             outputs.remove(path)

@@ -37,6 +37,15 @@ CALL: Final = (
 
 # It claims, notes the start and writes the receipt as the worker does, but measures only time.
 _STAND_IN: Final = r"""
+command -v cksum >/dev/null || cksum() ( # some builds of busybox lack it
+    set -- $(od -An -v -tu1); n=$# sum=0
+    while [ $n != 0 ]; do set -- "$@" $((n & 255)); n=$((n >> 8)); done
+    for byte do
+        sum=$((sum ^ byte << 24))
+        for _ in 1 2 3 4 5 6 7 8; do sum=$((sum << 1 ^ (sum >> 31) * 0x104C11DB7)); done
+    done
+    echo $((sum ^ 0xFFFFFFFF))
+)
 seal() { printf '%s %s\n' "$(printf %s "$1" | cksum | cut -d' ' -f1)" "$1" >>"$stem.journal"; }
 leave() { seal '{"type":"left"}'; exit 0; }
 give_back() { seal '{"type":"returned","tokens":['"$JOBYARD_TOKEN"']}'; leave; }
@@ -56,6 +65,11 @@ beat() {
     trap 'kill $!; exit' TERM
     while kill -0 $$; do sleep @HEARTBEAT@ & wait $!; touch -c "$stem.claim"; done
 }
+expire() {
+    trap 'kill $!; exit' TERM
+    sleep "$limit" & wait $!; kill -USR1 $$
+    sleep "$grace" & wait $!; kill -KILL "$job"
+}
 run() {
     began=$(date +%s) cause=
     seal '{"type":"started","token":'"$JOBYARD_TOKEN"',"time":'"$began"'}' || exit 1
@@ -63,9 +77,11 @@ run() {
     heart=$!
     trap 'cause=preempted; kill "$job" 2>/dev/null' TERM
     "$@" </dev/null >>"$stem.slot0" 2>&1 &
-    job=$!
+    job=$! timer=
+    trap 'cause=out_of_time; kill "$job" 2>/dev/null' USR1
+    [ -z "$limit" ] || { expire >/dev/null 2>&1 & timer=$!; }
     while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
-    kill "$heart" 2>/dev/null
+    kill "$heart" $timer 2>/dev/null
     if [ "$status" = 0 ]; then cause=${cause:-success}; else cause=${cause:-exit_code}; fi
     mv -f "$stem.slot0" "$stem.log"
     size=$(wc -c <"$stem.log")
@@ -102,7 +118,7 @@ done
 
 
 def stand_in_path(token: str) -> str:
-    return f"{layout.ALLOCATIONS}/{token}/stand-in.sh"
+    return Spool(token).stand_in
 
 
 def main_script(token: str, settings: PerRule, parcels: Mapping[int, Parcel]) -> str:
@@ -119,6 +135,15 @@ def main_script(token: str, settings: PerRule, parcels: Mapping[int, Parcel]) ->
     else:
         lines.append("start")
     return _with_preamble(lines, settings, token)
+
+
+def storage_script(token: str, settings: PerRule, url: str) -> str:
+    """Needs no file of ours. It fetches the main script, and runs it in a folder of its own."""
+    settings = PerRule(python="" if settings.python == NO_PYTHON else settings.python)
+    stager = f'-P -m jobyard.storage {quote(url)} "{token}/$JOBYARD_INDEX"'
+    lines = [f"if {test}; then exec {python} {stager}; fi" for test, python in _pythons(settings)]
+    needed = f"jobyard[s3]=={jobyard.__version__}"
+    return "\n".join([*lines, f"echo 'storage needs {needed}, and no Python here has it'; exit 1"])
 
 
 def pilot_script(settings: PerRule, arguments: str, token: str, *, sandboxed: bool) -> str:
@@ -160,12 +185,17 @@ def _pythons(settings: PerRule) -> list[tuple[str, str]]:
     return [(f"[ -x {ours} ] && [ -r {quote(_PACKAGE)}/worker/loop.py ]", command), by_name]
 
 
-def stand_in(orders: Mapping[int, Order], *, sandbox: bool, heartbeat: float = 20) -> str:
-    """In a `sandbox`, whatever lies in the way of an output is ours."""
+def stand_in(
+    orders: Mapping[int, Order], *, sandbox: bool, heartbeat: float = 20, grace: float | None = None
+) -> str:
+    """In a `sandbox`, whatever lies in the way of an output is ours. With a `grace`, the script
+    keeps each job's time limit itself."""
     head = _STAND_IN.replace("@FORMAT@", str(FORMAT))
     lines = [head.replace("@HEARTBEAT@", str(math.ceil(heartbeat))), "case $JOBYARD_INDEX in"]
     for index, order in orders.items():
-        lines += f"{index})", *_steps(order, sandbox), ";;"
+        limit = grace is not None and order.resources.time
+        timer = f"limit={math.ceil(limit)} grace={math.ceil(grace or 0)}" if limit else "limit="
+        lines += f"{index}) {timer}", *_steps(order, sandbox), ";;"
     return "\n".join([*lines, "esac", "leave", ""])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -66,6 +67,7 @@ def make_plan(
     force_among(graph.jobs, strict=not graph.resolver)
     sources = {state.path: state for state in books.store.read("sources", FileState)}
     inventory = Inventory(graph, books.records, sources, books.store.sources)
+    inventory.is_stored = partial(_is_stored, inventory.listings)
     assessor = Assessor(
         graph, books.records, inventory, given=given, may_adopt=may_adopt, touch=touch
     )
@@ -95,6 +97,14 @@ def add_builds(plan: Plan, books: Books, jobs: Iterable[Job]) -> list[Job]:
 
 def _names(job: Job) -> tuple[str, str]:
     return job.id, job.rule.name
+
+
+def _is_stored(listings: dict[str, set[str]], url: str) -> bool:
+    from jobyard.storage.objects import root_of, stored_files
+
+    if (root := root_of(url)) not in listings:
+        listings[root] = stored_files(root)
+    return url in listings[root]
 
 
 def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:

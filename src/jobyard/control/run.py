@@ -224,6 +224,8 @@ class _Run:
         if execution.keeps_temporary and not execution.needs_another_pass:
             execution.keeps_temporary = False
             execution.sweep()
+        if execution.intermediates and not controller.exit_status:
+            execution.intermediates.fetch_targets()
         controller.wind_down()
         deadline = time.monotonic() + _LEAVING
         controller.pump(lambda: time.monotonic() > deadline or not controller.has_idle_workers)

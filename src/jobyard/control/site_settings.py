@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -29,6 +30,8 @@ class Common(PerRule, frozen=True, kw_only=True):
     ssh_config: str = ""
     shared_files: bool | None = None
     remote_folder: str = ""
+    storage: str = ""
+    source: tuple[str, ...] | None = None
     max_queued: int = 1000
     submit_rate: float | None = None
     poll: Duration | None = None
@@ -71,6 +74,7 @@ class SiteSettings:
         if self.common.backend == "local":
             problem = f"the site '{name}' cannot have the local back end"
             raise JobyardError(problem, "Use --on local, with -j and --memory.", table.place)
+        self._check_storage()
         self.rules = {rule: self._read_rule(own) for rule, own in rule_tables(table).items()}
 
     def add_rule(self, rule: str, own: Table, overridden: Iterable[str]) -> None:
@@ -89,6 +93,18 @@ class SiteSettings:
         if resources.pin and not self.backend_class.places_jobs:
             raise JobyardError("this site cannot send a job to a chosen node", "Use another site.")
         self.backend_class(self.options, LocalTransport()).check_request(resources, options)
+
+    def _check_storage(self) -> None:
+        storage, place = self.common.storage, self.table.place_of("storage")
+        if not storage and self.backend_class.needs_storage:
+            problem = f"the site '{self.name}' needs an object store"
+            raise JobyardError(problem, 'Set storage = "s3://BUCKET/PREFIX".', place)
+        if storage and not re.fullmatch(r"[a-z][a-z0-9+]*://[^*?\[\]]+", storage):
+            remedy = "Write s3://BUCKET/PREFIX, without wildcards."
+            raise JobyardError(f"storage cannot be '{storage}'", remedy, place)
+        if storage and (self.common.host or not self.backend_class.takes_submissions):
+            remedy = "It is for sites that take submissions from this machine, without `host`."
+            raise JobyardError(f"the site '{self.name}' cannot have storage", remedy, place)
 
     def _read_rule(self, own: Table) -> tuple[PerRule, Struct]:
         for key in own:

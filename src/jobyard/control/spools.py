@@ -27,25 +27,38 @@ class Spools:
         self._removals: list[str] = []  # on the far side
         self._fetching = False
         self._next_look = self._next_fetch = 0.0
-        stored = self._books.store.read("allocations", Allocation)
-        leftovers = [Link(one) for one in stored if one.site == site.name and one.closed]
+        self._releasing, self._next_release = False, 0.0
+        store = self._books.store
+        stored = {
+            one.name: one for one in store.read("allocations", Allocation)
+        } | store.allocations
+        leftovers = [
+            Link(one) for one in stored.values() if one and one.site == site.name and one.closed
+        ]
+        self._kept = [link for link in (*site.links, *leftovers) if link.allocation.kept]
         for link in (*site.links, *leftovers):
             if link.allocation.direct:
                 self.add(link)
 
     @property
     def has_chores(self) -> bool:
-        return bool(self._removals or self._spent())
+        return bool(self._removals or self._spent() or self._releasable())
 
     def add(self, link: Link) -> None:
         self._members.setdefault(link.spool.folder, []).append(link)
+
+    def keep(self, link: Link) -> None:
+        """The system has a record of it until it is released, which a later controller may do."""
+        link.allocation.kept = True
+        self._kept.append(link)
 
     def parcel(self, link: Link) -> Parcel:
         orders = [self._books.open[token].order for token in link.tokens]
         made = tuple(path for order in orders for path in order.outputs)
         saved = tuple(order.checkpoint_folder for order in orders if order.checkpoint_folder)
         saved += tuple(order.cargo.folder for order in orders if order.cargo)
-        return Parcel(link.allocation.name, made, saved, link.allocation.carried)
+        stays = self._books.staying(made) if self._site.staging.storage else {}
+        return Parcel(link.allocation.name, made, saved, link.allocation.carried, stays)
 
     def read(self) -> None:
         """One listing a folder shows which members have started."""
@@ -73,6 +86,14 @@ class Spools:
 
     def clear(self) -> None:
         """Only right after a commit, when all that is closed is also stored."""
+        if (
+            not self._releasing
+            and time.monotonic() >= self._next_release
+            and (links := self._releasable())
+        ):
+            self._releasing = True
+            release = partial(self._site.backend.release, list(map(self._site.ticket, links)))
+            self._site.driver.call(release, partial(self._released, links))
         for folder in self._spent():
             remove_quietly(folder)
             for link in self._members.pop(folder):
@@ -81,6 +102,20 @@ class Spools:
         if self._removals:
             paths, self._removals = self._removals, []
             self._site.driver.call(partial(self._site.staging.remove, paths), self._site.complain)
+
+    def _releasable(self) -> list[Link]:
+        return [link for link in self._kept if link.allocation.closed]
+
+    def _released(self, links: list[Link], error: Exception | None) -> None:
+        self._releasing = False
+        if error:
+            self._next_release = time.monotonic() + 5 * _FETCH_INTERVAL
+            self._site.complain(error)
+            return
+        for link in links:
+            link.allocation.kept = False
+            self._books.save(link)
+        self._kept = [link for link in self._kept if link.allocation.kept]
 
     def _fetched(self, late: set[str] | Exception) -> None:
         error = late if isinstance(late, Exception) else None
@@ -94,7 +129,9 @@ class Spools:
         spent = [
             folder
             for folder, members in self._members.items()
-            if all(link.allocation.closed for link in reversed(members))
+            if all(
+                link.allocation.closed and not link.allocation.kept for link in reversed(members)
+            )
         ]
         needed = spent and any(attempt.order.parents for attempt in self._books.open.values())
         return [] if needed else spent

@@ -50,6 +50,7 @@ class Parcel(msgspec.Struct, frozen=True):
     outputs: tuple[str, ...]
     extras: tuple[str, ...]  # that need not exist, such as a checkpoint folder
     carried: bool  # the back end brings it all as one archive
+    stays: dict[str, bool] = {}  # outputs that may stay in `storage`, and whether each is a folder
 
     def paths(self) -> list[str]:
         """The journal is last."""
@@ -57,17 +58,30 @@ class Parcel(msgspec.Struct, frozen=True):
         return [*self.outputs, *self.extras, spool.log, spool.journal]
 
 
+class Shipment(msgspec.Struct, frozen=True):
+    """What goes out with one submission."""
+
+    folder: str  # its spool
+    script: str = ""
+    members: Sequence[tuple[Parcel, Mapping[str, str]]] = ()  # each with its inputs' digests
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        return {path: digest for _, needs in self.members for path, digest in needs.items()}
+
+
 class Staging:
     """For a site whose commands see this folder."""
 
     is_remote = False
+    storage = ""  # the URL of this folder's prefix
 
     def __init__(self) -> None:
         self.folder = os.getcwd()
         self.patience = 0.0  # for outputs that are late
 
-    def deliver(self, spool_folder: str, inputs: Mapping[str, str]) -> None:
-        """Put a submission's files in place. `inputs` has the digest of each path."""
+    def deliver(self, shipment: Shipment) -> None:
+        """Put a submission's files in place."""
 
     def fence(self, allocations: Collection[str]) -> set[str]:
         """Keep workers from starting. Returns those in which none has, and so none ever will."""
@@ -101,7 +115,8 @@ class RemoteStaging(Staging):
         with contextlib.suppress(OSError, ValueError), open(self._manifest, "rb") as file:
             self._there = msgspec.json.decode(file.read(), type=dict[str, str])
 
-    def deliver(self, spool_folder: str, inputs: Mapping[str, str]) -> None:
+    def deliver(self, shipment: Shipment) -> None:
+        inputs = shipment.inputs
         known = [
             path for path, digest in inputs.items() if digest and self._there.get(path) == digest
         ]
@@ -112,7 +127,7 @@ class RemoteStaging(Staging):
         )
         missing = {path: digest for path, digest in inputs.items() if path not in present}
         self._note(dict.fromkeys(self._there.keys() & missing.keys(), ""))
-        self._transport.push(".", self.folder, [*missing, spool_folder])
+        self._transport.push(".", self.folder, [*missing, shipment.folder])
         self._note(missing)
 
     def fence(self, allocations: Collection[str]) -> set[str]:
@@ -151,7 +166,7 @@ class RemoteStaging(Staging):
                 self._fetched.add(stem)
         self._note_outputs([path for parcel in arriving for path in parcel.outputs], arrived)
         for stem, text in journals.items():
-            _mirror(f"{stem}.journal", text.encode())
+            mirror(f"{stem}.journal", text.encode())
         return late | super().fetch(parcels)
 
     def remove(self, paths: Sequence[str]) -> None:
@@ -172,7 +187,7 @@ class RemoteStaging(Staging):
     def _note(self, digests: Mapping[str, str]) -> None:
         if digests:
             self._there.update(digests)
-            _mirror(self._manifest, msgspec.json.encode(self._there))
+            mirror(self._manifest, msgspec.json.encode(self._there))
 
     def _run(self, script: str, stdin: str) -> str:
         argv = ["sh", "-c", f'cd "$1" || exit; {script}', "sh", self.folder]
@@ -223,7 +238,7 @@ def _move(whole: Path, final: Path, staging: Path) -> None:
         ssh_archive.move_into_place(copy, final, Path(beside))
 
 
-def _mirror(path: str, data: bytes) -> None:
+def mirror(path: str, data: bytes) -> None:
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         if file.read() == data:
             return

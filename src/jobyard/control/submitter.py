@@ -14,7 +14,7 @@ from jobyard.backends.base import Busy, Refused, Submission, Transfer
 from jobyard.backends.transport import NoAnswer
 from jobyard.control import job_script
 from jobyard.control.link import Link
-from jobyard.control.staging import is_inside
+from jobyard.control.staging import Shipment, is_inside
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
 from jobyard.model.messages import Order
@@ -134,17 +134,18 @@ class Submitter:
 
     def _submit(self, batch: _Batch) -> None:
         try:
-            submission, inputs = (
-                (self._for_pilots(batch), {}) if batch.of_pilots else self._prepare(batch)
+            empty = Shipment(batch.links[0].spool.folder)
+            submission, shipment = (
+                (self._for_pilots(batch), empty) if batch.of_pilots else self._prepare(batch)
             )
         except OSError:
             self._give_back(batch)
             raise
         self._submitting = True
-        call = partial(self._call, submission, batch.links[0].spool.folder, inputs)
+        call = partial(self._call, submission, shipment)
         self._site.driver.call(call, partial(self._submitted, batch))
 
-    def _prepare(self, batch: _Batch) -> tuple[Submission[Any], dict[str, str]]:
+    def _prepare(self, batch: _Batch) -> tuple[Submission[Any], Shipment]:
         site, spool = self._site, batch.links[0].spool
         settings, options = site.settings.for_rule(batch.rule)
         orders = {
@@ -158,7 +159,12 @@ class Submitter:
             link.inbox.add(site.terms, messages.Orders(own, last=True))
             link.send()
         with open(job_script.stand_in_path(batch.token), "w", encoding="utf-8") as file:
-            file.write(job_script.stand_in(orders, sandbox=staged, heartbeat=site.terms.poll))
+            grace = (
+                None if site.backend.limits_time and not site.staging.storage else site.terms.grace
+            )
+            file.write(
+                job_script.stand_in(orders, sandbox=staged, heartbeat=site.terms.poll, grace=grace)
+            )
         if any(order.function for order in orders.values()):
             job_script.write_runtime()
         needs = [
@@ -178,10 +184,17 @@ class Submitter:
             rule=batch.rule,
             project=os.path.basename(os.getcwd()),
         )
+        script = job_script.main_script(batch.token, settings, parcels)
+        members = (
+            list(zip(map(site.spools.parcel, batch.links), needs, strict=True)) if staged else ()
+        )
+        shipment = Shipment(spool.folder, script, members)
+        if site.staging.storage:
+            script = job_script.storage_script(batch.token, settings, site.staging.storage)
         submission = Submission(
             batch.token,
             name,
-            job_script.main_script(batch.token, settings, parcels),
+            script,
             len(batch.links),
             batch.resources,
             options,
@@ -191,7 +204,7 @@ class Submitter:
             transfers,
             batch.avoid,
         )
-        return submission, {path: digest for files in needs for path, digest in files.items()}
+        return submission, shipment
 
     def _for_pilots(self, batch: _Batch) -> Submission[Any]:
         site = self._site
@@ -215,10 +228,10 @@ class Submitter:
             transfers=transfers,
         )
 
-    def _call(self, submission: Submission[Any], spool: str, inputs: dict[str, str]) -> list[str]:
+    def _call(self, submission: Submission[Any], shipment: Shipment) -> list[str]:
         """Runs on the site's thread."""
         try:
-            self._site.staging.deliver(spool, inputs)
+            self._site.staging.deliver(shipment)
         except NoAnswer as error:
             raise Busy(str(error)) from None
         except OSError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -324,7 +325,9 @@ class PythonRule(Rule):
 
     @cached_property
     def _function_bytes(self) -> bytes:
-        return pickle.dumps(sys.path) + self._serialise(self.function, "function")
+        here = os.getcwd()  # where nodes work in a copy of it, its modules are at a relative path
+        inside = [os.path.relpath(one) for one in sys.path if f"{one}/".startswith(f"{here}/")]
+        return pickle.dumps([*sys.path, *inside]) + self._serialise(self.function, "function")
 
     def _serialise(self, value: object, noun: str) -> bytes:
         from jobyard.formats.pickling import dumps

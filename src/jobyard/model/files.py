@@ -26,6 +26,7 @@ class FileState(Struct, array_like=True, gc=False):
     mtime: int
     ctime: int
     inode: int
+    url: str = ""  # where it is, if it has stayed in a site's `storage`
 
 
 def normal_path(path: str) -> str:

@@ -19,6 +19,7 @@ CARGO: Final = f"{STATE_FOLDER}/cargo"
 BUFFERS: Final = f"{STATE_FOLDER}/buffers"
 FUNCTIONS: Final = f"{STATE_FOLDER}/functions"
 SOFTWARE: Final = f"{STATE_FOLDER}/software"
+SOURCE: Final = f"{STATE_FOLDER}/source"
 JOINING: Final = f"{STATE_FOLDER}/joining"
 WORKERS_LOG: Final = f"{STATE_FOLDER}/workers.log"
 STDIN: Final = f"{STATE_FOLDER}/stdin.txt"
@@ -31,6 +32,7 @@ class Spool:
     def __init__(self, name: str) -> None:
         self.token, _, self.index = name.partition("/")
         self.folder = f"{ALLOCATIONS}/{self.token}"
+        self.stand_in = f"{self.folder}/stand-in.sh"
         self.stem = f"{ALLOCATIONS}/{name}"
         self.claim = f"{self.stem}.claim"
         self.inbox = f"{self.stem}.inbox"

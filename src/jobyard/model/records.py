@@ -118,6 +118,7 @@ class Allocation(Struct, omit_defaults=True):
     direct: bool = False  # it is for one job
     staged: bool = False  # its outputs are copied here
     carried: bool = False  # by the back end
+    kept: bool = False  # the system has a record of it, which is ours to delete
     by_hand: bool = False  # a person started its worker, so the site's back end knows nothing of it
     closing: bool = False  # a pilot that has been told to leave
     doomed: bool = False  # it is to be cancelled, until the system confirms that

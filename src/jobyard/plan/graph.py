@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -19,6 +19,8 @@ class Graph(Struct):
     temporary: set[str]  # outputs to delete after their last reader
     resolver: Resolver | None = None  # if it has provisional jobs, or had
     builds: dict[str, Job] = {}  # by id, the jobs that were added to build others' software
+    asked_for: Sequence[Sequence[str]] = ()  # paths
+    default_jobs: Sequence[Job] = ()  # those that are targets without being asked for
 
 
 def output_holding(producer: Job, path: str) -> str:

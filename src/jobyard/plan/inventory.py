@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Container, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Final
 
 from jobyard.model.files import FileState
@@ -35,6 +35,8 @@ class Inventory:
         self.made: dict[str, FileState] = {}  # the outputs of jobs that have a result
         self.absent: set[str] = set()  # those of them that are temporary, and deleted
         self.unsaved: dict[Job, Result] = {}  # results that the records do not have yet
+        self.listings: dict[str, set[str]] = {}  # of each storage that outputs have stayed in
+        self.is_stored: Callable[[str], bool] = lambda url: False
         self._producers = graph.producers
         self._records = records
         self._sources = sources
@@ -50,6 +52,11 @@ class Inventory:
         """Give a job a result without running it."""
         self.unsaved[job] = Result(self.fingerprint(job), outputs, token)
         self.made.update((state.path, state) for state in outputs)
+
+    def find(self, path: str, known: FileState | None) -> FileState | None:
+        """An output as it is now, here or in the storage that it has stayed in."""
+        found = observe(path, known)
+        return known if not found and known and known.url and self.is_stored(known.url) else found
 
     def look_again(self) -> None:
         """Between two calls, each source is looked at once, however many jobs read it."""

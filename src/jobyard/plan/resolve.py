@@ -57,6 +57,8 @@ class Resolver:
             graph.resolver, self._members = self, set(jobs)
             for job in jobs:
                 self._early.setdefault(job.rule.name, []).append(job)
+        graph.asked_for = self._asked_for
+        graph.default_jobs = () if self._targets else blueprint.default_jobs
         return graph
 
     def afresh(self) -> Graph:

@@ -130,7 +130,7 @@ class Assessor:
                 old = next((state for state in recorded if state.path == path), None)
                 if old is None:
                     return f"output {path} is new"
-            state = observe(path, old)
+            state = self._inventory.find(path, old)
             if state is None:
                 if path not in self._graph.temporary:
                     return f"output {path} is missing"

@@ -8,7 +8,6 @@ from jobyard.model.job import Job
 from jobyard.model.records import JobRecord
 from jobyard.plan.graph import Graph
 from jobyard.plan.inventory import Inventory, never_seen
-from jobyard.worker.observe import observe
 
 
 def take_as_done(
@@ -21,7 +20,7 @@ def take_as_done(
     recorded = {state.path: state for state in result.outputs} if result else {}
     outputs = []
     for path in job.outputs:
-        if not (state := observe(path, recorded.get(path))):
+        if not (state := inventory.find(path, recorded.get(path))):
             if path not in graph.temporary:
                 return f"output {path} is missing"
             inventory.absent.add(path)

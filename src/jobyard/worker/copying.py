@@ -31,14 +31,18 @@ class CopyError(Exception):
 class Copy:
     """Looks at the sources when it is made, so that `size` is known before anything is written.
 
-    `options` holds fsspec's storage options, by protocol.
+    `options` holds fsspec's storage options, by protocol. With `new_objects`, the sources are
+    files, and an object store needs no drafts for them: an object appears whole or not at all.
     """
 
     def __init__(
         self,
         pairs: Sequence[tuple[str, str]],
         options: Mapping[str, Mapping[str, Any]] | None = None,
+        *,
+        new_objects: bool = False,
     ) -> None:
+        self._new_objects = new_objects
         self._items: list[_Item] = []
         given = dict.fromkeys(pairs)
         for source, destination in given:
@@ -65,6 +69,7 @@ class Copy:
 
         A destination file is replaced. A destination folder that exists is added to.
         """
+        drafted = [item for item in self._items if item.draft is not item.destination]
         try:
             tasks: deque[tuple[_Item, str]] = deque()
             for item in self._items:
@@ -72,12 +77,12 @@ class Copy:
                     item.prepare(by_us=copier is None)
                 tasks += [(item, "")] if copier else [(item, name) for name in item.listing.files]
             self._share_out(tasks, threads, progress, copier)
-            for item in self._items:
+            for item in drafted:
                 with item.blamed():
                     item.draft.rename(item.destination)
         except BaseException as error:
             self._failures.append(error)  # stops the threads
-            for item in self._items:
+            for item in drafted:
                 with contextlib.suppress(Exception):
                     item.draft.remove()
             raise
@@ -92,7 +97,9 @@ class Copy:
                 else:
                     self._add(source / name, destination / name)
         else:
-            self._items.append(_Item(source, destination, listing))
+            self._items.append(item := _Item(source, destination, listing))
+            if self._new_objects and destination.is_object:
+                item.draft = destination
 
     def _share_out(
         self,
@@ -135,8 +142,8 @@ class Copy:
                 writer.write(chunk)
                 size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
                 self._count(len(chunk))
-        if size != item.listing.files[name]:
-            raise OSError("it changed while it was being copied")
+            if size != item.listing.files[name]:
+                raise OSError("it changed while it was being copied")
         if draft.size() != size or (draft.is_local and self._checksum(draft) != checksum):
             raise OSError("the copy differs from the original")
 
@@ -176,7 +183,8 @@ class _Item:
         self.draft = destination.parent / f".jobyard-{zlib.crc32(name):08x}{len(name):x}.part"
 
     def prepare(self, *, by_us: bool) -> None:
-        self.draft.remove()
+        if self.draft is not self.destination:
+            self.draft.remove()
         self.draft.parent.make_folder()
         for name in self.listing.folders if by_us else ():
             (self.draft / name).make_folder()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Mapping
 
 from jobyard.model.files import DIRECTORY, PROTECTED, FileState
 from jobyard.model.messages import Order
@@ -31,14 +32,19 @@ def make_room(order: Order) -> tuple[tuple[str, str], ...]:
     return tuple(kept)
 
 
-def collect(order: Order) -> tuple[FileState, ...] | None:
+def collect(
+    order: Order, stored: Mapping[str, FileState] | None = None
+) -> tuple[FileState, ...] | None:
     """Record a successful job's outputs, or return None if one is not there as declared."""
-    if order.marks and not faults(order):
+    if order.marks and (stored or not faults(order)):
         for path, mark in zip(order.outputs, order.marks, strict=True):
             if mark & PROTECTED:
                 _protect(path)
     states = []
     for path, mark in zip(order.outputs, order.marks or [0] * len(order.outputs), strict=True):
+        if stored and path in stored:
+            states.append(stored[path])
+            continue
         state = observe(path)
         if state is None or os.access(path + "/", os.F_OK) != bool(mark & DIRECTORY):
             return None

@@ -44,6 +44,7 @@ def place_of(text: str, options: Mapping[str, Mapping[str, Any]] | None = None) 
 
 class Place:
     is_local = True
+    is_object = False  # in an object store
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -121,6 +122,7 @@ class _Remote(Place):
     def __init__(self, path: str, system: Any) -> None:
         super().__init__(path)
         self._system = system
+        self.is_object = system.async_impl and not system.root_marker
 
     def __str__(self) -> str:
         return str(self._system.unstrip_protocol(self.path))
@@ -163,12 +165,22 @@ class _Remote(Place):
 
     @contextlib.contextmanager
     def writer(self, like: Place) -> Iterator[IO[bytes]]:
-        with self._system.open(self.path, "wb") as file:
+        file = self._system.open(self.path, "wb")
+        try:
             yield file
+            file.close()
+        except BaseException:
+            if not self.is_object:
+                file.close()
+                raise
+            file.closed = True  # closing would make an object of the part that is written
+            with contextlib.suppress(Exception):
+                file.discard()
+            raise
 
     def make_folder(self) -> None:
         # An object store has no folders, and would make a misspelt bucket.
-        if self._system.root_marker or not self._system.async_impl:
+        if not self.is_object:
             self._system.makedirs(self.path, exist_ok=True)
 
     def link_to(self, target: str) -> None:

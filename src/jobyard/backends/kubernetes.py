@@ -1,0 +1,261 @@
+"""Kubernetes: one batch Job for each allocation."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Final
+
+from jobyard.backends import kubernetes_job as manifests
+from jobyard.backends import kubernetes_status as status
+from jobyard.backends.base import (
+    Backend,
+    Busy,
+    Node,
+    Phase,
+    Refused,
+    Report,
+    Submission,
+    Survey,
+    Ticket,
+    Unavailable,
+)
+from jobyard.backends.commands import chunks
+from jobyard.backends.kubernetes_api import Api, Declined, PodWatch
+from jobyard.backends.kubernetes_job import TOKEN_LABEL, KubernetesOptions, Object
+from jobyard.backends.transport import LocalTransport, Transport
+from jobyard.model.errors import JobyardError
+from jobyard.model.outcome import Cause
+from jobyard.model.resources import Resources
+
+_UNAUTHORIZED, _FORBIDDEN, _NOT_FOUND, _EXISTS, _TOO_MANY = 401, 403, 404, 409, 429
+_INVALID: Final = (400, _FORBIDDEN, _NOT_FOUND, 413, 422)
+_SELECTED: Final = 100  # tokens in one label selector
+_POD_PATIENCE: Final = 5.0  # seconds for a Job to get its pod, before the reason is looked up
+_ONLY_BUSY: Final = re.compile(r"Insufficient|Too many pods|exceeded quota")
+
+
+class KubernetesBackend(Backend[KubernetesOptions]):
+    options_type = KubernetesOptions
+    poll_interval = 2.0  # the watch answers, so most polls make no request
+    submit_rate = 20.0
+    keeps_records = True
+    limits_time = False
+    places_jobs = True
+
+    def __init__(self, options: KubernetesOptions, transport: Transport) -> None:
+        super().__init__(options, transport)
+        self._stuck: dict[str, dict[str, float]] = {}  # by token: since when, for each obstacle
+        self._complained: tuple[float, dict[str, str]] = -_POD_PATIENCE, {}
+
+    @cached_property
+    def _api(self) -> Api:
+        return Api(self.options)
+
+    @cached_property
+    def _watch(self) -> PodWatch:
+        return PodWatch(self._api)
+
+    def check(self) -> None:
+        if not isinstance(self.transport, LocalTransport):
+            raise JobyardError("Kubernetes is not reached over SSH", "Leave out `host`.")
+        api = self._api
+        try:
+            for listing in api.batch.list_namespaced_job, api.core.list_namespaced_pod:
+                api.call(listing, limit=1, label_selector=TOKEN_LABEL)
+        except Declined as error:
+            if error.status == _UNAUTHORIZED:
+                problem, remedy = f"{api.host} rejects your credentials", "Log in again."
+                raise JobyardError(problem, remedy) from None
+            if error.status == _FORBIDDEN:
+                remedy = "Set `namespace` to one of yours, or ask for the `edit` role in it."
+                raise JobyardError(str(error), remedy) from None
+            raise
+        try:
+            api.call(api.core.read_namespace, name=api.namespace)
+        except Declined as error:  # many accounts may not look
+            if error.status == _NOT_FOUND:
+                raise JobyardError(str(error), "Create it, or set `namespace`.") from None
+
+    def check_folder(self, folder: str) -> None:
+        _check_mounted(folder, self.options)
+
+    def check_request(self, resources: Resources, options: KubernetesOptions) -> None:
+        super().check_request(resources, options)
+        for key in "kubeconfig", "context", "namespace":
+            if getattr(options, key) != getattr(self.options, key):
+                raise JobyardError(f"{key} cannot differ by rule", "Give it a site of its own.")
+        manifests.check_options(options)
+
+    def submit(self, submission: Submission[KubernetesOptions]) -> list[str]:
+        api, name, shared = self._api, manifests.name_of(submission), not self.storage
+        if shared:
+            _check_mounted(submission.folder, submission.options)
+        secret = manifests.secret_for(submission, shared=shared)
+        body = manifests.job_for(submission, shared=shared, secret=bool(secret))
+        self._watch.follow(submission.token)
+        if secret:
+            self._create(api.core.create_namespaced_secret, secret)
+        job = self._create(api.batch.create_namespaced_job, body)
+        job = job or api.call(api.batch.read_namespaced_job, name=name)
+        if status.is_deleted(job):
+            raise Unavailable(f"the Job {name} is being deleted")
+        if secret:  # so that it goes with its Job, even if no controller ever comes back
+            owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name}
+            owned = {"metadata": {"ownerReferences": [owner | {"uid": job["metadata"]["uid"]}]}}
+            with contextlib.suppress(Unavailable):
+                api.call(api.core.patch_namespaced_secret, name=name, body=owned)
+        return [name]
+
+    def poll(self, tickets: Sequence[Ticket]) -> Mapping[Ticket, Report]:
+        for ticket in tickets:
+            self._watch.follow(ticket.token)
+        self._watch.refresh()
+        pods = {ticket: _foremost(self._watch.pods(ticket.token)) for ticket in tickets}
+        # Only its Job tells why a pod is missing, or was deleted.
+        jobs = self._jobs(t.token for t, pod in pods.items() if not pod or status.is_deleted(pod))
+        reports = {}
+        for ticket, pod in pods.items():
+            job = jobs.get(ticket.token)
+            if pod and status.has_ended(pod):
+                exists = not status.is_deleted(pod) or bool(job and not status.is_deleted(job))
+                reports[ticket] = status.final_report(pod, job_exists=exists)
+            elif pod:
+                reports[ticket] = self._live_report(ticket.token, pod)
+            else:
+                reports[ticket] = self._report_without_pod(ticket.token, job)
+        return reports
+
+    def cancel(self, tickets: Sequence[Ticket]) -> None:
+        for selector in _selectors(ticket.token for ticket in tickets):
+            self._api.call(
+                self._api.batch.delete_collection_namespaced_job,
+                label_selector=selector,
+                propagation_policy="Background",  # the default leaves the pod running
+            )
+
+    def release(self, tickets: Sequence[Ticket]) -> None:
+        self.cancel(tickets)
+        for selector in _selectors(ticket.token for ticket in tickets):
+            try:
+                self._api.call(
+                    self._api.core.delete_collection_namespaced_secret, label_selector=selector
+                )
+            except Declined as error:  # then it made none either, or they go with their Jobs
+                if error.status != _FORBIDDEN:
+                    raise
+        for ticket in tickets:
+            self._watch.forget(ticket.token)
+            self._stuck.pop(ticket.token, None)
+
+    def find(self, token: str, submitted: float, spool: str) -> Mapping[int, str]:
+        job = self._jobs([token]).get(token)
+        return {0: job["metadata"]["name"]} if job else {}
+
+    def survey(self) -> Survey:
+        pods = self._api.items(self._api.core.list_namespaced_pod)
+        phases = Counter(pod["status"].get("phase") for pod in pods)
+        return Survey(tuple(self.nodes_for(self.options)), phases["Pending"], phases["Running"])
+
+    def nodes_for(self, options: KubernetesOptions, attribute: str = "") -> Sequence[Node]:
+        selector = ",".join(f"{key}={value}" for key, value in options.node_selector.items())
+        try:
+            listed = self._api.items(self._api.core.list_node, label_selector=selector)
+        except Declined as error:  # many accounts may not look
+            if error.status != _FORBIDDEN:
+                raise
+            return ()
+        return [status.node_of(node, options, attribute) for node in listed]
+
+    def close(self) -> None:
+        if "_api" in vars(self):
+            self._watch.close()
+            self._api.close()
+
+    def _create(self, method: Callable[..., object], body: Object) -> Object | None:
+        """None if an earlier try has made it."""
+        try:
+            return self._api.call(method, body=body, field_validation="Strict")
+        except Declined as error:
+            if error.status == _EXISTS and "already exists" in str(error):
+                return None
+            if error.status in (_TOO_MANY, _EXISTS) or "exceeded quota" in str(error):
+                raise Busy(str(error)) from None
+            if error.status in _INVALID:
+                raise Refused(str(error)) from None
+            raise
+        except ValueError as error:  # newer clients check types themselves
+            raise Refused(" ".join(str(error).split())) from None
+
+    def _jobs(self, tokens: Iterable[str]) -> dict[str, Object]:
+        return {
+            job["metadata"]["labels"][TOKEN_LABEL]: job
+            for selector in _selectors(tokens)
+            for job in self._api.items(self._api.batch.list_namespaced_job, label_selector=selector)
+        }
+
+    def _live_report(self, token: str, pod: Object) -> Report:
+        words, is_final = status.failure_to_start(pod)
+        if words:
+            if is_final or self._stuck_for(token, "image") > self.options.pull_timeout:
+                return Report(Phase.HELD, pod["spec"]["nodeName"], words, Cause.MISSED_START)
+            return Report(Phase.QUEUED, pod["spec"]["nodeName"], words)
+        if unplaced := status.condition(pod, "PodScheduled", "False"):
+            return self._waiting(token, unplaced.get("message", "").partition(" preemption:")[0])
+        return status.live_report(pod)
+
+    def _report_without_pod(self, token: str, job: Object | None) -> Report:
+        if job is None:
+            return Report(Phase.ABSENT)
+        if status.condition(job, "Complete") or status.condition(job, "Failed"):
+            return Report(Phase.ENDED, reason="its pod is gone")
+        if self._stuck_for(token, "pod") < _POD_PATIENCE:
+            return Report(Phase.QUEUED)
+        return self._waiting(token, self._complaints().get(job["metadata"]["uid"], ""))
+
+    def _waiting(self, token: str, words: str) -> Report:
+        """A full cluster is a queue. Anything else has `start_timeout` to right itself."""
+        if not words or _ONLY_BUSY.search(words):
+            self._stuck.get(token, {}).pop("place", None)
+        elif self._stuck_for(token, "place") > self.options.start_timeout:
+            return Report(Phase.HELD, reason=words)
+        return Report(Phase.QUEUED, reason=words)
+
+    def _stuck_for(self, token: str, obstacle: str) -> float:
+        now = time.monotonic()
+        return now - self._stuck.setdefault(token, {}).setdefault(obstacle, now)
+
+    def _complaints(self) -> dict[str, str]:
+        """Why Jobs get no pod, by uid: a quota, a security policy, a missing service account."""
+        if time.monotonic() > self._complained[0] + _POD_PATIENCE:
+            events = []
+            with contextlib.suppress(Declined):
+                listing = self._api.core.list_namespaced_event
+                events = self._api.items(listing, field_selector="reason=FailedCreate")
+            found = {event["involvedObject"].get("uid"): event["message"] for event in events}
+            self._complained = time.monotonic(), found
+        return self._complained[1]
+
+
+def _check_mounted(folder: str, options: KubernetesOptions) -> None:
+    if not manifests.is_mounted(folder, options):
+        raise JobyardError(
+            f"its pods can neither write to {folder} nor use an object store",
+            'Set storage = "s3://BUCKET/PREFIX", or mount this folder at the same path: '
+            'volumes = ["CLAIM:/path"].',
+        )
+
+
+def _foremost(pods: list[Object]) -> Object | None:
+    """Kubernetes may start a second pod, which finds the claim taken."""
+    return min(
+        pods, key=lambda p: (status.has_ended(p), p["metadata"]["creationTimestamp"]), default=None
+    )
+
+
+def _selectors(tokens: Iterable[str]) -> Iterator[str]:
+    return (f"{TOKEN_LABEL} in ({','.join(some)})" for some in chunks(tokens, _SELECTED))

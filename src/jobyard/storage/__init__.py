@@ -1,0 +1,1 @@
+"""A site's `storage`: an object store in place of a shared file system."""

@@ -1,0 +1,62 @@
+"""What a controller and a node leave for each other, below `allocations/TOKEN/`."""
+
+from __future__ import annotations
+
+from typing import Final, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from jobyard.model.errors import JobyardError
+from jobyard.model.files import FileState
+
+ALLOCATIONS: Final = "allocations"
+FORMAT: Final = 1
+
+
+class _Versioned(Struct, kw_only=True):
+    format: int = FORMAT
+
+
+class Member(Struct):
+    inbox: str
+    inputs: dict[str, str]  # path to URL
+    outputs: tuple[str, ...]
+    extras: tuple[str, ...]  # that need not exist
+
+
+class Task(_Versioned):
+    """`task`: all that the members of a submission need."""
+
+    script: str
+    stand_in: str
+    source: str  # the URL of the workflow's source, if it has any
+    members: list[Member]
+
+
+class Delivery(_Versioned):
+    """`INDEX.result`: written last, so the files that it names are whole."""
+
+    journal: str
+    printed: str  # by the script, rather than by the job
+    files: list[FileState]
+
+
+T = TypeVar("T", bound=_Versioned)
+
+
+def task_key(token: str) -> str:
+    return f"{ALLOCATIONS}/{token}/task"
+
+
+def member_key(allocation: str, kind: str) -> str:
+    return f"{ALLOCATIONS}/{allocation}.{kind}"
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    if (found := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+        raise JobyardError(
+            f"the storage holds format {found}, from a newer Jobyard",
+            "Use the same version of Jobyard on the nodes and for the controller.",
+        )
+    return msgspec.json.decode(data, type=kind)

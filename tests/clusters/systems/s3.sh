@@ -1,0 +1,11 @@
+user=storagetest
+packages=(s3fs)
+id $user &>/dev/null || useradd -m $user
+
+# The server names its sockets in /tmp after its port, and /tmp is common to all namespaces.
+before_up() {
+    rm -rf "$TESTBED_DIR/s3/data"
+    export TESTBED_S3_PORT=$((9000 + $(cksum <<<"$TESTBED_DIR" | cut -d' ' -f1) % 1000 * 4))
+}
+
+as_root() { testbed s3 "$@"; }

@@ -1,0 +1,135 @@
+"""Whole runs on a real Kubernetes node: on a shared volume, and through a real S3 server alone."""
+
+import os
+
+import pytest
+from support.pilot_runs import PilotRuns
+from support.pods import IMAGE, JOBYARD, NODE, PYTHON, configure, kubectl, new_namespace, objects
+from support.project import Project, until
+from support.site_runs import (
+    BOOKS,
+    PATIENCE,
+    WORDCOUNT,
+    SiteFaults,
+    await_events,
+    await_job,
+    causes,
+    gated,
+    ran_once,
+)
+
+STORAGE = {
+    "storage": f"s3://{os.environ['TESTBED_S3_BUCKET']}/runs",
+    "environment": {"AWS_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL_IN_PODS"]},
+}
+STAGED = {**STORAGE, "staging_image": IMAGE, "staging_volumes": JOBYARD}
+
+
+@pytest.fixture
+def namespace():
+    return new_namespace()
+
+
+@pytest.fixture
+def site(project, namespace):
+    return configure(project, namespace, volumes=[str(project.path), *JOBYARD])
+
+
+def assert_cleaned_up(namespace):
+    until(lambda: not objects("jobs,secrets,pods", namespace), PATIENCE, 0.5)
+
+
+def test_word_count_is_the_same_here_on_a_volume_and_through_s3(tmp_path, namespace):
+    """The shell jobs have neither Python nor bash."""
+    projects = {}
+    for name in "here", "volume", "s3":
+        (tmp_path / name).mkdir()
+        project = projects[name] = Project(tmp_path / name)
+        for book, text in BOOKS.items():
+            project.write(f"books/{book}.txt", text)
+    here, volume, s3 = projects.values()
+    mounted = [str(volume.path)]
+    sites = {
+        here: [],
+        volume: configure(
+            volume, namespace, {"top": {"volumes": mounted + PYTHON}}, volumes=mounted
+        ),
+        s3: configure(s3, namespace, {"top": {"volumes": PYTHON}}, **STAGED),
+    }
+    for run in [one.start(WORDCOUNT, "--set", "data=books", *on) for one, on in sites.items()]:
+        run.finish(seconds=PATIENCE)
+    assert here.read("top.tsv") == "three\t3\ntwo\t3\nfour\t1\none\t1\n"
+    for project in volume, s3:
+        assert project.read("top.tsv") == here.read("top.tsv")
+        jobs = [(job["state"], job["attempts"], job["node"]) for job in project.jobs().values()]
+        assert jobs == [("done", 1, NODE)] * 5
+        assert (
+            "Nothing to do" in project.run(WORDCOUNT, "--set", "data=books", *sites[project]).text
+        )
+    assert len(list(volume.path.glob("counts/*"))) == 2 and not list(s3.path.glob("counts/*"))
+    secret = os.environ["AWS_SECRET_ACCESS_KEY"].encode()
+    assert not [
+        path for path in s3.path.rglob("*") if path.is_file() and secret in path.read_bytes()
+    ]
+    assert_cleaned_up(namespace)
+
+
+def test_a_killed_controller_costs_no_work(project, site, namespace):
+    SiteFaults().test_a_killed_controller_costs_no_work(project, site)
+    assert_cleaned_up(namespace)
+
+
+@pytest.mark.parametrize("options", [{}, STAGED], ids=["volume", "s3"])
+def test_each_fault_gets_its_cause(project, namespace, options):
+    hog = "dd if=/dev/zero of=/dev/null bs=48M count=1"
+    project.workflow(f"""
+        wf.job("deleted", shell={gated(project, "deleted")!r})
+        wf.job("cancelled", shell={gated(project, "cancelled")!r}, retries=2)
+        wf.job("hog", shell={hog!r}, memory="40M")
+        wf.job("slow", shell="echo began; sleep 600", time="2s", max_time="2s")
+        wf.job("unpulled", shell="true")
+    """)
+    rules = {"unpulled": {"image": "localhost/absent:1"}}
+    options = options | {"volumes": [str(project.path)], "pull_timeout": "1s"}
+    run = project.start(*configure(project, namespace, rules, **options), "-k")
+    await_events(project, "start deleted", "start cancelled")
+    deleted, cancelled = (await_job(project, n)["native_id"] for n in ("deleted", "cancelled"))
+    kubectl("delete", "pods", "-n", namespace, "-l", f"job-name={deleted}", "--wait=false")
+    kubectl("delete", "job", "-n", namespace, cancelled, "--wait=false")
+    await_events(project, "start deleted", "start deleted")
+    project.write("deleted.go")
+    assert "localhost/absent:1" in run.finish(1, PATIENCE)
+    assert {name: (state, causes(project, name)) for name, state in project.states().items()} == {
+        "deleted": ("done", ["preempted", "success"]),
+        "cancelled": ("cancelled", ["cancelled"]),
+        "hog": ("done", ["out_of_memory", "success"]),
+        "slow": ("held", ["out_of_time"]),
+        "unpulled": ("failed", ["missed_start"]),
+    }
+    assert project.jobyard("logs", "slow").stdout.startswith("began\n")
+    assert_cleaned_up(namespace)
+
+
+@pytest.mark.exclusive
+def test_an_s3_outage_during_a_stage_out_reruns_nothing(project, namespace, as_root):
+    """The image has Jobyard, so there is no staging container."""
+    project.workflow(f"wf.job('only', output='a', shell={gated(project, 'only') + '; seq 9 >a'!r})")
+    site = configure(project, namespace, volumes=[str(project.path), *JOBYARD], **STORAGE)
+    run = project.start(*site)
+    job = await_job(project, "only", state="running")["native_id"]
+    as_root("down")
+    try:
+        project.write("only.go")
+        until(lambda: "trying again" in kubectl("logs", "-n", namespace, f"job/{job}"), PATIENCE, 1)
+        until(lambda: "No answer from pods" in run.text, PATIENCE)
+        assert project.states() == {"only": "running"} and not (project / "a").exists()
+    finally:
+        as_root("up")
+    run.finish(seconds=PATIENCE)
+    assert ran_once(project, "only") and project.lines("a") == list("123456789")
+
+
+class TestPilots(PilotRuns):
+    @pytest.fixture
+    def site(self, site):
+        return [*site[:2], "-o", "listen=off"]
