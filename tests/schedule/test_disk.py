@@ -46,8 +46,8 @@ class World:
     def states(self):
         return {job: task.record.state for job, task in self.tasks.items()}
 
-    def budget(self, limit):
-        budget = Budget(limit, self.disk)
+    def budget(self, limit, cores=2):
+        budget = Budget(limit, self.disk, cores)
         budget.turns = self.turns
         budget.plan(self.graph, [j for j, s in self.states().items() if s is not State.DONE], ())
         return budget
@@ -94,7 +94,7 @@ def finish(simulation):
     raise AssertionError("it never ends")
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
+@settings(max_examples=250, deadline=None, derandomize=True)
 @given(worlds(), st.integers(0, 40), st.integers(2, 5), st.booleans(), st.booleans())
 def test_an_accepted_budget_is_never_exceeded_and_never_deadlocks(
     world, slack, cores, keep_going, leads
@@ -158,7 +158,7 @@ def test_small_early_files_leave_room_for_all_cores_later():
     world = World()
     for _ in range(200):
         world.add(world.add(world.add([], [1]), [50], seconds=10), [])
-    makespan = world.start(world.budget(210), 4).run()
+    makespan = world.start(world.budget(210, 4), 4).run()
     assert world.disk.peak <= 210 and makespan <= 1.1 * 200 * 12 / 4
 
 

@@ -6,13 +6,14 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Final
 
 from jobyard.control.books import Books
 from jobyard.control.options import Options
+from jobyard.control.planning import Plan, capacity_for
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import folders_above
-from jobyard.model.job import Job
+from jobyard.model.job import LOCAL, Job
 from jobyard.model.layout import ASIDE
 from jobyard.model.records import IN_FLIGHT, Result, State
 from jobyard.model.units import format_size, format_size_at_least
@@ -21,8 +22,7 @@ from jobyard.schedule.disk import Budget
 from jobyard.schedule.disk_gate import DiskGate
 from jobyard.worker.observe import is_unchanged, measure, walk
 
-if TYPE_CHECKING:
-    from jobyard.control.planning import Plan
+_CORES_OF_A_CLUSTER: Final = 64  # a guess, which shapes the order and never the budget
 
 
 class Sizes:
@@ -123,7 +123,8 @@ class DiskPlan:
         self._books = books
         self._leads = options.order == "disk"
         self._aside = _set_aside_bytes(plan.graph.temporary) if options.disk is not None else 0
-        self.budget = Budget(options.disk, self.sizes, self._aside)
+        cores = capacity_for(options).cores if options.on == LOCAL else _CORES_OF_A_CLUSTER
+        self.budget = Budget(options.disk, self.sizes, cores, self._aside)
         self.budget.turns = {name: one.turn for name, one in books.records.items() if one.turn}
         self._told_of_stall = False
         self._search(plan)

@@ -11,7 +11,7 @@ from jobyard.control import planning
 from jobyard.control.disk import Sizes, refusal
 from jobyard.control.options import Options
 from jobyard.control.view import View
-from jobyard.formats.wfformat import Trace, in_order, write
+from jobyard.formats.wfformat import Trace, write
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.files import TEMP, folders_above
 from jobyard.model.job import Job, Rule
@@ -19,7 +19,7 @@ from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.policy import Policy
 from jobyard.model.records import Attempt, JobRecord, State
 from jobyard.model.resources import Resources
-from jobyard.plan.graph import Graph
+from jobyard.plan.graph import Graph, parents_first
 from jobyard.schedule import ranking
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.disk import Budget
@@ -79,7 +79,7 @@ def _of_results(results: Sequence[tuple[Attempt, JobRecord]]) -> Trace:
         for path in job.inputs:
             if path not in trace.sizes:
                 trace.sizes[path] = (measure(path) or (0,))[0]
-    graph.jobs = in_order(jobs.values())
+    graph.jobs = parents_first(jobs.values())
     return trace
 
 
@@ -125,7 +125,7 @@ def replay(trace: Trace, options: Options) -> Prediction:
     capacity = _capacity(trace, options)
     scheduler, disk = Scheduler(capacity), VirtualDisk(graph, trace.sizes)
     if options.minds_disk:
-        budget = Budget(options.disk, disk)
+        budget = Budget(options.disk, disk, cores)
         budget.plan(graph, graph.jobs, ())
         if options.disk is not None and budget.needed > options.disk:
             raise refusal(budget)

@@ -127,8 +127,8 @@ def write(trace: Trace, name: str, began: float, ended: float) -> dict[str, obje
     }
 
 
-def in_order(jobs: Iterable[Job]) -> list[Job]:
-    """Parents first."""
+def _in_order(jobs: Iterable[Job]) -> list[Job]:
+    """Parents first. Nothing has yet checked these jobs for cycles."""
     sorter: TopologicalSorter[Job] = TopologicalSorter(dict.fromkeys(jobs := list(jobs), ()))
     for job in jobs:
         sorter.add(job, *job.parents)
@@ -166,7 +166,7 @@ def _trace(workflow: _Workflow) -> Trace:
     if unsized := temporary - sizes.keys():
         raise JobyardError(f"the file '{min(unsized)}' has no size")
     return Trace(
-        Graph(in_order(jobs.values()), producers, temporary),
+        Graph(_in_order(jobs.values()), producers, temporary),
         {job: runs[name].runtime_in_seconds for name, job in jobs.items()},
         {job: Resources(math.ceil(runs[name].core_count or 1)) for name, job in jobs.items()},
         sizes,

@@ -81,7 +81,8 @@ class _Profile:
 class Budget:
     """Without a `limit` it only finds the order. `taken` is room that it can never have."""
 
-    def __init__(self, limit: int | None, stock: Stock, taken: int = 0) -> None:
+    def __init__(self, limit: int | None, stock: Stock, cores: int, taken: int = 0) -> None:
+        self.cores = cores
         self.limit = limit
         self.stock = stock
         self.steps: dict[Job, Step] = {}  # of the jobs that are not done
@@ -118,7 +119,10 @@ class Budget:
             self.present,
         )
         earlier = [self.turns.get(step.job.id, 0) for step in steps]
-        way = puzzle.solve(earlier, ample=(self.limit or 0) // 4, enough=self.limit or 0)
+        if self.limit is None:
+            way = puzzle.solve_for_cores(earlier, self.cores)
+        else:
+            way = puzzle.solve(earlier, self.limit)
         self.needed = way.peak
         self._lay_out([steps[number] for number in way.order], lasting)
         for job in postponed:

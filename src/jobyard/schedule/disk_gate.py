@@ -44,7 +44,7 @@ class DiskGate:
         self._by_turn: list[tuple[int, int, Task]] = []
         self._parked: dict[Task, Parked] = {}
         self._probe: Task | None = None  # the one job that may have outputs of unknown size
-        self._reserve = self._cores = self._planned_for = 0
+        self._reserve = self._planned_for = 0
         self._planned_at = 0.0
         self._outdated = self._any_stuck = self._any_unknown = False
 
@@ -52,9 +52,9 @@ class DiskGate:
     def waiting(self) -> int:
         return self._queue.waiting
 
-    def open(self, tasks: Iterable[Task], cores: int, now: float) -> None:
+    def open(self, tasks: Iterable[Task], now: float) -> None:
         """Start from the plan that the budget has made."""
-        self._unfinished, self._cores = {task.job: task for task in tasks}, cores
+        self._unfinished = {task.job: task for task in tasks}
         self._take_plan(now)
 
     def grow(self, tasks: Sequence[Task]) -> None:
@@ -247,7 +247,7 @@ class DiskGate:
     def _room_for_all_cores(self, steps: Collection[Step]) -> int:
         growths = [step.grows for step in steps]
         lack = self.budget.held + sum(growths) - (self.budget.limit or 0)
-        return max(0, min(lack, sum(nlargest(self._cores, growths))))
+        return max(0, min(lack, sum(nlargest(self.budget.cores, growths))))
 
     def _rank(self, steps: dict[Job, Step]) -> None:
         for job, step in reversed(steps.items()):

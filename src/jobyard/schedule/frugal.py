@@ -13,6 +13,7 @@ from typing import Final, NamedTuple
 
 _EFFORT: Final = 300_000  # jobs and edges visited while improving the best order
 _MOST_TRIES: Final = 400
+_AMPLE: Final = 4  # a budget of so many times the peak would gain little from a better order
 
 
 class Way(NamedTuple):
@@ -50,18 +51,43 @@ class Puzzle:
         self._touched = [sum([sizes[file] for file in files]) for files in uses]
         self._floor = max(present, max(self._touched, default=0))  # no order does better
 
-    def solve(self, earlier: Sequence[int], *, ample: int, enough: int) -> Way:
-        """`earlier` ranks the jobs as a former plan did. The search ends at a peak of `ample`,
-        and does not try its slowest means on a peak of `enough`."""
+    def solve(self, earlier: Sequence[int], budget: int) -> Way:
+        """`earlier` ranks the jobs as a former plan did."""
         best: Way | None = None
         for keys in self._rankings(earlier):
             way = self._follow(keys)
             if best is None or way.peak < best.peak:
                 best = way
-            if best.peak <= max(ample, self._floor):
+            if best.peak <= max(budget // _AMPLE, self._floor):
                 break
         assert best
-        return self._improve(best, max(enough, self._floor))
+        return self._improve(best, max(budget, self._floor))
+
+    def solve_for_cores(self, earlier: Sequence[int], cores: int) -> Way:
+        """With no budget to hold jobs back, what counts is the peak with all cores busy."""
+        ways = [self._follow(keys) for keys in self._rankings(earlier)]
+        ways.append(self._improve(min(ways), self._floor))
+        return min(ways, key=lambda way: (self._peak_in_waves(way.order, cores), way.peak))
+
+    def _peak_in_waves(self, order: list[int], cores: int) -> int:
+        """As if all jobs took equally long."""
+        places = {job: place for place, job in enumerate(order)}
+        users, blockers = self._users.copy(), list(map(len, self._parents))
+        ready = [place for place, job in enumerate(order) if not blockers[job]]
+        live = peak = self._present
+        while ready:
+            wave = [order[heappop(ready)] for _ in range(min(cores, len(ready)))]
+            live += sum([self._grows[job] for job in wave])
+            peak = max(peak, live)
+            for job in wave:
+                for file in self._uses[job]:
+                    users[file] -= 1
+                    live -= 0 if users[file] else self._sizes[file]
+                for child in self._children[job]:
+                    blockers[child] -= 1
+                    if not blockers[child]:
+                        heappush(ready, places[child])
+        return peak
 
     def _rankings(self, earlier: Sequence[int]) -> Iterator[Sequence[float]]:
         shares = [
