@@ -3,7 +3,7 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from jobyard.api import RunFailed, RunResult, Workflow
-    from jobyard.formats.paths import directory, expand, glob_wildcards, protected, temp
+    from jobyard.formats.paths import directory, expand, glob_wildcards, pipe, protected, temp
     from jobyard.formats.samples import read_samples
     from jobyard.model.errors import JobyardError
 
@@ -16,6 +16,7 @@ __all__ = [
     "directory",
     "expand",
     "glob_wildcards",
+    "pipe",
     "protected",
     "read_samples",
     "temp",

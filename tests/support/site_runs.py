@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from support import together
 from support.project import until
 
 WORDCOUNT = Path(__file__).parents[2] / "examples/wordcount/workflow.py"
@@ -125,6 +126,12 @@ class SiteRuns:
         assert logs["fails"] == "boom\n" and "ValueError: no good" in logs["raises"]
         assert not (project / "part").exists()
         assert project.read("a tree/saved") == "text" and (project / "a tree/empty").is_dir()
+
+    def test_a_group_a_pipeline_and_a_graph_that_grows(self, project, site):
+        together.try_them(project, *site, seconds=PATIENCE)
+        where = {name: job["native_id"] for name, job in project.jobs().items()}
+        assert where["first[n=1]"] == where["first[n=2]"] != where["second"] == where["third"]
+        assert where["write"] == where["sort"] != where["second"]
 
 
 class SiteFaults:

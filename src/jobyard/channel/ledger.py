@@ -57,8 +57,7 @@ def is_inside(path: str) -> bool:
 
 def needs(order: Order) -> dict[str, str]:
     """What goes to the pilot, with each input's digest."""
-    inputs = order.fingerprint.inputs if order.fingerprint else {}
-    named = {**inputs, order.function: "", order.checkpoint_folder: ""}
+    named = {**order.inputs, order.function: "", order.checkpoint_folder: ""}
     if order.cargo:
         named = dict.fromkeys(order.cargo.arrivals(), "") | named
     named |= dict.fromkeys(order.attachments, "")
@@ -67,7 +66,7 @@ def needs(order: Order) -> dict[str, str]:
 
 def outputs_of(order: Order) -> list[str]:
     """Those that are copied, less any that lies within another."""
-    inside = dict.fromkeys(filter(is_inside, order.outputs))
+    inside = dict.fromkeys(filter(is_inside, order.files))
     return [path for path in inside if not any(one in inside for one in parents(path))]
 
 

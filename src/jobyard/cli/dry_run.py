@@ -13,6 +13,7 @@ from jobyard.control import planning
 from jobyard.control.books import Books
 from jobyard.control.options import Options
 from jobyard.control.planning import Plan
+from jobyard.control.together import check_fit
 from jobyard.control.view import View
 from jobyard.model.errors import abridge, count
 from jobyard.model.job import Job, Rule, Setting
@@ -33,6 +34,7 @@ def dry_run(graph: Graph, options: Options, *, quiet: bool, as_json: bool) -> di
     with View.open() as view:
         plan = view.plan(graph, options.force)
         planning.check_plan(plan, options)
+        check_fit(plan, options)
         disk = planning.check_disk(plan, view.books, options)
         for text in (*view.notices, *planning.notices_of(plan), *(disk.notices() if disk else ())):
             console.warn(text)

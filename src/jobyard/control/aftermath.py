@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from jobyard.control.accounting import Account, account
-from jobyard.model.files import TEMP, FileState, mirrored
+from jobyard.model.files import STREAMED, TEMP, FileState, mirrored
 from jobyard.model.layout import ASIDE
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause
@@ -21,7 +21,8 @@ from jobyard.worker.observe import measure
 
 def are_visible(made: tuple[FileState, ...]) -> bool:
     """Whether this machine sees what a job wrote on another."""
-    return all((measure(state.path) or (-1,))[0] == state.size for state in made)
+    files = (state for state in made if not state.digest.startswith(STREAMED))
+    return all((measure(state.path) or (-1,))[0] == state.size for state in files)
 
 
 def tidy(attempt: Attempt, *, drops_temporary: bool = False) -> None:
@@ -64,7 +65,9 @@ def _write_record(path: str, final: Account) -> None:
 
 def _set_aside(attempt: Attempt) -> None:
     folder = f"{ASIDE}/{attempt.order.token}"
-    for path in attempt.order.outputs:
+    for path in attempt.order.pipes:
+        outputs.remove_pipe(path)
+    for path in attempt.order.files:
         if not os.path.lexists(path):
             continue
         destination = os.path.join(folder, mirrored(path))

@@ -32,9 +32,11 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.messages import Order, Terms
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import State
+from jobyard.model.resources import Resources
 from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.task import Task
-from jobyard.worker import outputs
+from jobyard.worker import claim, outputs
+from jobyard.worker.identity import ProcessId
 
 _HEARTBEATS_A_POLL: Final = 3
 _GONE: Final = (Phase.ENDED, Phase.ABSENT)
@@ -80,6 +82,7 @@ class BatchSite(Site):
         self._canceller = Canceller(self)
         self._missing: dict[Link, tuple[float, float]] = {}  # since when; its heartbeat then
         self._complaint = ""
+        self._told: set[Link] = set()  # shared allocations with news in their inboxes
         self._by_hand = WorkersBackend(LocalOptions(), LocalTransport())
         self.fleet = Fleet(self, channel, terms, settings.most_pilots)
         self.watch = NodeWatch(self)
@@ -97,20 +100,22 @@ class BatchSite(Site):
             return self.books.links[task.holder.name].allocation.staged
         return self.terms.sandbox
 
-    def place(self, task: Task, order: Order) -> Link:
+    def place_together(self, task: Task, orders: list[Order], resources: Resources) -> Link:
         pilot = task.holder.name if isinstance(task.holder, Pilot) else ""
         if self.copies_files(task):
-            for path in filterfalse(is_inside, order.outputs):
+            for path in filterfalse(is_inside, (path for one in orders for path in one.outputs)):
                 problem = f"its output {path} is outside the folder, so it cannot be copied back"
                 raise JobyardError(problem, "Write it inside, or run the rule with local=True.")
         if pilot:
-            return self.fleet.place(pilot, order)
-        if self.terms.sandbox:  # the results will be copied over whatever is here
-            only_outputs = structs.replace(order, scratch="", checkpoint_folder="")
+            return self.fleet.place(pilot, orders)
+        for order in orders if self.terms.sandbox else ():  # results are copied over what is here
+            only_outputs = structs.replace(order, scratch="", checkpoint_folder="", marks=())
             for path, name in outputs.make_room(only_outputs):
                 self.books.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
-        self.watch.probes.pin(task, order)
-        self.spools.add(link := self.submitter.add(order, task.avoid))
+        if len(orders) == 1:
+            self.watch.probes.pin(task, orders[0])
+            resources = orders[0].resources
+        self.spools.add(link := self.submitter.add(orders, resources, task.avoid))
         return link
 
     def new_link(self, token: str, index: int) -> Link:
@@ -122,14 +127,24 @@ class BatchSite(Site):
     def send(self) -> None:
         self.spools.clear()
         self.fleet.send()
+        for link in self._told:
+            link.send()
+        self._told.clear()
         self.submitter.send()
         self._canceller.send()
 
     def stop(self, link: Link, token: int, *, at_once: bool = False) -> None:
-        if link.allocation.direct:
-            self.withdraw(link)
-        else:
+        if not link.allocation.direct:
             self.fleet.tell(link, messages.Stop([token], at_once))
+        elif all(task.record.intent for task in self.books.tasks_of(link)):
+            self.withdraw(link)
+        elif not link.allocation.staged and link.node and ProcessId.parse(claim.owner(link.spool)):
+            super().stop(link, token, at_once=at_once)
+            self._told.add(link)
+        else:  # no worker would hear of it, so the others must start again
+            link.allocation.cause = Cause.PREEMPTED
+            link.allocation.reason = "a job that shared its allocation was stopped"
+            self.withdraw(link)
 
     def tend(self) -> None:
         self.watch.tend()
@@ -290,7 +305,7 @@ class BatchSite(Site):
             link.has_run = True
             # A carried job's journal comes only with its results.
             if allocation.carried and allocation.direct and not link.node:
-                for token in list(link.tokens):
+                for token in [one for one in link.tokens if not self.books.open[one].order.stage]:
                     self.books.enter(link, messages.Joined(report.node or self.name))
                     self.books.enter(link, messages.Started(token, time.time()))
 

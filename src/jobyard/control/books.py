@@ -19,6 +19,7 @@ from jobyard.model.job import LOCAL, Job, Rule
 from jobyard.model.messages import Order, Receipt
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Allocation, Attempt, JobRecord, Result, Run, State
+from jobyard.schedule.bundles import piped_verdicts
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.scheduler import Scheduler
 from jobyard.schedule.task import Task
@@ -36,6 +37,14 @@ class _Ending(Struct, gc=False):
     receipt: Receipt
     deadline: float | None = None  # for its outputs to appear
     next_look: float = 0.0
+    doubted: bool = False  # the system may know better
+
+
+class _Judgement(Struct, gc=False):
+    attempt: Attempt
+    task: Task
+    verdict: Verdict
+    made: tuple[FileState, ...] | None
 
 
 def _foresee(attempt: Attempt, task: Task, outcome: Outcome, verdict: Verdict) -> Verdict | None:
@@ -156,8 +165,9 @@ class Books:
                     began = time.time() - entry.outcome.wall
                     self._start(attempt, link, messages.Started(entry.token, began))
                 doubt = link.allocation.direct and receipts.is_doubtful(attempt.order, entry)
-                link.awaits_verdict = doubt and not self.read_only
+                link.awaits_verdict |= doubt and not self.read_only
                 self._receive(entry)
+                self._endings[entry.token].doubted = doubt
         elif type(entry) is messages.Ran:
             if entry.token in self.open:
                 self.ran[entry.token] = entry.outcome
@@ -188,8 +198,9 @@ class Books:
         if link.allocation.staged and not link.allocation.direct and not self.read_only:
             claim.revoke(link.spool)  # were the pilot to wake up, the channel would turn it away
         for token in sorted(link.tokens - self._endings.keys()):
-            started = self.open[token].started
-            if started is None and (not blame_unstarted or self._task(token).record.intent):
+            started, stage = self.open[token].started, self.open[token].order.stage
+            blameless = not blame_unstarted or stage or self._task(token).record.intent
+            if started is None and blameless:
                 self.give_back(token)
             else:
                 wall = max(0.0, round(time.time() - started, 3)) if started else 0.0
@@ -198,9 +209,12 @@ class Books:
 
     def overrule(self, link: Link, cause: Cause | None, words: str) -> None:
         """Let the system's verdict on an allocation correct the receipt that was waiting for it."""
+        started = [self.open[token] for token in link.tokens if self.open[token].started]
+        last_stage = max((attempt.order.stage for attempt in started), default=0)
         for token in link.tokens & self._endings.keys() if cause else ():
             outcome = self._endings[token].receipt.outcome
-            if cause and receipts.is_overruled(outcome, cause):
+            is_concerned = self.open[token].order.stage == last_stage
+            if cause and is_concerned and receipts.is_overruled(outcome, cause):
                 outcome.cause, outcome.detail = cause, words
 
     def give_back(self, token: int) -> None:
@@ -215,8 +229,12 @@ class Books:
     def settle(self) -> None:
         now = time.monotonic()
         for token, ending in list(self._endings.items()):
-            if ending.next_look <= now:
-                self._try_to_settle(self.open[token], ending, now)
+            if ending.next_look > now or not (attempt := self.open.get(token)):
+                continue
+            if attempt.order.mates:
+                self._settle_pipeline(attempt.order.mates, now)
+            elif judgement := self._judge(attempt, ending, now):
+                self._conclude(judgement)
 
     def _start(self, attempt: Attempt, link: Link, entry: messages.Started) -> None:
         if attempt.started is None:
@@ -230,16 +248,35 @@ class Books:
         self.scheduler.vacate(self._task(receipt.token))
         self._endings[receipt.token] = _Ending(receipt)
 
-    def _try_to_settle(self, attempt: Attempt, ending: _Ending, now: float) -> None:
+    def _settle_pipeline(self, mates: tuple[int, ...], now: float) -> None:
+        """In one step, and so in one commit."""
+        tokens = [token for token in mates if token in self.open]
+        if not all(token in self._endings for token in tokens):
+            return
+        found = [self._judge(self.open[token], self._endings[token], now) for token in tokens]
+        if len(judgements := list(filter(None, found))) < len(tokens):
+            return
+        outcomes = (self._endings[token].receipt.outcome for token in tokens)
+        endings = [(one.task, next(outcomes), one.verdict) for one in judgements]
+        verdicts = piped_verdicts(endings, whole=len(tokens) == len(mates))
+        for one in judgements:
+            if verdicts[one.task] is not one.verdict:
+                one.verdict, one.made = verdicts[one.task], None
+            self._conclude(one)
+
+    def _judge(self, attempt: Attempt, ending: _Ending, now: float) -> _Judgement | None:
+        """None if it is too early to say."""
         order, outcome = attempt.order, ending.receipt.outcome
         task = self.scheduler.tasks[order.job]
         link = self.links[attempt.allocation]
-        if link.awaits_verdict or any(parent.token in self.open for parent in order.parents):
-            return
+        if link.awaits_verdict and ending.doubted:
+            return None
+        if order.parents and any(parent.token in self.open for parent in order.awaited):
+            return None
         plain = outcome.cause is Cause.SUCCESS and ending.receipt.outputs is not None
         needs_policy = (order.contested or not plain) and not task.record.intent
         if task.stray and needs_policy and not self.judges_strays:
-            return
+            return None
         verdict = self.scheduler.judge(task, outcome)
         if order.parents and not task.record.intent:
             verdict = receipts.unless_parent_failed(verdict, order, self.records)
@@ -250,15 +287,22 @@ class Books:
                 verdict = Verdict(State.HELD, f"its files stay in {order.cargo.folder}: {error}")
         if order.staging:
             if not (staged_out := self.stage_out(attempt, task, outcome, verdict)):
-                return
+                return None
             verdict = staged_out
         made = None
         if verdict.state is State.DONE and (made := self._outputs(attempt, ending)) is None:
             if self.read_only or self._waits_for_outputs(task, order, ending, now):
-                return
+                return None
             outcome.cause = Cause.MISSING_OUTPUT
             outcome.detail = "; ".join(outputs.faults(order)[:3]) or "it is not visible from here"
             verdict = self.scheduler.judge(task, outcome)
+        return _Judgement(attempt, task, verdict, made)
+
+    def _conclude(self, judgement: _Judgement) -> None:
+        attempt, task, verdict, made = structs.astuple(judgement)
+        order, link = attempt.order, self.links[attempt.allocation]
+        ending = self._endings[order.token]
+        outcome = ending.receipt.outcome
         if self.watches and (watch := self.watches.get(link.allocation.site)):
             verdict = watch.ended(task, link.node, outcome, verdict)
         attempt.log = ending.receipt.log

@@ -20,15 +20,15 @@ from jobyard.control.site import Site
 from jobyard.control.wakeups import Wakeups
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER
-from jobyard.model.job import LOCAL
+from jobyard.model.job import LOCAL, Job
 from jobyard.model.layout import BUFFERS
-from jobyard.model.messages import Parent, Terms
+from jobyard.model.messages import Order, Parent, Terms
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import FINAL, Attempt, State
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.scheduler import Scheduler
-from jobyard.schedule.task import Check, Discard, Grew, Moved, Start, Stop, Task
+from jobyard.schedule.task import Check, Discard, Grew, Moved, Start, StartTogether, Stop, Task
 from jobyard.store.lease import Lease
 from jobyard.store.store import Store, StoreError
 from jobyard.worker.identity import ProcessId
@@ -268,6 +268,8 @@ class Controller:
                     self.execution.check(instruction.task)
                 elif type(instruction) is Start:
                     self.start(instruction.task)
+                elif type(instruction) is StartTogether:
+                    self._start_together(instruction)
                 elif type(instruction) is Stop:
                     self._stop(instruction.task)
                 elif type(instruction) is Discard:
@@ -295,10 +297,32 @@ class Controller:
             order = self.execution.order(task, parents, lodging, copies=site.copies_files(task))
             link = site.place(task, order)
         except (JobyardError, OSError) as error:
-            outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {error}")
-            self.scheduler.end(task, outcome, Verdict(State.FAILED, str(outcome)))
+            self._could_not_start(task, error)
             return
         self.books.begin(Attempt(order, link.allocation.name, self.books.run), link)
+
+    def _start_together(self, bundle: StartTogether) -> None:
+        assert self.execution
+        tasks = [(stage, task) for stage, some in enumerate(bundle.stages) for task in some]
+        orders: dict[Job, Order] = {}
+        site = self.sites[tasks[0][1].site]
+        try:
+            for stage, task in tasks:
+                copies = site.copies_files(task)
+                orders[task.job] = self.execution.order_beside(task, stage, orders, copies=copies)
+            link = site.place_together(task, [*orders.values()], bundle.resources)
+        except (JobyardError, OSError) as error:
+            for _, other in tasks:
+                if other is not task:
+                    self.scheduler.returned(other)
+            self._could_not_start(task, error)
+            return
+        for order in orders.values():
+            self.books.begin(Attempt(order, link.allocation.name, self.books.run), link)
+
+    def _could_not_start(self, task: Task, error: Exception) -> None:
+        outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {error}")
+        self.scheduler.end(task, outcome, Verdict(State.FAILED, str(outcome)))
 
     def _stop(self, task: Task, *, at_once: bool = False) -> None:
         self.store.jobs[task.record.row] = task.record

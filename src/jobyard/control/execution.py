@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from jobyard.control.cargo import load_cargo
 from jobyard.control.planning import Plan
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError
+from jobyard.model.files import STREAMED
 from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.messages import Order, Parent
 from jobyard.model.policy import Checkpoint, Policy
@@ -118,13 +119,16 @@ class Execution:
             if job.provisional:
                 self._grow(task)
                 return
+            alongside = task.band.unfinished_parents(task) if task.band else ()
+            if alongside and not task.reason:
+                task.reason = f"it is handed out with {alongside[0].job.id}, which reruns"
             if not task.reason and (result := task.record.result):
                 task.reason = inventory.fingerprint(job).change_since(result.fingerprint)
                 if not task.reason:
                     scheduler.skip(task)
                     return
-            if inventory.absent and (absent := inventory.absent_producers(job)):
-                self._revive(task, absent)
+            if (inventory.absent or task.band) and (needed := self._needed_again(task)):
+                self._revive(task, needed)
             elif job.rule.marks and (problem := planning.protection_problem(job)):
                 scheduler.refuse(task, f"{problem}; make it writable to let it be replaced")
             else:
@@ -208,6 +212,22 @@ class Execution:
             lodging.complete(order)
         return order
 
+    def order_beside(
+        self, task: Task, stage: int, earlier: Mapping[Job, Order], *, copies: bool
+    ) -> Order:
+        """For a job that shares its allocation with the `earlier` ones."""
+        pipeline = self.plan.graph.pipelines.get(task.job, (task.job,))
+        parents = {earlier[p].token: p for one in pipeline for p in one.parents if p in earlier}
+        beside = tuple(Parent(parent.id, token, "") for token, parent in parents.items())
+        order = self.order(task, beside, copies=copies)
+        order.stage = stage
+        if len(pipeline) > 1:
+            order.contested |= bool(task.policy.success_codes)
+            mates = [*(earlier[job] for job in pipeline if job in earlier), order]
+            for mate in mates:
+                mate.mates = tuple(one.token for one in mates)
+        return order
+
     def discard(self, path: str) -> bool:
         inventory, scheduler = self.plan.inventory, self._scheduler
         record = self._books.records[self.plan.graph.producers[path].id]
@@ -226,10 +246,21 @@ class Execution:
         inventory.absent.add(path)
         return True
 
-    def _revive(self, task: Task, producers: Collection[Job]) -> None:
-        self._revived.update(producers)
-        needed = f"{task.job.id} needs its temporary output, which was deleted"
-        self._scheduler.need(task, [self._task(producer, needed) for producer in producers])
+    def _needed_again(self, task: Task) -> list[Job]:
+        """The makers of its deleted inputs, and the finished jobs of its pipeline."""
+        job, is_unfinished = task.job, self._scheduler.is_unfinished
+        band = task.band.members if task.band else ()
+        jobs = *self.plan.inventory.absent_producers(job), *self.plan.graph.pipelines.get(job, ())
+        coming = {one for one in jobs if one in band and is_unfinished(one)}
+        return [one for one in dict.fromkeys(jobs) if one not in coming]
+
+    def _revive(self, task: Task, jobs: Collection[Job]) -> None:
+        pipeline = self.plan.graph.pipelines.get(task.job, ())
+        piped = f"a pipe connects it to {task.job.id}, which reruns"
+        deleted = f"{task.job.id} needs its temporary output, which was deleted"
+        self._revived.update(jobs)
+        tasks = [self._task(job, piped if job in pipeline else deleted) for job in jobs]
+        self._scheduler.need(task, tasks)
 
     def _grow(self, task: Task) -> None:
         """Plan the jobs that a provisional one turns out to need, and no others."""
@@ -294,6 +325,7 @@ class Execution:
         if task.job in self._revived and any(
             (old := inventory.made.get(state.path)) and old.digest != state.digest
             for state in result.outputs
+            if not state.digest.startswith(STREAMED)
         ):
             self.needs_another_pass = self.keeps_temporary = True
             if disk:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from typing import Final
 
 from msgspec import Struct
 
@@ -15,6 +16,8 @@ from jobyard.model.resources import describe_amount
 from jobyard.model.units import format_duration, format_size
 from jobyard.schedule.periodic import moment
 from jobyard.worker.observe import measure
+
+_STUCK: Final = (State.HELD, State.FAILED, State.CANCELLED)
 
 
 class Explanation(Struct):
@@ -79,11 +82,25 @@ class Explainer:
             return Explanation(job.id, State.DONE, False, reason, [], "")
         if job not in pending:
             return Explanation(job.id, State.DONE, False, self._up_to_date(job, record), [], "")
-        blockers = [parent for parent in job.awaited if parent in pending]
+        blockers = self._blockers(job)
         state = record.state if record and record.state is not State.DONE else State.WAITING
         reason = self._plan.assessment.reason(job)
         wait = self._wait(job, record, blockers)
         return Explanation(job.id, state, True, reason, [one.id for one in blockers], wait)
+
+    def _blockers(self, job: Job) -> list[Job]:
+        """Its own unfinished parents; or what holds up the jobs that it is handed out with."""
+        pending, records = self._plan.assessment.pending, self._books.records
+        band = self._plan.graph.pipelines.get(job, (job,))
+        own = [parent for parent in job.awaited if parent in pending and parent not in band]
+        run = self._view.run
+        if not own and job.rule.group and run and (job.rule.site or run.on) != LOCAL:
+            name = job.rule.group_of(job)
+            band += tuple(j for j in pending if j.rule.group and j.rule.group_of(j) == name)
+        others = dict.fromkeys(one for one in band if one is not job)
+        stuck = [j for j in others if j.id in records and records[j.id].state in _STUCK]
+        outside = (p for one in others for p in one.awaited if p in pending and p not in band)
+        return own or stuck or list(dict.fromkeys(outside))
 
     def _up_to_date(self, job: Job, record: JobRecord | None) -> str:
         text = "it is up to date"

@@ -64,9 +64,10 @@ class Fleet:
 
     # What the event loop calls
 
-    def place(self, pilot: str, order: Order) -> Link:
+    def place(self, pilot: str, orders: list[Order]) -> Link:
         link = self._links[pilot]
-        self._post.order(link, order)
+        for order in orders:
+            self._post.order(link, order)
         return link
 
     def tell(self, link: Link, message: messages.Message) -> None:

@@ -41,7 +41,11 @@ def hand_over(controller: Controller, execution: Execution) -> None:
             for job in task.job.parents
             if (parent := scheduler.tasks.get(job.id)) and parent.record.state is not State.DONE
         ]
-        if task.resources.named or not (task.ticket or _can_follow(task, unfinished, execution)):
+        if (
+            task.band
+            or task.resources.named
+            or not (task.ticket or _can_follow(task, unfinished, execution))
+        ):
             continue
         resources = task.resources
         if not task.ticket and task.record.overrides:

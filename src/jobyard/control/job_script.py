@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Mapping
 from functools import cache
+from itertools import groupby
 from shlex import join, quote
 from typing import Final
 
@@ -22,6 +23,7 @@ from jobyard.worker.spawn import size_variables
 
 RUNTIME: Final = f"{layout.FUNCTIONS}/runtime-{jobyard.__version__}.zip"
 NO_PYTHON: Final = "none"
+_GRACE: Final = 5.0  # where jobs share an allocation, no system keeps the time limit of each
 PYTHON: Final = f"python{sys.version_info.major}.{sys.version_info.minor}"  # it runs our bytecode
 _PACKAGE: Final = os.path.dirname(jobyard.__file__)
 _RUNTIME_MODULES: Final = (
@@ -47,7 +49,8 @@ command -v cksum >/dev/null || cksum() ( # some builds of busybox lack it
     echo $((sum ^ 0xFFFFFFFF))
 )
 seal() { printf '%s %s\n' "$(printf %s "$1" | cksum | cut -d' ' -f1)" "$1" >>"$stem.journal"; }
-leave() { seal '{"type":"left"}'; exit 0; }
+slot=0 part=
+leave() { [ -n "$part" ] || seal '{"type":"left"}'; exit 0; }
 give_back() { seal '{"type":"returned","tokens":['"$JOBYARD_TOKEN"']}'; leave; }
 needs() { grep -q '"receipt","token":'"$2"',"outcome":{"cause":"success"' "$1" || give_back; }
 make_room() {
@@ -58,8 +61,8 @@ make_room() {
     mkdir -p -- "$(dirname -- "$1")"
 }
 shell() {
-    if command -v bash >/dev/null; then exec bash --norc -euo pipefail "$stem.script"; fi
-    exec sh -eu "$stem.script"
+    if command -v bash >/dev/null; then exec bash --norc -euo pipefail "$script"; fi
+    exec sh -eu "$script"
 }
 beat() {
     trap 'kill $!; exit' TERM
@@ -67,26 +70,27 @@ beat() {
 }
 expire() {
     trap 'kill $!; exit' TERM
-    sleep "$limit" & wait $!; kill -USR1 $$
+    sleep "$limit" & wait $!; kill -USR1 "${part:-$$}"
     sleep "$grace" & wait $!; kill -KILL "$job"
 }
 run() {
     began=$(date +%s) cause=
-    seal '{"type":"started","token":'"$JOBYARD_TOKEN"',"time":'"$began"'}' || exit 1
+    seal '{"type":"started","token":'"$JOBYARD_TOKEN"',"time":'"$began"',"slot":'$slot'}' || exit 1
     beat >/dev/null 2>&1 &
     heart=$!
     trap 'cause=preempted; kill "$job" 2>/dev/null' TERM
-    "$@" </dev/null >>"$stem.slot0" 2>&1 &
+    "$@" </dev/null >>"$stem.slot$slot" 2>&1 &
     job=$! timer=
+    [ -z "$part" ] || echo "$job" >"$stem.pid$slot"
     trap 'cause=out_of_time; kill "$job" 2>/dev/null' USR1
     [ -z "$limit" ] || { expire >/dev/null 2>&1 & timer=$!; }
     while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
     kill "$heart" $timer 2>/dev/null
     if [ "$status" = 0 ]; then cause=${cause:-success}; else cause=${cause:-exit_code}; fi
-    mv -f "$stem.slot0" "$stem.log"
-    size=$(wc -c <"$stem.log")
+    size=$(wc -c <"$stem.slot$slot") offset=0
+    if [ -n "$part" ]; then share_log; else mv -f "$stem.slot0" "$stem.log"; fi
     outcome='{"cause":"'$cause'","exit_code":'$status',"wall":'$(($(date +%s) - began))'}'
-    log='["'$JOBYARD_INDEX'.log",0,'$((size + 0))']'
+    log='["'$JOBYARD_INDEX'.log",'$((offset + 0))','$((size + 0))']'
     seal '{"type":"receipt","token":'"$JOBYARD_TOKEN"',"outcome":'"$outcome"',"log":'"$log"'}'
     [ -z "${scratch:-}" ] || rm -rf -- "$scratch"
     leave
@@ -95,6 +99,38 @@ run() {
 seal '{"type":"header","format":@FORMAT@}'
 node=$(printf %s "${JOBYARD_NODE:-$(uname -n)}" | tr -cd 'A-Za-z0-9._@:-')
 seal '{"type":"joined","node":"'"$node"'"}'
+"""
+
+# For an allocation with several jobs. Each runs in a subshell, whose process id is `part`.
+_SHARED: Final = r"""
+share_log() {
+    [ "$status" = 0 ] || [ ! -e "$stem.stop$slot" ] || cause=cancelled
+    until mkdir "$stem.lock" 2>/dev/null; do sleep 1; done
+    offset=$(wc -c <"$stem.log")
+    cat "$stem.slot$slot" >>"$stem.log" && rm -f "$stem.slot$slot"
+    rmdir "$stem.lock"
+}
+see_out() {
+    : >"$stem.ended$slot"
+    for mate in $mates; do
+        until [ -e "$stem.ended$mate" ]; do
+            for pipe do true <>"$pipe"; done
+            case ${status:-0} in 0 | 141) ;; *)
+                [ -n "$contested" ] || { : >"$stem.stop$mate"; kill "$(cat "$stem.pid$mate")"; } ;;
+            esac
+            sleep 1
+        done
+    done 2>/dev/null
+}
+gather() {
+    for one in $parts; do while wait "$one"; kill -0 "$one" 2>/dev/null; do :; done; done
+    parts=
+    rm -f -- "$@"
+    [ -z "$evicted" ] || leave
+}
+parts= evicted=
+trap 'evicted=1; kill $parts 2>/dev/null' TERM
+: >"$stem.log"
 """
 
 _BEFORE_PREAMBLE: Final = """jobyard_folder=$PWD
@@ -186,20 +222,44 @@ def _pythons(settings: PerRule) -> list[tuple[str, str]]:
 
 
 def stand_in(
-    orders: Mapping[int, Order], *, sandbox: bool, heartbeat: float = 20, grace: float | None = None
+    orders: Mapping[int, list[Order]],
+    *,
+    sandbox: bool,
+    heartbeat: float = 20,
+    grace: float | None = None,
 ) -> str:
     """In a `sandbox`, whatever lies in the way of an output is ours. With a `grace`, the script
     keeps each job's time limit itself."""
     head = _STAND_IN.replace("@FORMAT@", str(FORMAT))
     lines = [head.replace("@HEARTBEAT@", str(math.ceil(heartbeat))), "case $JOBYARD_INDEX in"]
-    for index, order in orders.items():
-        limit = grace is not None and order.resources.time
-        timer = f"limit={math.ceil(limit)} grace={math.ceil(grace or 0)}" if limit else "limit="
-        lines += f"{index}) {timer}", *_steps(order, sandbox), ";;"
+    for index, own in orders.items():
+        shared = len(own) > 1
+        steps = _shared_steps(own, sandbox, grace) if shared else _steps(own[0], sandbox, grace)
+        lines += f"{index})", *steps, ";;"
     return "\n".join([*lines, "esac", "leave", ""])
 
 
-def _steps(order: Order, sandbox: bool) -> list[str]:
+def _shared_steps(orders: list[Order], sandbox: bool, grace: float | None) -> list[str]:
+    slots = {order.token: slot for slot, order in enumerate(orders)}
+    steps = [_SHARED]
+    for _, members in groupby(orders, lambda order: order.stage):
+        stage = list(members)
+        pipes = [path for order in stage for path in order.pipes]
+        for path in map(quote, pipes):
+            steps.append(f"[ ! -p {path} ] || rm -- {path}; make_room {path} -; mkfifo -- {path}")
+        for order in stage:
+            steps.append(f"( part=$(exec sh -c 'echo $PPID') slot={slots[order.token]}")
+            if order.mates:
+                named = {*order.outputs, *(order.fingerprint.inputs if order.fingerprint else ())}
+                mates = " ".join(str(slots[token]) for token in order.mates)
+                steps.append(f"mates='{mates}' contested={'1' * order.contested}")
+                steps.append(f"trap {quote(join(['see_out', *named.intersection(pipes)]))} EXIT")
+            steps += *_steps(order, sandbox, grace or _GRACE), ') & parts="$parts $!"'
+        steps.append(join(["gather", *pipes]))
+    return steps
+
+
+def _steps(order: Order, sandbox: bool, grace: float | None) -> list[str]:
     variables = size_variables(order) | {
         "JOBYARD_TOKEN": str(order.token),
         "JOBYARD_JOB": order.job,
@@ -209,11 +269,16 @@ def _steps(order: Order, sandbox: bool) -> list[str]:
     if order.checkpoint_folder:
         variables["JOBYARD_CHECKPOINT"] = order.checkpoint_folder
     steps = ["export " + " ".join(f"{name}={quote(value)}" for name, value in variables.items())]
-    steps += (f"needs {Spool(one.allocation).journal} {one.token}" for one in order.parents)
-    if order.parents and order.fingerprint:
+    limit = grace is not None and order.resources.time
+    steps.append(f"limit={math.ceil(limit)} grace={math.ceil(grace or 0)}" if limit else "limit=")
+    steps.append("script=$stem.script$slot")
+    for parent in order.awaited:
+        journal = Spool(parent.allocation).journal if parent.allocation else '"$stem.journal"'
+        steps.append(f"needs {journal} {parent.token}")
+    if order.awaited and order.fingerprint:
         steps += (f"[ -e {quote(path)} ] || give_back" for path in order.fingerprint.inputs)
     ours = {old.path for old in order.replaces if is_unchanged(old)}
-    for path in order.outputs:
+    for path in order.files:
         steps.append(f"make_room {quote(path)} {'ours' if sandbox or path in ours else 'theirs'}")
     if folders := list(filter(None, (order.checkpoint_folder, order.scratch))):
         steps.append(f"scratch={quote(order.scratch)}; mkdir -p {join(folders)}")
@@ -223,10 +288,10 @@ def _steps(order: Order, sandbox: bool) -> list[str]:
     content, start = order.command, "shell"
     if order.function:
         content = base64.b64encode(order.argument).decode()
-        start = f'{PYTHON} -P -c {quote(CALL)} {RUNTIME} {order.function} "$stem.script"'
+        start = f'{PYTHON} -P -c {quote(CALL)} {RUNTIME} {order.function} "$script"'
     if order.launcher:
-        start = f'"$(command -v bash || echo sh)" {join(order.launcher)} "$stem.script"'
-    return [*steps, f'printf "%s\\n" {quote(content)} >"$stem.script"', f"run {start}"]
+        start = f'"$(command -v bash || echo sh)" {join(order.launcher)} "$script"'
+    return [*steps, f'printf "%s\\n" {quote(content)} >"$script"', f"run {start}"]
 
 
 def write_runtime() -> None:

@@ -47,14 +47,14 @@ class LocalSite(Site):
         for link in self.links:
             link.inbox.add(terms, messages.Close())
 
-    def place(self, task: Task, order: Order) -> Link:
+    def place_together(self, task: Task, orders: list[Order], resources: Resources) -> Link:
         if self._pilot is None or self._pilot.over:
             self._pilot, self._terms_sent = (
                 self.new_link(self.books.new_allocation_token(), 0),
                 None,
             )
             self._orders.clear()
-        self._orders.append(order)
+        self._orders += orders
         return self._pilot
 
     def stop(self, link: Link, token: int, *, at_once: bool = False) -> None:

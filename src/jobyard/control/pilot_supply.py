@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import subprocess
 import sys
 import time
@@ -10,7 +9,6 @@ from typing import TYPE_CHECKING, Final
 
 from msgspec import structs
 
-from jobyard.backends.base import Unavailable
 from jobyard.control.link import Link
 from jobyard.control.logs import tail_of_file
 from jobyard.control.pilot_channel import PilotChannel
@@ -40,15 +38,9 @@ class Submissions:
     def survey(self) -> None:
         """Asks once, and briefly blocks: a pilot that fits no node could wait for ever."""
         self.has_surveyed = True
-        with contextlib.suppress(Unavailable):
-            if nodes := [n for n in self._site.backend.survey().nodes if n.usable and n.cores]:
-                largest = Resources(
-                    max(node.cores for node in nodes),
-                    max(node.memory for node in nodes),
-                    max(node.gpus for node in nodes),
-                )
-                cores = min(self._pool.rules.cores, largest.cores)
-                self._pool.rules = structs.replace(self._pool.rules, cores=cores, node=largest)
+        if largest := self._site.largest_node():
+            cores = min(self._pool.rules.cores, largest.cores)
+            self._pool.rules = structs.replace(self._pool.rules, cores=cores, node=largest)
 
     def request(self, size: Resources, number: int) -> list[Link]:
         site, common = self._site, self._site.settings.common

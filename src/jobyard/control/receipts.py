@@ -42,7 +42,7 @@ def unless_parent_failed(
     verdict: Verdict, order: Order, records: Mapping[str, JobRecord]
 ) -> Verdict:
     """A job that was submitted ahead went by its parents' receipts, which may be overruled."""
-    for parent in order.parents:
+    for parent in order.awaited:
         record = records.get(parent.job)
         if not record or not record.result or record.result.token != parent.token:
             return Verdict(State.WAITING, f"it ran after an attempt of {parent.job} that failed")

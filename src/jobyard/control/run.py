@@ -14,6 +14,7 @@ from jobyard.control.hooks import run_hooks
 from jobyard.control.notices import courier_for
 from jobyard.control.options import Options, Reporter, Summary
 from jobyard.control.planning import Plan
+from jobyard.control.together import check_fit
 from jobyard.formats.settings import Settings
 from jobyard.model.event import EventKind
 from jobyard.model.job import Blueprint, Hook
@@ -141,6 +142,7 @@ class _Run:
         cut_short = previous is not None and previous.ended is None
         plan = self._plan(options.force, may_adopt=not cut_short and not store.damage)
         planning.check_plan(plan, options)
+        check_fit(plan, options, lambda site: controller.sites[site].largest_node())
         self._books.disk = disk = planning.check_disk(plan, self._books, options)
         for text in disk.notices() if disk else ():
             self._books.notice(text)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from abc import ABC, abstractmethod
@@ -11,7 +12,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from jobyard.backends.base import Backend, Phase, Report, Ticket
+from jobyard.backends.base import Backend, Node, Phase, Report, Ticket, Unavailable
 from jobyard.control.books import Books
 from jobyard.control.driver import Driver
 from jobyard.control.link import Link
@@ -20,6 +21,7 @@ from jobyard.model import messages
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Allocation
+from jobyard.model.resources import Resources
 from jobyard.schedule.task import Task
 from jobyard.worker.claim import fence
 
@@ -46,14 +48,31 @@ class Site(ABC):
         self.unsubmitted: set[Link] = set()
         self.pace = Pace(poll)
         self._polling = False
+        self._nodes: list[Node] | None = None
 
     def copies_files(self, task: Task) -> bool:
         """Whether the job will run on a node that shares no files with us."""
         return False
 
-    @abstractmethod
     def place(self, task: Task, order: Order) -> Link:
         """Choose where an attempt runs. Nothing is sent until `send`."""
+        return self.place_together(task, [order], order.resources)
+
+    @abstractmethod
+    def place_together(self, task: Task, orders: list[Order], resources: Resources) -> Link:
+        """`task` is any of the jobs, and `resources` what they need in all."""
+
+    def largest_node(self) -> Resources | None:
+        """Blocks briefly, the first time. None if the system does not say."""
+        if self._nodes is None:
+            self._nodes = []
+            with contextlib.suppress(Unavailable):
+                self._nodes = [n for n in self.backend.survey().nodes if n.usable and n.cores]
+        if not (nodes := self._nodes):
+            return None
+        sizes = zip(*((node.cores, node.memory, node.gpus) for node in nodes), strict=True)
+        cores, memory, gpus = map(max, sizes)
+        return Resources(cores, memory, gpus)
 
     @abstractmethod
     def send(self) -> None:

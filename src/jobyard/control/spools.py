@@ -54,11 +54,12 @@ class Spools:
 
     def parcel(self, link: Link) -> Parcel:
         orders = [self._books.open[token].order for token in link.tokens]
-        made = tuple(path for order in orders for path in order.outputs)
+        made = tuple(path for order in orders for path in order.files)
         saved = tuple(order.checkpoint_folder for order in orders if order.checkpoint_folder)
         saved += tuple(order.cargo.folder for order in orders if order.cargo)
         stays = self._books.staying(made) if self._site.staging.storage else {}
-        return Parcel(link.allocation.name, made, saved, link.allocation.carried, stays)
+        one = link.allocation
+        return Parcel(one.name, made, saved, one.carried, stays, shared=len(orders) > 1)
 
     def read(self) -> None:
         """One listing a folder shows which members have started."""
@@ -133,5 +134,7 @@ class Spools:
                 link.allocation.closed and not link.allocation.kept for link in reversed(members)
             )
         ]
-        needed = spent and any(attempt.order.parents for attempt in self._books.open.values())
+        needed = spent and any(
+            parent.allocation for one in self._books.open.values() for parent in one.order.parents
+        )
         return [] if needed else spent

@@ -51,6 +51,7 @@ class Parcel(msgspec.Struct, frozen=True):
     extras: tuple[str, ...]  # that need not exist, such as a checkpoint folder
     carried: bool  # the back end brings it all as one archive
     stays: dict[str, bool] = {}  # outputs that may stay in `storage`, and whether each is a folder
+    shared: bool = False  # by several jobs, whose outputs come together at the end
 
     def paths(self) -> list[str]:
         """The journal is last."""
@@ -152,6 +153,9 @@ class RemoteStaging(Staging):
                     Path(f"{stem}.claim").touch()
                 continue
             journals[stem] = text[: text.rfind("\n") + 1]
+            parcel = waiting[stem]
+            if parcel.shared and '"type":"left"' not in text and parcel.allocation not in ended:
+                journals[stem] = text[: text.partition('"type":"receipt"')[0].rfind("\n") + 1]
             if '"type":"receipt"' in journals[stem] and stem not in self._fetched:
                 arriving.append(waiting[stem])
                 wanted += waiting[stem].paths()[:-1]

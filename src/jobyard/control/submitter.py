@@ -61,14 +61,16 @@ class Submitter:
     def is_busy(self) -> bool:
         return self._submitting or bool(self._batches)
 
-    def add(self, order: Order, avoid: tuple[str, ...] = ()) -> Link:
-        site, parents = self._site, tuple(parent.allocation for parent in order.parents)
-        own_options = order.rule if order.rule in site.settings.rules else None
-        key = own_options, order.resources, parents, avoid
+    def add(self, orders: list[Order], resources: Resources, avoid: tuple[str, ...]) -> Link:
+        """One allocation, with the options of the first rule that has any of its own."""
+        site = self._site
+        parents = tuple(one.allocation for one in orders[0].parents if one.allocation)
+        own_options = next((one.rule for one in orders if one.rule in site.settings.rules), None)
+        key, rule = (own_options, resources, parents, avoid), own_options or orders[0].rule
         batch = self._open.get(key)
-        if batch is None or len(batch.links) >= (1 if order.resources.components else site.largest):
+        if batch is None or len(batch.links) >= (1 if resources.components else site.largest):
             token = self._books.new_allocation_token()
-            batch = _Batch(token, key, order.rule, order.resources, time.monotonic(), parents)
+            batch = _Batch(token, key, rule, resources, time.monotonic(), parents)
             self._open[key], batch.avoid = batch, avoid
             self._batches.append(batch)
         link = site.new_link(batch.token, len(batch.links))
@@ -149,14 +151,13 @@ class Submitter:
         site, spool = self._site, batch.links[0].spool
         settings, options = site.settings.for_rule(batch.rule)
         orders = {
-            link.allocation.index: self._books.open[token].order
+            link.allocation.index: [self._books.open[token].order for token in sorted(link.tokens)]
             for link in batch.links
-            for token in link.tokens
+            if link.tokens
         }
         staged = batch.links[0].allocation.staged
         for index, link in enumerate(batch.links):
-            own = [orders[index]] if index in orders else []
-            link.inbox.add(site.terms, messages.Orders(own, last=True))
+            link.inbox.add(site.terms, messages.Orders(orders.get(index, []), last=True))
             link.send()
         with open(job_script.stand_in_path(batch.token), "w", encoding="utf-8") as file:
             grace = (
@@ -165,10 +166,10 @@ class Submitter:
             file.write(
                 job_script.stand_in(orders, sandbox=staged, heartbeat=site.terms.poll, grace=grace)
             )
-        if any(order.function for order in orders.values()):
+        if any(order.function for own in orders.values() for order in own):
             job_script.write_runtime()
         needs = [
-            _files_of(orders.get(index)) if staged else {} for index in range(len(batch.links))
+            _files_of(orders.get(index, [])) if staged else {} for index in range(len(batch.links))
         ]
         transfers = tuple(
             Transfer(
@@ -178,7 +179,7 @@ class Submitter:
             if site.carries
         )
         parcels = {n: site.spools.parcel(batch.links[n]) for n in orders if site.carries}
-        first = next(iter(orders.values()))
+        first = next(iter(orders.values()))[0]
         name = settings.job_name.format(
             job=first.job if len(orders) == 1 else batch.rule,
             rule=batch.rule,
@@ -293,16 +294,16 @@ class Submitter:
             self._books.lose(link, Outcome(Cause.NODE_LOST))
 
 
-def _files_of(order: Order | None) -> dict[str, str]:
+def _files_of(orders: list[Order]) -> dict[str, str]:
     """What a node that shares no files needs, with digests. An empty one is always sent."""
-    if order is None or order.fingerprint is None:
-        return {}
-    files = {path: digest for path, digest in order.fingerprint.inputs.items() if is_inside(path)}
-    files |= dict.fromkeys(order.attachments, "fixed")
-    if order.cargo:
-        files = dict.fromkeys(order.cargo.arrivals(), "") | files
-    if order.function:
-        files |= dict.fromkeys((order.function, job_script.RUNTIME), "fixed")
-    if order.checkpoint_folder and os.path.isdir(order.checkpoint_folder):
-        files[order.checkpoint_folder] = ""
+    files: dict[str, str] = {}
+    for order in orders:
+        if order.cargo:
+            files = dict.fromkeys(order.cargo.arrivals(), "") | files
+        files |= {path: digest for path, digest in order.inputs.items() if is_inside(path)}
+        files |= dict.fromkeys(order.attachments, "fixed")
+        if order.function:
+            files |= dict.fromkeys((order.function, job_script.RUNTIME), "fixed")
+        if order.checkpoint_folder and os.path.isdir(order.checkpoint_folder):
+            files[order.checkpoint_folder] = ""
     return files

@@ -11,7 +11,7 @@ from typing import Any, Never
 from jobyard.formats.text import check_name, warn
 from jobyard.formats.user_code import caller
 from jobyard.model.errors import JobyardError, suggest
-from jobyard.model.files import DIRECTORY, PROTECTED, TEMP, normal_path
+from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, TEMP, normal_path
 from jobyard.model.pattern import Pattern, escape_braces
 from jobyard.model.units import parse_size
 
@@ -48,6 +48,11 @@ def temp(
 def directory(path: PathLike | Iterable[PathLike]) -> Any:
     """An output that is a folder."""
     return _mark(path, DIRECTORY)
+
+
+def pipe(path: PathLike | Iterable[PathLike]) -> Any:
+    """An output that streams to the one job that reads it. The two start together."""
+    return _mark(path, PIPE)
 
 
 def protected(path: PathLike | Iterable[PathLike]) -> Any:
@@ -132,6 +137,8 @@ def _mark(path: object, marks: int, size: object = None) -> Any:
     marked.pattern = getattr(path, "pattern", "")
     if marked.marks & TEMP and marked.marks & PROTECTED:
         raise JobyardError(f"'{marked}' is both temp() and protected()", "Choose one.")
+    if marked.marks & PIPE and marked.marks & (DIRECTORY | PROTECTED):
+        raise JobyardError(f"the pipe '{marked}' cannot be a folder or protected", "Choose one.")
     return marked
 
 

@@ -222,6 +222,9 @@ class PythonRule(Rule):
         except Exception as error:
             raise blame(error, self.place, f"computing the scratch of {job.id}") from error
 
+    def group_of(self, job: Job) -> str:
+        return self.group.format(*job.wildcards)
+
     def record_path(self, job: Job) -> str | None:
         return self._record.format(*job.wildcards) if self._record else None
 
@@ -238,7 +241,7 @@ class PythonRule(Rule):
     def _read_inputs(self, inputs: PathList) -> None:
         if any(inputs.marks):
             raise JobyardError(
-                "temp(), directory() and protected() mark outputs, not inputs",
+                "temp(), pipe(), directory() and protected() mark outputs, not inputs",
                 "Mark the output of the rule that makes the file.",
             )
         self._inputs = inputs.formats(self.wildcards)
@@ -261,6 +264,10 @@ class PythonRule(Rule):
         self.decides = bool(settings.pop("decides", False))
         if self.decides and not self._outputs:
             raise JobyardError("a rule that decides later jobs needs an output", "Give it one.")
+        if (group := settings.pop("group", None)) is not None:
+            if not isinstance(group, str) or not group:
+                raise JobyardError(f"the group {group!r} is not a name", 'Write it like "a-{s}".')
+            self.group = Pattern(group).format_string(self.wildcards)
         self.priority = rule_settings.read_priority(settings.pop("priority", None))
         self.site = rule_settings.read_site(settings.pop("site", None), settings.pop("local", None))
         if (record := settings.pop("record", None)) is not None:

@@ -20,8 +20,8 @@ BUFFER_KEYWORDS: Final = frozenset(
 SOFTWARE: Final = ("env", "modules", "conda", "container")
 KEYWORDS: Final = frozenset(
     {"input", "output", "shell", "params", "constraints", "after", "priority", "resources"}
-    | {"decides", "record", "site", "local", *resource_settings.READERS, *policy_settings.READERS}
-    | {*SOFTWARE, *BUFFER_KEYWORDS}
+    | {"decides", "group", "record", "site", "local", *SOFTWARE, *BUFFER_KEYWORDS}
+    | {*resource_settings.READERS, *policy_settings.READERS}
 )
 _ELSEWHERE: Final = {
     "threads": "cores",

@@ -12,9 +12,10 @@ from msgspec import Struct
 TEMP: Final = 1
 DIRECTORY: Final = 2
 PROTECTED: Final = 4
-PIPE: Final = 8
+PIPE: Final = 8  # it counts as temporary too, and is gone as soon as it has been read
 
 STATE_FOLDER: Final = ".jobyard"
+STREAMED: Final = "streamed by "  # with the token of its writer, this is the digest of a pipe
 
 
 class FileState(Struct, array_like=True, gc=False):

@@ -11,8 +11,8 @@ from typing import Final
 from msgspec import Struct
 
 from jobyard.model.cargo import Cargo
-from jobyard.model.files import FileState
-from jobyard.model.fingerprint import Fingerprint
+from jobyard.model.files import PIPE, FileState
+from jobyard.model.fingerprint import UNDECIDED, Fingerprint
 from jobyard.model.outcome import Outcome
 from jobyard.model.policy import Checkpoint
 from jobyard.model.resources import Resources
@@ -25,7 +25,7 @@ class Parent(Struct, array_like=True, frozen=True, gc=False):
 
     job: str
     token: int
-    allocation: str
+    allocation: str  # empty for the job's own
 
 
 class Order(Struct, omit_defaults=True, gc=False):
@@ -62,6 +62,29 @@ class Order(Struct, omit_defaults=True, gc=False):
     staging: bytes = b""  # a packed `Staging`, if it has a buffer
     on_node: bool = False  # the worker stages it
     step: str = ""  # of that staging, which runs in place of `command`
+    stage: int = 0  # in an allocation that is shared; it starts when the earlier ones have ended
+    mates: tuple[int, ...] = ()  # the tokens of all that pipes connect it to, with its own
+
+    @property
+    def awaited(self) -> list[Parent]:
+        """The parents that must succeed first. The others run beside it."""
+        return [parent for parent in self.parents if parent.token not in self.mates]
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """Those that existed when it was ordered, with their digests."""
+        digests = self.fingerprint.inputs.items() if self.fingerprint else ()
+        return {path: digest for path, digest in digests if digest != UNDECIDED}
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The outputs that last, which pipes do not."""
+        pipes = self.pipes
+        return tuple(path for path in self.outputs if path not in pipes)
+
+    @property
+    def pipes(self) -> list[str]:
+        return [path for path, mark in zip(self.outputs, self.marks, strict=False) if mark & PIPE]
 
 
 class LogSpan(Struct, array_like=True, frozen=True, gc=False):

@@ -38,6 +38,10 @@ class Outcome(Struct, omit_defaults=True, gc=False):
     peak_memory: int = 0  # bytes
     saved_after: float = 0.0  # seconds of running, less suspension, up to the last checkpoint
 
+    @property
+    def is_broken_pipe(self) -> bool:
+        return signal.SIGPIPE in (self.signal, (self.exit_code or 0) - 128)
+
     def __str__(self) -> str:
         if self.cause is Cause.EXIT_CODE:
             text = f"exit code {self.exit_code}"

@@ -17,6 +17,7 @@ class Graph(Struct):
     jobs: list[Job]  # after their parents, but for those that were found in mid-run
     producers: dict[str, Job]  # by output; also by any input that lies in an output folder
     temporary: set[str]  # outputs to delete after their last reader
+    pipelines: dict[Job, tuple[Job, ...]] = {}  # for each end of a pipe, all that start with it
     resolver: Resolver | None = None  # if it has provisional jobs, or had
     builds: dict[str, Job] = {}  # by id, the jobs that were added to build others' software
     asked_for: Sequence[Sequence[str]] = ()  # paths

@@ -10,9 +10,10 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from jobyard.model.errors import JobyardError, closest, suggest
-from jobyard.model.files import TEMP, normal_path
+from jobyard.model.files import PIPE, TEMP, normal_path
 from jobyard.model.job import Blueprint, Job, Rule
 from jobyard.plan.graph import Graph, output_holding
+from jobyard.plan.pipes import link_pipes
 from jobyard.plan.prerequisites import found_too_late, link_prerequisites
 from jobyard.plan.search import Finder
 
@@ -53,6 +54,7 @@ class Resolver:
             jobs, producers = finder.jobs, {path: job for path, job in finder.known.items() if job}
         graph = Graph(link_prerequisites(jobs) if has_after else jobs, producers, set())
         self._complete(graph, graph.jobs)
+        link_pipes(graph, graph.jobs)
         if any(job.provisional for job in jobs):
             graph.resolver, self._members = self, set(jobs)
             for job in jobs:
@@ -94,6 +96,7 @@ class Resolver:
         self._members.update(new)
         for field in "rule", "inputs", "details", "parents", "after", "provisional":
             setattr(job, field, getattr(successor, field))
+        link_pipes(graph, [*new, job])
         return new
 
     def _named(self, job: Job, name: str) -> list[Job]:
@@ -190,7 +193,7 @@ class Resolver:
         for job in jobs:
             if job.rule.marks:
                 marked = zip(job.outputs, job.rule.marks, strict=True)
-                graph.temporary.update(path for path, mark in marked if mark & TEMP)
+                graph.temporary.update(path for path, mark in marked if mark & (TEMP | PIPE))
         for paths in self._asked_for if graph.temporary and not graph.resolver else ():
             for path in paths:
                 if maker := graph.producers.get(path):

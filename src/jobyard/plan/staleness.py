@@ -15,6 +15,7 @@ from jobyard.model.job import Job
 from jobyard.model.records import JobRecord, Result, State
 from jobyard.plan.graph import Graph
 from jobyard.plan.inventory import Inventory, never_seen
+from jobyard.plan.pipes import pipes_of
 from jobyard.plan.touch import take_as_done
 from jobyard.worker.observe import measure, observe
 
@@ -210,6 +211,8 @@ class Assessor:
                 for producer, path in self._inventory.absent_producers(job).items():
                     if not pending.get(producer):
                         needed = f"{job.id} needs its temporary output {path}, which was deleted"
+                        if path in pipes_of(producer):
+                            needed = f"{job.id} reads its pipe"
                         pending[producer] = NEVER_RUN if producer in self._unrecorded else needed
             else:
                 vouched.update(job.parents)

@@ -127,10 +127,14 @@ class PilotPool:
         for task in held:
             if task in self._main.holders:
                 self._main.vacate(task)
-                task.demand, task.began = self.demand(task.resources), task.began or now
-                pilot.occupy(task)
-                self._claim_named(task, pilot)
+                task.began = task.began or now
+                self.seat(task, pilot)
         return pilot
+
+    def seat(self, task: Task, pilot: Selector) -> None:
+        task.demand = self.demand(task.resources)
+        pilot.occupy(task)
+        self._claim_named(task, pilot)
 
     def leave(self, name: str) -> None:
         if (pilot := self.pilots.pop(name, None)) and pilot.joined:
@@ -248,14 +252,14 @@ class PilotPool:
             pilot.last_used = now
             yield task
 
-    def _claim_named(self, task: Task, pilot: Pilot) -> None:
+    def _claim_named(self, task: Task, pilot: Selector) -> None:
         if task.resources.named:
             self._main.occupy(task)
             task.holder = pilot
 
     def _depth(self, cores: int, share: int, task: Task) -> int:
         recent = self.tally.rules[task.record.rule].recent
-        if recent is None or not share or task.resources.gpus or task.resources.named:
+        if recent is None or not share or task.band or task.resources.gpus or task.resources.named:
             return 0
         if max(recent, task.record.seconds or 0) >= _WORTH_SENDING_AHEAD:
             return 0

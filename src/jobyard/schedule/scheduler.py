@@ -15,11 +15,13 @@ from jobyard.model.records import FINAL, IN_FLIGHT, JobRecord, State
 from jobyard.model.resources import Resources
 from jobyard.plan.graph import Graph
 from jobyard.schedule import exit_policy, overrides, periodic, ranking
+from jobyard.schedule.bundles import Band, Bundles
 from jobyard.schedule.capacity import Capacity, place_on
 from jobyard.schedule.exit_policy import STATE_AFTER, Verdict
 from jobyard.schedule.pilots import PilotPool
 from jobyard.schedule.ready import withdraw
 from jobyard.schedule.selection import Selector
+from jobyard.schedule.stages import combined
 from jobyard.schedule.tally import Tally
 from jobyard.schedule.task import (
     LEGAL_MOVES,
@@ -29,6 +31,7 @@ from jobyard.schedule.task import (
     Instruction,
     Moved,
     Start,
+    StartTogether,
     Stop,
     Task,
 )
@@ -54,6 +57,7 @@ class Scheduler:
         self.pools: dict[str, PilotPool] = {}  # by site
         self.tally = Tally()
         self.readers = Readers(Graph([], {}, set()))
+        self.bundles = Bundles({})
         self.gate: DiskGate | None = None  # set before `add`, for a run that minds the disk
         self.sends_ahead = True
         self.halted = ""  # why nothing new starts
@@ -76,7 +80,7 @@ class Scheduler:
         if self._instructions or any(not task.stray for task in self.in_flight):
             return True
         gated = self.gate and self.gate.waiting and not self.gate.stalled
-        return not self.halted and bool(self._has_queued() or gated)
+        return not self.halted and bool(self._has_queued() or gated or self.bundles.changed)
 
     @property
     def has_room_to_give(self) -> bool:
@@ -119,6 +123,8 @@ class Scheduler:
         self.tally, self.readers = Tally(), Readers(graph)
         for pool in self.pools.values():
             pool.tally = self.tally
+        self.bundles = Bundles(graph.pipelines)
+        self._enrol(tasks)
         for task in tasks:
             for parent in task.job.awaited:
                 if blocker := self.tasks.get(parent.id):
@@ -137,6 +143,7 @@ class Scheduler:
         `tasks` are those of them that may have to run."""
         self.tasks.update((one.job.id, one) for one in tasks)
         new = set(tasks)
+        self._enrol([*tasks, task])
         for one in (*tasks, task):
             for parent in one.job.awaited:
                 blocker = self.tasks.get(parent.id)
@@ -154,6 +161,14 @@ class Scheduler:
     def is_unfinished(self, job: Job) -> bool:
         task = self.tasks.get(job.id)
         return task is not None and task.record.state is not State.DONE
+
+    def _enrol(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            rule = task.job.rule
+            if (rule.group and not rule.buffer) or task.job in self.bundles.pipelines:
+                pool = self.pools.get(task.site)
+                shares = task.site != LOCAL and not (pool and pool.rules.only_pilots)
+                self.bundles.enrol(task, has_allocations=shares)
 
     def _open(self, tasks: Sequence[Task]) -> None:
         for task in tasks:
@@ -182,6 +197,8 @@ class Scheduler:
     def wants_answer(self, task: Task) -> bool:
         """An earlier answer, or a person, may have held the job up since it was asked about."""
         task.checking = task.record.state is State.WAITING and not task.blockers
+        if task.band and task.checking:
+            task.checking = task.band.lets_check(task)
         return task.checking
 
     def skip(self, task: Task) -> None:
@@ -204,8 +221,11 @@ class Scheduler:
             else:
                 self.tasks[new.job.id] = new
                 self.tally.add(new)
+                self._enrol([new])
             new.priority, new.rank = task.priority, task.rank
             self._revive(new)
+        if task.band:
+            self._advance(task)
 
     def ready(
         self, task: Task, declared: Callable[[int], Resources], freed: int, input_size: int
@@ -236,7 +256,11 @@ class Scheduler:
         self._review(task)
 
     def _enqueue(self, task: Task, freed: int, input_size: int) -> None:
-        if self.pools and (pool := self.pools.get(task.site)) and pool.takes(task):
+        if task.band:
+            self.bundles.note(task, ready=True)
+            for child in task.children or ():
+                self._advance(child)
+        elif self.pools and (pool := self.pools.get(task.site)) and pool.takes(task):
             task.demand = pool.demand(task.resources, again=bool(task.avoid))
             pool.queue.add(task, freed, input_size)
         else:
@@ -244,7 +268,7 @@ class Scheduler:
 
     def recall(self, task: Task) -> None:
         """A job that was ready, or being checked, is to be checked again."""
-        withdraw(task)
+        self._withdraw(task)
         task.checking = False
         self._advance(task)
 
@@ -258,17 +282,60 @@ class Scheduler:
                 task.demand = self.capacity.demand(task.site, task.resources)
                 self.selector.queue.add(task, 0, 0)
         chosen = self._select_with(self.gate) if self.gate else []
+        self._queue_bundles(idle=not (chosen or self.in_flight or self._instructions))
         chosen += self.selector.select(self.now, self._depth)
         for pool in self.pools.values():
             chosen += pool.select(self.now)
         for task in chosen:
-            if task.resources.gpus and (task.site == LOCAL or task.holder is not self.selector):
-                assert task.holder
-                task.gpus = task.holder.free_gpus(task.resources.gpus)
-            self.in_flight[task] = None
-            self._move(task, State.QUEUED)
-            task.record.attempts += 1
-            self._instructions.append(Start(task))
+            if task.band:
+                self._hand_out_bundle(task, task.band)
+            else:
+                self._hand_out(task)
+                self._instructions.append(Start(task))
+
+    def _hand_out(self, task: Task) -> None:
+        if task.resources.gpus and (task.site == LOCAL or task.holder is not self.selector):
+            assert task.holder
+            task.gpus = task.holder.free_gpus(task.resources.gpus)
+        self.in_flight[task] = None
+        self._move(task, State.QUEUED)
+        task.record.attempts += 1
+
+    def _queue_bundles(self, *, idle: bool) -> None:
+        for band in self.bundles.form(last_resort=False):
+            self._queue_bundle(band)
+        for band in self.bundles.form(last_resort=True) if idle and not self._has_queued() else ():
+            self._queue_bundle(band)
+
+    def _queue_bundle(self, band: Band) -> None:
+        lead, resources = band.stages[0][0], _needs_of(band.stages)
+        lead.demand = self.capacity.demand(lead.site, resources)
+        if excess := self.selector.excess(lead.demand):
+            reason = f"with the jobs that start with it, it {self.capacity.shortage(*excess)}"
+            self.stop(lead, State.HELD, reason, by_user=False)
+        elif (pool := self.pools.get(lead.site)) and pool.rules.only_pilots:
+            lead.demand = pool.demand(resources)
+            pool.queue.add(lead, 0, 0)
+        else:
+            self.selector.queue.add(lead, 0, 0)
+
+    def _hand_out_bundle(self, lead: Task, band: Band) -> None:
+        """Each holds its own share of a worker. An allocation is held by the job that is last."""
+        stages, holder, whole, needs = band.stages, lead.holder, lead.demand, lead.needs
+        assert holder
+        self.vacate(lead)
+        tasks = [task for stage in stages for task in stage]
+        for task in tasks:
+            self.bundles.note(task, ready=False)
+            task.began, task.needs = self.now, needs * (task is lead)
+            if holder is not self.selector:
+                self.pools[task.site].seat(task, holder)
+            else:
+                own = self.capacity.demand(task.site, task.resources)
+                task.demand = own if task.site == LOCAL else whole if task is tasks[-1] else ()
+                holder.occupy(task)
+            self._hand_out(task)
+        self._instructions.append(StartTogether(stages, _needs_of(stages)))
 
     def _select_with(self, gate: DiskGate) -> list[Task]:
         """The disk's last room goes only to jobs that would otherwise leave cores idle."""
@@ -444,7 +511,7 @@ class Scheduler:
         """Keep the queues in step with a job that is no longer waiting its turn or in flight."""
         record = task.record
         self.in_flight.pop(task, None)
-        withdraw(task)
+        self._withdraw(task)
         self._sleeping.discard(task)
         record.intent, task.due = None, None
         if state is not State.WAITING:
@@ -461,7 +528,7 @@ class Scheduler:
             self._discard(self.readers.finish(task))
             children, task.children = task.children or (), None
             for child in children:
-                child.blockers -= 1
+                child.blockers -= not _are_banded(child, task)
                 self._advance(child)
         elif state is State.FAILED and not self._keep_going and not task.stray:
             self.halt(f"{record.id} failed")
@@ -475,6 +542,8 @@ class Scheduler:
         if task.stray:
             return
         idle = task.record.state is State.WAITING and not task.blockers and not task.ticket
+        if task.band:
+            idle = idle and task.band.lets_check(task)
         if idle and not task.checking and task not in self._sleeping:
             task.checking = True
             self._instructions.append(Check(task))
@@ -520,7 +589,7 @@ class Scheduler:
                 producer.blockers += 1
             else:
                 self._block(reader, producer)
-                withdraw(reader)
+                self._withdraw(reader)
                 reader.idle_since = None
         for parent in producer.job.parents:  # one may be being made again too
             if (known := self.tasks.get(parent.id)) and known.record.state is not State.DONE:
@@ -537,9 +606,14 @@ class Scheduler:
             producer.blockers -= 1
             self._advance(producer)
 
+    def _withdraw(self, task: Task) -> None:
+        withdraw(task)
+        if task.band:
+            self.bundles.note(task, ready=False)
+
     @staticmethod
     def _block(task: Task, blocker: Task) -> None:
-        task.blockers += 1
+        task.blockers += not _are_banded(task, blocker)
         if blocker.children is None:
             blocker.children = []
         blocker.children.append(task)
@@ -549,13 +623,19 @@ class Scheduler:
         recent = self.tally.rules[task.record.rule].recent
         if recent is None or max(recent, task.record.seconds or 0) >= ranking.SHORT:
             return 0
-        if (
-            task.site != LOCAL
-            or task.resources.gpus
-            or task.resources.named
-            or not self.sends_ahead
-        ):
+        if task.site != LOCAL or task.band or not self.sends_ahead:
+            return 0
+        if task.resources.gpus or task.resources.named:
             return 0
         elsewhere = sum(map(self.selector.in_use, map(place_on, self.capacity.places)))
         each = min(_AHEAD_JOBS, int(_AHEAD_SECONDS / max(recent, 1e-4)))
         return elsewhere + self.capacity.cores * each
+
+
+def _are_banded(task: Task, parent: Task) -> bool:
+    """If so, it may be handed out before its parent is done."""
+    return task.band is not None and task.band is parent.band and not task.job.provisional
+
+
+def _needs_of(stages: list[list[Task]]) -> Resources:
+    return combined([[task.resources for task in stage] for stage in stages])

@@ -14,6 +14,7 @@ from jobyard.model.records import JobRecord, State
 from jobyard.model.resources import Resources
 
 if TYPE_CHECKING:
+    from jobyard.schedule.bundles import Band
     from jobyard.schedule.ready import Shape
     from jobyard.schedule.selection import Selector
 
@@ -43,6 +44,7 @@ class Task(Struct, eq=False, gc=False):
     reason: str = ""  # why it must run; empty if that depends on its parents' results
     blockers: int = 0
     children: list[Task] | None = None
+    band: Band | None = None  # its group or pipeline
     delays: tuple[Task, ...] = ()  # producers that wait for its attempt to stop reading their files
 
     priority: int = 0
@@ -75,6 +77,13 @@ class Start(Struct, gc=False):
     task: Task
 
 
+class StartTogether(Struct, gc=False):
+    """In one allocation, which needs these `resources`."""
+
+    stages: list[list[Task]]
+    resources: Resources
+
+
 class Stop(Struct, gc=False):
     task: Task
 
@@ -101,4 +110,4 @@ class Moved(Struct, gc=False):
     in_series: bool  # it is more than the bookkeeping of a job that needed no attempt
 
 
-Instruction = Check | Start | Stop | Discard | Grew | Moved
+Instruction = Check | Start | StartTogether | Stop | Discard | Grew | Moved

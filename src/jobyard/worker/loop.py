@@ -10,6 +10,7 @@ import select
 import signal
 import time
 from collections import deque
+from itertools import islice
 from typing import TYPE_CHECKING, Final
 
 from jobyard.model import messages
@@ -21,6 +22,7 @@ from jobyard.worker import kernel, outputs
 from jobyard.worker.capture import Capture
 from jobyard.worker.identity import DOORBELL, ProcessId, node_name
 from jobyard.worker.mailbox import Reader, Writer
+from jobyard.worker.pipes import Pipeline
 from jobyard.worker.running import Running
 from jobyard.worker.spawn import Spawner
 
@@ -59,6 +61,8 @@ class Worker:
         self._queue: deque[Order] = deque()
         self._running: dict[int, Running] = {}
         self._courses: dict[int, tuple[Order, Course]] = {}  # of attempts with a buffer here
+        self._pipelines: dict[tuple[int, ...], Pipeline] = {}  # that have begun
+        self._succeeded: set[int] = set()  # the tokens, in an allocation that is no pilot's
         self._cores = self._memory = 0  # in use
         self._closing = False  # no more orders are taken
         self._refill_at = 0  # the controller is woken when the queue is this short
@@ -131,8 +135,9 @@ class Worker:
     def _accept(self, batch: messages.Orders) -> None:
         self._queue += batch.orders
         if self._terms.direct:
-            from jobyard.worker.preconditions import may_start
+            from jobyard.worker.preconditions import may_start, share_gpus
 
+            share_gpus(batch.orders)
             self._closing |= not all(may_start(one, self._terms.linger) for one in batch.orders)
         self._refill_at = len(self._queue) // 3
         if self._closing or (self._failed_at and batch.seen <= self._failed_at):
@@ -141,6 +146,7 @@ class Worker:
 
     def _stop(self, request: messages.Stop, now: float) -> None:
         tokens = set(request.tokens)
+        tokens.update([mate for one in self._queue if one.token in tokens for mate in one.mates])
         self._give_back([order for order in self._queue if order.token in tokens])
         self._queue = deque(order for order in self._queue if order.token not in tokens)
         for running in self._running.values():
@@ -185,25 +191,42 @@ class Worker:
                     self._finish(running.order, running.slot, running.outcome())
             else:
                 due = min(due, running.due)
+        for mates, pipeline in self._pipelines.items():
+            members = [one for one in self._running.values() if one.order.mates == mates]
+            pipeline.tend(members, now)
+            due = min([due, *(one.due for one in members)])
         return due
 
     def _start_what_fits(self) -> bool:
         """Strictly in order, so that nothing overtakes a wide job."""
-        queue, terms, started = self._queue, self._terms, False
+        queue, started = self._queue, False
         while queue:
-            needs = queue[0].resources
-            if self._running and (
-                0 < terms.cores < self._cores + needs.cores
-                or 0 < terms.memory < self._memory + needs.memory
-            ):
+            first = queue[0]
+            orders = list(islice(queue, len(first.mates) or 1))
+            if self._running and not self._has_room_for(orders):
                 break
-            if queue[0].needs and time.monotonic() + queue[0].needs > self._deadline:
+            if first.needs and time.monotonic() + first.needs > self._deadline:
                 self._closing = True  # the claim is closing
                 self._give_back_queue()
                 break
-            self._start(queue.popleft())
+            for _ in orders:
+                queue.popleft()
+            if first.stage and any(one.token not in self._succeeded for one in first.awaited):
+                self._give_back(orders)
+                continue
+            for order in orders:
+                self._start(order)
             started = True
-        return started
+        return started and bool(self._running)
+
+    def _has_room_for(self, orders: list[Order]) -> bool:
+        cores, memory = self._cores, self._memory
+        for order in orders:
+            cores, memory = cores + order.resources.cores, memory + order.resources.memory
+        if 0 < self._terms.cores < cores or 0 < self._terms.memory < memory:
+            return False
+        stage = orders[0].stage
+        return not stage or all(one.order.stage == stage for one in self._running.values())
 
     def _start(self, order: Order) -> None:
         slot = self._capture.take()
@@ -212,6 +235,8 @@ class Worker:
         self._urgent |= len(self._queue) <= self._refill_at
         if self._urgent:
             self._refill_at = 0
+        if order.mates:
+            self._pipelines.setdefault(order.mates, Pipeline(len(order.mates))).add(order)
         try:
             for path in order.outputs if self._terms.sandbox else ():
                 outputs.remove(path)
@@ -264,6 +289,11 @@ class Worker:
         if self._was_killed_for_memory(outcome, alone=vouched):
             outcome.cause, outcome.detail = Cause.OUT_OF_MEMORY, "the kernel killed a process"
         made = outputs.collect(order) if outcome.cause is Cause.SUCCESS else None
+        if made is not None and self._terms.direct:
+            self._succeeded.add(order.token)
+        pipeline = self._pipelines.get(order.mates)
+        if pipeline and pipeline.end(order, outcome, self._last_busy, self._terms.grace):
+            del self._pipelines[order.mates]
         log = self._capture.release(slot, order.token)
         self._urgent |= not self._queue or made is None
         awaits_copy = bool(order.staging) and outcome.cause is Cause.SUCCESS and not order.on_node

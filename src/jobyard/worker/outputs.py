@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 import time
 from collections.abc import Mapping
 
-from jobyard.model.files import DIRECTORY, PROTECTED, FileState
+from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, STREAMED, FileState
 from jobyard.model.messages import Order
 from jobyard.worker.observe import is_unchanged, observe, walk
 
@@ -15,6 +16,9 @@ from jobyard.worker.observe import is_unchanged, observe, walk
 def make_room(order: Order) -> tuple[tuple[str, str], ...]:
     """Delete earlier outputs of ours, and rename anything else. Returns the renamings."""
     kept = []
+    pipes = order.pipes if order.marks else ()
+    for path in pipes:
+        remove_pipe(path)
     for path in order.outputs:
         if os.access(path, os.F_OK, follow_symlinks=False):
             if any(old.path == path and is_unchanged(old) for old in order.replaces):
@@ -25,6 +29,8 @@ def make_room(order: Order) -> tuple[tuple[str, str], ...]:
                 kept.append((path, rename_beside(path, "kept")))
         elif (folder := path.rpartition("/")[0]) and not os.access(folder, os.F_OK):
             os.makedirs(folder, exist_ok=True)
+    for path in pipes:
+        os.mkfifo(path)
     if order.checkpoint_folder:
         os.makedirs(order.checkpoint_folder, exist_ok=True)
     if order.scratch and not order.function:  # a function makes it on first use
@@ -42,6 +48,9 @@ def collect(
                 _protect(path)
     states = []
     for path, mark in zip(order.outputs, order.marks or [0] * len(order.outputs), strict=True):
+        if mark & PIPE:
+            states.append(FileState(path, f"{STREAMED}{order.token}", 0, 0, 0, 0))
+            continue
         if stored and path in stored:
             states.append(stored[path])
             continue
@@ -56,6 +65,8 @@ def faults(order: Order) -> list[str]:
     """What keeps `collect` from succeeding."""
     found = []
     for path, mark in zip(order.outputs, order.marks or [0] * len(order.outputs), strict=True):
+        if mark & PIPE:
+            continue
         if not os.path.exists(path):
             found.append(f"{path} was not made")
         elif os.path.isdir(path) and not mark & DIRECTORY:
@@ -86,6 +97,12 @@ def remove(path: str) -> None:
         shutil.rmtree(path)
     else:
         with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def remove_pipe(path: str) -> None:
+    with contextlib.suppress(OSError):
+        if stat.S_ISFIFO(os.lstat(path).st_mode):
             os.unlink(path)
 
 

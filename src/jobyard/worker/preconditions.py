@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Iterator
+from itertools import islice
 
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Entry, Left, Order, Parent, Receipt
@@ -15,10 +17,9 @@ from jobyard.worker.mailbox import Reader
 def may_start(order: Order, patience: float) -> bool:
     """Waits for files that other nodes wrote. A scheduler's word on a parent is not enough."""
     deadline = time.monotonic() + patience
-    parents, inputs = (
-        list(order.parents),
-        list(order.fingerprint.inputs if order.fingerprint else ()),
-    )
+    parents = [parent for parent in order.parents if parent.allocation]
+    submitted_ahead = bool(parents)
+    inputs = list(order.fingerprint.inputs if parents and order.fingerprint else order.inputs)
     while True:
         verdicts = {parent: _succeeded(parent) for parent in parents}
         if False in verdicts.values():
@@ -27,8 +28,17 @@ def may_start(order: Order, patience: float) -> bool:
         inputs = [path for path in inputs if not is_visible(path)]
         if not (parents or inputs) or time.monotonic() > deadline:
             # Without parents, a missing input is for the command to complain of.
-            return not (parents or (inputs and order.parents))
+            return not (parents or (inputs and submitted_ahead))
         time.sleep(0.2)
+
+
+def share_gpus(orders: list[Order]) -> None:
+    """Give the jobs that run side by side in one allocation a part each of the GPUs it has."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    stages: dict[int, Iterator[str]] = {}
+    for order in orders if visible and len(orders) > 1 else ():
+        free = stages.setdefault(order.stage, iter(visible.split(",")))
+        order.gpus = tuple(islice(free, order.resources.gpus))
 
 
 def _succeeded(parent: Parent) -> bool | None:

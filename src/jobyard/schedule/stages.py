@@ -1,0 +1,48 @@
+"""Lay out jobs that share an allocation, and add up what they need."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from graphlib import TopologicalSorter
+
+from jobyard.model.job import Job
+from jobyard.model.resources import Resources
+
+Pipelines = Mapping[Job, tuple[Job, ...]]
+
+
+def stages_of(jobs: Collection[Job], pipelines: Pipelines) -> list[list[Job]]:
+    """Each stage follows the one before. A pipeline's jobs are neighbours, writers first."""
+    among = dict.fromkeys(jobs)
+    parents = {job: [parent for parent in job.parents if parent in among] for job in among}
+    units: dict[tuple[Job, ...], list[Job]] = {}
+    for job in TopologicalSorter(parents).static_order():
+        units.setdefault(pipelines.get(job, (job,)), []).append(job)
+    sorter: TopologicalSorter[tuple[Job, ...]] = TopologicalSorter()
+    for unit, members in units.items():
+        before = (pipelines.get(one, (one,)) for job in members for one in parents[job])
+        sorter.add(unit, *(other for other in before if other != unit))
+    sorter.prepare()
+    stages = []
+    while ready := sorter.get_ready():
+        stages.append([job for unit in ready for job in units[unit]])
+        sorter.done(*ready)
+    return stages
+
+
+def combined(stages: Iterable[Sequence[Resources]]) -> Resources:
+    """Amounts add up within a stage, and times from stage to stage."""
+    most: Counter[str] = Counter()
+    time: float | None = 0.0
+    pin = None
+    for stage in stages:
+        total: Counter[str] = Counter()
+        for one in stage:
+            total.update(one.amounts())
+            pin = pin or one.pin
+        most |= total
+        times = [one.time for one in stage if one.time]
+        time = time + max(times) if time is not None and len(times) == len(stage) else None
+    cores, memory, gpus = (most.pop(name, 0) for name in ("cores", "memory", "gpus"))
+    return Resources(cores, memory, gpus, time, tuple(sorted(most.items())), pin=pin)
