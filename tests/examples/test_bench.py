@@ -22,6 +22,12 @@ def test_every_row_is_reported():
     assert all("meets the" in row or "MISSES THE BAR" in row for row in rows)
 
 
+def test_the_snakefile_rows_are_reported():
+    rows = "--rows", "snakefile", "snakefile-run", "--shell-jobs=3", "--run-jobs=1"
+    command = [sys.executable, "-m", "bench", "--rounds=1", *rows]
+    assert subprocess.check_output(command, cwd=CHECKOUT, text=True).count("against Snakemake") == 2
+
+
 def test_wrong_outputs_are_refused(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(CHECKOUT)
     from bench.harness import BenchError

@@ -55,7 +55,7 @@ def read_options(
         raise JobyardError("--submit-all leaves no controller to keep to --disk", remedy)
     durations = {"output_wait": output_wait, "grace": grace}
     return Options(
-        cores=read("-j", lambda value: whole_number(value, 1), cores),
+        cores=read("-j", lambda value: whole_number(value, 1), None if cores == "all" else cores),
         memory=read("--memory", memory_size, memory),
         resources={
             name: read(f"--resource {name}", memory_size if name == "memory" else whole_number, n)
@@ -110,6 +110,8 @@ def launch(
 ) -> tuple[int, dict[str, int]]:
     """The exit status, and the number of jobs in each state."""
     settings = read_settings()
+    if own := blueprint.options:
+        options = structs.replace(options, **{**own, "force": options.force + own.get("force", ())})
     sites = sites_of(blueprint, settings.sites, options)
     offered = {**blueprint.limits, **options.resources}
     options = structs.replace(options, sites=sites, resources=offered)
@@ -118,7 +120,7 @@ def launch(
     fit_rules(blueprint, options)
     for text in unknown_rules(blueprint, sites) if sites else ():
         console.warn(text)
-    if options.cores and options.on != LOCAL:
+    if options.cores and options.on != LOCAL and not source.remote:
         console.warn(
             "-j is for local runs. Here, -o max_queued=N and --local-cores set the limits."
         )

@@ -39,6 +39,7 @@ from jobyard.model.layout import STDIN
 @click.option("--enforce-memory", is_flag=True, help="End jobs that exceed their memory.")
 @click.option("--wait", is_flag=True, help="Wait for held jobs to be released.")
 @sources.config_options
+@click.option("--snakemake", default="", metavar="OPTIONS", help="Options for Snakemake itself.")
 @click.option("--output-wait", metavar="TIME", help="How long outputs may be late.  [default: 5s]")
 @click.option("--grace", metavar="TIME", help="From TERM to KILL for a job.  [default: 5s]")
 @click.option("--user-log", type=click.Path(), metavar="FILE", help="Append an HTCondor user log.")
@@ -49,7 +50,8 @@ from jobyard.model.layout import STDIN
 def run(arguments: tuple[str, ...], **given: Any) -> int:
     """Run whatever is out of date.
 
-    FILE is a Python workflow (workflow.py by default), a list of commands with one a line, - for
+    FILE is a Python workflow (workflow.py by default), a Snakefile, a
+    list of commands with one a line, - for
     a list on standard input, or batch scripts. A TARGET is a file, a rule or a job.
     """
     modes = [name for name in ("dry_run", "touch", "detach") if given[name]]
@@ -88,7 +90,7 @@ def run(arguments: tuple[str, ...], **given: Any) -> int:
 
     with launch.without_collection():
         source, blueprint = sources.from_arguments(
-            arguments, given["settings"], given["config_files"]
+            arguments, given["settings"], given["config_files"], options, given["snakemake"]
         )
         switches = {name: given[name] for name in ("dry_run", "touch", "quiet", "as_json")}
         return launch.launch(

@@ -12,12 +12,14 @@ import click
 from msgspec import structs
 
 from jobyard.cli import console
+from jobyard.control.options import Options
 from jobyard.formats import command_list
 from jobyard.formats.load import HTCONDOR, SCRIPTS, load
+from jobyard.formats.snakemake import find_snakefile
 from jobyard.formats.text import check_name, read_stream
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import folders_above, normal_path
-from jobyard.model.job import Blueprint
+from jobyard.model.job import LOCAL, Blueprint
 from jobyard.model.layout import STDIN
 from jobyard.model.records import Run, Source
 from jobyard.plan.resolve import resolve
@@ -32,6 +34,7 @@ def config_options(command: F) -> F:
     )
     files = click.option(
         "--config",
+        "--configfile",
         "config_files",
         multiple=True,
         type=click.Path(),
@@ -42,11 +45,22 @@ def config_options(command: F) -> F:
 
 
 def from_arguments(
-    arguments: Sequence[str], settings: tuple[str, ...], config_files: tuple[str, ...]
+    arguments: Sequence[str],
+    settings: tuple[str, ...],
+    config_files: tuple[str, ...],
+    options: Options | None = None,
+    snakemake: str = "",
 ) -> tuple[Source, Blueprint]:
     """The first argument is the file, unless it is something that workflow.py makes or reads."""
     for text in (*arguments, *settings, *config_files):
         check_name(text)
+    if found := find_snakefile(arguments, has_other_default=os.path.exists(DEFAULT_FILE)):
+        source = Source(*found, settings, config_files, tool_options=snakemake)
+        if options:
+            source.offer, source.remote = _offer(options), options.on != LOCAL
+        return source, load(source)
+    if snakemake:
+        raise JobyardError("--snakemake is for a Snakefile, and this is none", "Leave it out.")
     default = Source(DEFAULT_FILE, tuple(arguments), settings, config_files)
     if not arguments:
         return default, load(default)
@@ -96,6 +110,11 @@ def keep_standard_input(blueprint: Blueprint) -> None:
     """So that `why` and `graph` can load the list again."""
     with open(STDIN, "w", encoding="utf-8") as file:
         file.writelines(job.details[0] + "\n" for job in blueprint.jobs)
+
+
+def _offer(options: Options) -> dict[str, int]:
+    amounts = {name: getattr(options, name) for name in ("cores", "local_cores", "memory")}
+    return {name: amount for name, amount in amounts.items() if amount} | dict(options.resources)
 
 
 def _from_stream(source: Source, stream: BinaryIO) -> tuple[Source, Blueprint]:

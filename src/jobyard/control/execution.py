@@ -201,6 +201,7 @@ class Execution:
             parents,
             task.needs,
             cargo=cargo and load_cargo(cargo),
+            preload=call.preload if call else "",
         )
         if rule.software:
             from jobyard.control.software.layers import wrap

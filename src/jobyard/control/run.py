@@ -170,6 +170,10 @@ class _Run:
         """Returns the exit status. `problem` is that of a start hook."""
         controller, counts, record = self._controller, self._counts(), self._books.run_record
         succeeded = counts[State.DONE] == len(self._graph.jobs) and not problem
+        if conclude := self._blueprint.conclude:
+            records = self._books.records
+            done = [job for job in self._graph.jobs if records[job.id].state is State.DONE]
+            problem = self._hooks("closing", lambda: conclude(done)) or problem
         if self._has_work and not controller.exit_status:
             problem = self._hooks("success" if succeeded else "failure") or problem
         status = controller.exit_status or (0 if succeeded and not problem else 1)
@@ -248,8 +252,8 @@ class _Run:
             self._books.notice("Only held jobs remain. Waiting for `jobyard release`.")
         return False
 
-    def _hooks(self, moment: str) -> str:
-        hooks: list[Hook] = list(self._blueprint.hooks.get(moment, ()))
+    def _hooks(self, moment: str, *own: Hook) -> str:
+        hooks = [*own, *self._blueprint.hooks.get(moment, ())]
         if command := self._settings.hooks.get(moment):
             hooks.append(command)
         self._controller.reporter.pause()

@@ -46,7 +46,7 @@ def evidence(graph: Graph, source: Source) -> str:
         ]
         stamps = [_stamp(path) for job in jobs for path in job.outputs or job.rule.traces]
         software = {j.id: j.rule.software.described for j in jobs if j.rule.software}
-        if _FOLDER in stamps:
+        if _FOLDER in stamps or any(job.rule.defers for job in jobs):
             return ""
         digest.update(encode([facts, stamps, software]))
         inputs = chain.from_iterable([job.inputs for job in jobs])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 
+from jobyard.formats.snakemake import is_snakefile
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint
 from jobyard.model.records import Source
@@ -14,8 +15,7 @@ HTCONDOR = (".sub", ".submit", ".condor", ".jdl")
 # Files that are surely not lists of commands, and that it could be harmful to run as such.
 _OTHER_KINDS = (
     *(".toml", ".yaml", ".yml", ".json", ".csv", ".tsv", ".md", ".ipynb"),
-    *(".smk", ".dag", ".nf"),
-    *("snakefile", "makefile"),
+    *(".dag", ".nf", "makefile"),
 )
 
 
@@ -28,6 +28,10 @@ def load(source: Source) -> Blueprint:
         from jobyard.formats import python_file
 
         return python_file.load(source)
+    if is_snakefile(name):
+        from jobyard.formats.snakemake import load as snakefile
+
+        return snakefile.load(source)
     if name.endswith(SCRIPTS):
         from jobyard.formats.batch import rule
 

@@ -58,6 +58,7 @@ class Call(Struct, frozen=True):
 
     function: bytes
     argument: bytes
+    preload: str = ""  # a slow module, which a worker imports once before it forks
 
 
 class Rule:
@@ -79,6 +80,9 @@ class Rule:
     policy: Mapping[str, Any] = NOTHING  # fields of `Policy`
     site: str | None = None
     software: Software | None = None
+    ancient: frozenset[str] = frozenset()  # inputs that must be there, but whose changes are moot
+    has_verdicts = False  # another runner works in this folder too; see `verdict`
+    defers = False  # that runner's verdict counts even where Jobyard has a record
     attachments: Mapping[str, bytes] = NOTHING  # by path; see `attach`
     decides: bool = False  # its outputs decide what provisional jobs turn out to be
     group: str = ""  # see `group_of`
@@ -107,6 +111,10 @@ class Rule:
     def group_of(self, job: Job) -> str:
         """Jobs with the same name share an allocation. Asked only if the rule has a `group`."""
         return self.group
+
+    def verdict(self, job: Job) -> str:
+        """Why the format's own runner would run the job, or nothing if it would not."""
+        raise NotImplementedError
 
     def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
         """The code and the parameters that decide the result, without resources or comments."""
@@ -169,3 +177,6 @@ class Blueprint(Struct):
     place: str = ""
     limits: Mapping[str, int] = NOTHING  # named resources that the workflow itself offers
     keep_going: bool = False
+    made_for: tuple[str, ...] = ()  # targets that the format has resolved into its default jobs
+    options: Mapping[str, Any] = NOTHING  # fields of `Options` that the workflow sets
+    conclude: Callable[[Sequence[Job]], None] | None = None  # given the done jobs, after any run

@@ -138,6 +138,10 @@ class Source(Struct, omit_defaults=True):
     config_files: tuple[str, ...] = ()
     script_arguments: tuple[str, ...] | None = None  # for a script that calls `Workflow.run`
     more_files: tuple[str, ...] = ()  # batch scripts after the first
+    # For a format whose graph depends on how it is run:
+    offer: dict[str, int] = {}  # cores, local_cores, memory and named resources, where given
+    remote: bool = False
+    tool_options: str = ""  # for the format's own tool
 
 
 class Run(Struct, omit_defaults=True):

@@ -73,6 +73,8 @@ class Inventory:
                 inputs[path] = state.digest
             else:
                 inputs[path] = self._deleted_with_folder(path, job)
+        if job.rule.ancient:
+            inputs |= dict.fromkeys(job.rule.ancient, "ancient")
         after = {}
         for parent in job.after:
             after[parent.id] = UNDECIDED if parent in undecided else self._version(parent)

@@ -20,7 +20,7 @@ from jobyard.plan.search import Finder
 
 def resolve(blueprint: Blueprint, targets: Sequence[str] = ()) -> Graph:
     """A target is a path, a job's id or a rule's name. With none, the workflow's own are used."""
-    return Resolver(blueprint, targets).graph()
+    return Resolver(blueprint, () if targets == blueprint.made_for else targets).graph()
 
 
 class Resolver:

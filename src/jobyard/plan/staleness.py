@@ -85,9 +85,11 @@ class Assessor:
             if given and job.id in given:
                 reason: str | None = given[job.id]
             elif job.provisional:
-                reason = MAYBE if record and record.result else NEVER_RUN
+                reason = self._check_provisional(job, record.result if record else None)
             elif self._touch:
                 reason = take_as_done(job, record, self._graph, self._inventory, found.pending)
+            elif job.rule.has_verdicts:
+                reason = self._check_with_verdict(job, record)
             elif record and record.result:
                 reason = self._check(job, record.result)
             else:
@@ -133,7 +135,7 @@ class Assessor:
                     return f"output {path} is new"
             state = self._inventory.find(path, old)
             if state is None:
-                if path not in self._graph.temporary:
+                if path not in self._graph.temporary and not self._is_spared(job):
                     return f"output {path} is missing"
                 self._inventory.absent.add(path)
                 state = old
@@ -177,6 +179,43 @@ class Assessor:
         if any(parent in pending for parent in job.parents):
             return NEVER_RUN
         return self._consider_adoption(job)
+
+    def _check_with_verdict(self, job: Job, record: JobRecord | None) -> str | None:
+        """Jobyard's own record counts first. The other runner speaks for what it has done."""
+        rule, result = job.rule, record.result if record else None
+        if not result and job.outputs and (result := self._result_under_other_name(job)):
+            self._inventory.unsaved[job] = result
+        if result:
+            reason = self._check(job, result)
+            if not self._may_adopt or not (rule.defers or (reason and _was_remade(result))):
+                return reason
+            if (verdict := rule.verdict(job)) or not reason:
+                return verdict or reason
+        elif record and (
+            not self._may_adopt or (record.node is not None and not _has_outputs(job))
+        ):
+            return self._check_unrecorded(job, record)
+        elif verdict := rule.verdict(job):
+            return verdict
+        outputs = tuple(observe(path) or never_seen(path, 0) for path in job.outputs)
+        self._inventory.accept(job, outputs, 0)
+        self._inventory.absent.update(state.path for state in outputs if not state.ctime)
+        if _has_outputs(job):
+            self.found.adopted.append(job)
+        return MAYBE if any(parent in self.found.pending for parent in job.parents) else None
+
+    def _check_provisional(self, job: Job, result: Result | None) -> str | None:
+        """It stays provisional with no parent to wait for where a deciding file has gone."""
+        if not any(parent in self.found.pending for parent in job.parents) and self._is_spared(job):
+            if result:
+                return self._check_outputs(job, result) or None
+            self._inventory.absent.update(path for path in job.outputs if not measure(path))
+            return None
+        return MAYBE if result else NEVER_RUN
+
+    def _is_spared(self, job: Job) -> bool:
+        """The other runner would not make a deleted output again, since nothing needs it."""
+        return job.rule.has_verdicts and not job.rule.verdict(job)
 
     def _consider_adoption(self, job: Job) -> str | None:
         times = {
@@ -248,3 +287,12 @@ class Assessor:
                 for state in record.result.outputs:
                     outputs.setdefault(state.path, []).append((record, state))
         return outputs
+
+
+def _has_outputs(job: Job) -> bool:
+    return bool(job.outputs) and all(map(os.path.exists, job.outputs))
+
+
+def _was_remade(result: Result) -> bool:
+    """Some output is newer than the record of it."""
+    return any((measure(old.path) or (0, 0))[1] > old.mtime for old in result.outputs)

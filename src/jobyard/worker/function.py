@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import gc
+import importlib
 import os
 import signal
 import sys
 from collections.abc import Callable
+from functools import cache
 
 from jobyard.model.messages import Order
 from jobyard.worker.call import run_call
@@ -18,6 +21,8 @@ def fork_function(order: Order, output: int, environment: dict[bytes, bytes]) ->
 
     import jobyard.model.context  # noqa: F401
 
+    if order.preload:
+        _preload(order.preload)
     return fork_job(lambda: run_call(order.function, order.argument), output, environment)
 
 
@@ -38,6 +43,13 @@ def fork_job(body: Callable[[], int], output: int, environment: dict[bytes, byte
     with contextlib.suppress(OSError):
         os.setpgid(pid, pid)  # the child does the same; whichever is first counts
     return pid
+
+
+@cache
+def _preload(module: str) -> None:
+    with contextlib.suppress(Exception):  # the job meets the same error, and reports it
+        importlib.import_module(module)
+    gc.freeze()  # or each job's first collection would copy every page
 
 
 def _become_job(output: int, environment: dict[bytes, bytes]) -> None:

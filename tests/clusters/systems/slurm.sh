@@ -1,6 +1,7 @@
 user=tbuser
 workers=8
 testbeds=(slurm ssh)
+packages=("snakemake>=9.27,<10")
 
 before_up() {
     local etc=$TESTBED_DIR/slurm/etc

@@ -1,0 +1,64 @@
+"""What `engine` says about a Snakefile, as plain data."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+from msgspec import Struct
+
+TIMESTAMP: Final = ".snakemake_timestamp"
+
+
+class Invocation(Struct, frozen=True):
+    """All that is needed to read a Snakefile in the same way again."""
+
+    file: str
+    arguments: tuple[str, ...]  # of Snakemake's own command line
+    settings: tuple[str, ...]  # KEY=VALUE
+    cores: int | None  # unless the arguments or a profile say
+    remote: bool
+
+
+class Step(Struct, eq=False):
+    """One of Snakemake's jobs. Its paths are relative to the project's folder."""
+
+    id: str
+    rule: str
+    place: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    marks: tuple[int, ...]
+    ancient: frozenset[str]  # inputs whose changes do not count
+    after: tuple[str, ...]  # jobs that read a file before this one updates it
+    priority: int
+    retries: int
+    group: str
+    local: bool
+    idle: bool  # it has no body
+    defers: bool  # only Snakemake can tell whether it is up to date
+    decides: bool  # it is a checkpoint
+    provisional: bool
+    native: Any
+
+
+class Shell(Struct):
+    """What Snakemake would do for a plain shell job. Paths are relative to `folder`."""
+
+    executable: str
+    command: str
+    variables: dict[str, str]
+    folder: str
+    temporary_folder: str  # empty for the node's own
+    logs: list[str]
+    touched: list[str]
+    stamped: list[str]  # output folders, which get a file that holds their time
+
+
+class Ticket(Struct):
+    """Tells a Snakemake on a node which job to run."""
+
+    rule: str
+    wildcards: dict[str, str]
+    number: int
+    attempt: int
+    threads: int

@@ -1,0 +1,67 @@
+"""The bash that does for a plain shell job all that Snakemake would."""
+
+from __future__ import annotations
+
+import os
+from shlex import join, quote
+from typing import Final
+
+from jobyard.formats.snakemake.facts import TIMESTAMP, Shell
+from jobyard.worker.spawn import THREAD_VARIABLES
+
+_STRICT: Final = "set -euo pipefail; "  # every job's shell is so already
+
+
+def script(shell: Shell) -> str:
+    before: list[str] = []
+    after: list[str] = []
+    if shell.folder:
+        before.append(f"cd {quote(os.path.join('.', shell.folder))}")
+    if shell.command:
+        before += _environment(shell)
+    if shell.logs:
+        before += _fresh_logs(shell.logs)
+    if shell.touched:
+        after += *_folders_for(shell.touched), f"touch -- {join(shell.touched)}"
+    for folder in map(quote, shell.stamped):
+        after.append(f"[ ! -d {folder} ] || [ -h {folder} ] || : >{folder}/{TIMESTAMP}")
+    body = _body(shell, alone=not (after or shell.logs))
+    return "\n".join(filter(None, ("; ".join(before), body, "; ".join(after)))) or ":"
+
+
+def _environment(shell: Shell) -> list[str]:
+    values = (
+        f"{name}={quote(value)}"
+        for name, value in shell.variables.items()
+        if name not in THREAD_VARIABLES and name.isidentifier()
+    )
+    folder = quote(shell.temporary_folder) if shell.temporary_folder else '"${TMPDIR:-/tmp}"'
+    export = f"export {' '.join(values)} {{TMPDIR,TMP,TEMPDIR,TEMP}}={folder}"
+    return [f"mkdir -p -- {folder}", export] if shell.temporary_folder else [export]
+
+
+def _fresh_logs(logs: list[str]) -> list[str]:
+    """A log starts absent, and exists afterwards however the job ends."""
+    paths = list(map(quote, logs))
+    make_missing = "; ".join(f"[ -e {path} ] || : >{path}" for path in paths)
+    return [
+        *_folders_for(logs),
+        *(f"[ ! -f {path} ] || rm -f -- {path}" for path in paths),
+        f"trap {quote(make_missing)} EXIT",
+    ]
+
+
+def _folders_for(paths: list[str]) -> list[str]:
+    folders = dict.fromkeys(quote(folder) for path in paths if (folder := os.path.dirname(path)))
+    return [f"[ -d {folder} ] || mkdir -p -- {folder}" for folder in folders]
+
+
+def _body(shell: Shell, *, alone: bool) -> str:
+    """Unless it is `alone`, the command's own `exit`, `cd` and `trap` must not reach ours."""
+    if not (command := shell.command):
+        return ""
+    if shell.executable:
+        return join([shell.executable, "-c", command])
+    strict = command.startswith(_STRICT)
+    command = command.removeprefix(_STRICT).lstrip() if strict else f"set +euo pipefail; {command}"
+    return command if alone else f"(eval {quote(command)})"
