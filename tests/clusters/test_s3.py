@@ -29,6 +29,7 @@ def storage(tmp_path, monkeypatch):
 
 
 def test_a_claim_has_one_winner_who_may_repeat_it(storage):
+    storage.check()
     owners = [b"%d" % number for number in range(8)]
     with ThreadPoolExecutor(8) as pool:
         won = list(pool.map(lambda owner: storage.claim("claim", owner), owners))

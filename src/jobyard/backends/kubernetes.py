@@ -212,7 +212,7 @@ class KubernetesBackend(Backend[KubernetesOptions]):
         if job is None:
             return Report(Phase.ABSENT)
         if status.condition(job, "Complete") or status.condition(job, "Failed"):
-            return Report(Phase.ENDED, reason="its pod is gone")
+            return Report(Phase.ABSENT, reason="its pod is gone")
         if self._stuck_for(token, "pod") < _POD_PATIENCE:
             return Report(Phase.QUEUED)
         return self._waiting(token, self._complaints().get(job["metadata"]["uid"], ""))

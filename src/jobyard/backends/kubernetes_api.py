@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -83,13 +84,14 @@ class Api:
     @contextlib.contextmanager
     def _faults(self) -> Iterator[None]:
         from kubernetes.client.exceptions import ApiException
+        from kubernetes.config import ConfigException
         from urllib3.exceptions import HTTPError
 
         try:
             yield
         except ApiException as error:
             raise Declined(error.status or 0, _message(error.body or error.reason)) from None
-        except (HTTPError, OSError, json.JSONDecodeError) as error:
+        except (HTTPError, OSError, ConfigException, json.JSONDecodeError) as error:
             raise Unavailable(f"{self.host}: {error.__cause__ or error}") from None
 
 
@@ -140,8 +142,10 @@ class PodWatch:
         self._closed = True
 
     def _watch(self, version: str) -> None:
+        earliest = 0.0
         with contextlib.suppress(Unavailable):
-            while not self._closed:
+            while not self._closed and time.monotonic() > earliest:
+                earliest = time.monotonic() + 1  # one that ends at once is left to the next poll
                 for event in self._api.events(
                     self._api.core.list_namespaced_pod,
                     label_selector=TOKEN_LABEL,

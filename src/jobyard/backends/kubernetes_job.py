@@ -137,7 +137,7 @@ def job_for(submission: Submission[KubernetesOptions], *, shared: bool, secret: 
             "image": options.staging_image,
             "command": command,
             "env": [*common["env"], {"name": containers.HAS_GUEST, "value": "1"}],
-            "volumeMounts": mounts + own_mounts,
+            "volumeMounts": list({one["mountPath"]: one for one in mounts + own_mounts}.values()),
             "resources": {"requests": {"cpu": _cpu(0.1, options), "memory": "128Mi"}},
         }
         members.append(common | staging)

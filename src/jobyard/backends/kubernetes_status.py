@@ -14,11 +14,12 @@ _FAILS_TO_START: Final = (
     *("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable"),
     *("CreateContainerConfigError", "CreateContainerError", *_NEVER_STARTS),
 )
+_OVER: Final = ("Succeeded", "Failed")
 _NODE_FAILED: Final = ("DeletionByTaintManager", "DeletionByPodGC")
 
 
 def has_ended(pod: Object) -> bool:
-    return bool(pod["deleted"]) or pod["status"].get("phase") in ("Succeeded", "Failed")
+    return bool(pod["deleted"]) or pod["status"].get("phase") in _OVER
 
 
 def is_deleted(thing: Object) -> bool:
@@ -59,7 +60,6 @@ def final_report(pod: Object, *, job_exists: bool) -> Report:
     status, node = pod["status"], pod["spec"]["nodeName"]
     endings = {name: state.get("terminated", {}) for name, state in _states(pod).items()}
     failed = next((e for e in map(endings.get, (STAGING, JOB)) if e and e["exitCode"]), None)
-    cause: Cause | None
     if endings.get(JOB, {}).get("reason") == "OOMKilled":  # even with exit code 0
         cause, words = Cause.OUT_OF_MEMORY, "Kubernetes says OOMKilled"
     elif not job_exists:
@@ -73,9 +73,9 @@ def final_report(pod: Object, *, job_exists: bool) -> Report:
         cause = Cause.PREEMPTED if status["reason"] == "Evicted" else Cause.NODE_LOST
         words = _words(status)
     elif is_deleted(pod):
-        # With no cause, the controller waits for the heartbeat of one that was removed by force.
-        stopped = status.get("phase") in ("Succeeded", "Failed") or not node
-        cause, words = Cause.PREEMPTED if stopped else None, "its pod was deleted"
+        cause, words = Cause.PREEMPTED, "its pod was deleted"
+        if node and status.get("phase") not in _OVER:  # by force, so its heartbeat must decide
+            return Report(Phase.ABSENT, node, words)
     elif failed:
         cause = Cause.MISSED_START if failed.get("reason") == "StartError" else Cause.EXIT_CODE
         words = f"exit code {failed['exitCode']}, {_words(failed)}"

@@ -143,9 +143,14 @@ class StorageStaging(Staging):
         )
         self._note(files[path] for path in parcel.outputs if path in files)
         staying = tuple(files.pop(path) for path in parcel.stays) if succeeded else ()
-        with contextlib.suppress(Lost):  # then its outputs are found to be missing
+        try:
             self._storage.get({path: state.url for path, state in files.items()})
+        except Lost as error:
+            delivery.problem, succeeded = str(error), False
         for number, receipt in receipts.items():
+            if delivery.problem and not succeeded and receipt.outcome.cause is Cause.SUCCESS:
+                receipt.outcome.cause = Cause.MISSING_OUTPUT
+                receipt.outcome.detail = delivery.problem
             journal[number] = frame(msgspec.structs.replace(receipt, outputs=staying or None))
         if delivery.printed:
             mirror(spool.out, delivery.printed.encode())

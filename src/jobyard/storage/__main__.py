@@ -113,6 +113,7 @@ class _Stager:
         folders = dict.fromkeys(member.extras, own) | dict.fromkeys(member.outputs, objects.FILES)
         objects.round_times(member.outputs)
         files: list[FileState] = []
+        problem = ""
         wanted = {path: folder for path, folder in folders.items() if os.path.exists(path)}
         try:
             files += _insist(partial(self._storage.put, wanted), saves_work=True)
@@ -121,8 +122,9 @@ class _Stager:
                 try:
                     files += _insist(partial(self._storage.put, {path: folder}), saves_work=True)
                 except OSError as error:
-                    _say(f"cannot store {path}: {error}")
-        self._deliver(Delivery(_text(self._spool.journal), _text(self._spool.out)[-8192:], files))
+                    problem = f"cannot store {path}: {error}"
+        journal, printed = _text(self._spool.journal), _text(self._spool.out)[-8192:]
+        self._deliver(Delivery(journal, printed, files, problem))
 
     def _deliver(self, delivery: Delivery) -> None:
         key = messages.member_key(self._allocation, "result")

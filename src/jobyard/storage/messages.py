@@ -40,6 +40,7 @@ class Delivery(_Versioned):
     journal: str
     printed: str  # by the script, rather than by the job
     files: list[FileState]
+    problem: str = ""  # with a file that could not be stored
 
 
 T = TypeVar("T", bound=_Versioned)

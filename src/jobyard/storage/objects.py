@@ -83,7 +83,8 @@ class Storage:
         """One request for each thousand."""
         with self._faults():
             self._system.invalidate_cache()
-            return [path[len(self._root) + 1 :] for path in self._system.find(self._path(folder))]
+            found = self._system.find(self._path(folder))  # an empty folder may list itself
+        return [path[len(self._root) + 1 :] for path in found if path.rstrip("/") != self._path(folder)]
 
     def read(self, key: str) -> bytes | None:
         with self._faults(), contextlib.suppress(FileNotFoundError):
