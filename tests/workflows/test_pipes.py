@@ -1,6 +1,7 @@
 """Jobs that pipes connect, on this machine."""
 
 import signal
+import textwrap
 
 import pytest
 from support import together
@@ -12,10 +13,16 @@ wf.rule("read", input=["stream", "b"], output="out", shell=logged({read!r}))
 """
 
 
+def workflow(project, body):
+    """In it, `logged(command)` also notes each attempt in the file `ran`."""
+    line = "echo $JOBYARD_JOB $JOBYARD_ATTEMPT >>ran; "
+    project.workflow(f"logged = {line!r}.__add__\n" + textwrap.dedent(body))
+
+
 def pair(project, write="cat a >stream", read="cat stream b >out", options=""):
     project.write("a", "1\n")
     project.write("b", "2\n")
-    together.workflow(project, PAIR.format(write=write, read=read, options=options))
+    workflow(project, PAIR.format(write=write, read=read, options=options))
 
 
 def test_a_pipeline_streams_and_is_retried_as_one(project):
@@ -34,7 +41,7 @@ def test_a_change_at_either_end_reruns_both(project):
 
 def test_a_reader_found_stale_in_mid_run_brings_back_its_whole_pipeline(project):
     project.write("seed", "1\n")
-    together.workflow(
+    workflow(
         project,
         """
         wf.rule("late", input="seed", output="late", shell="cp seed late")

@@ -84,7 +84,9 @@ class Storage:
         with self._faults():
             self._system.invalidate_cache()
             found = self._system.find(self._path(folder))  # an empty folder may list itself
-        return [path[len(self._root) + 1 :] for path in found if path.rstrip("/") != self._path(folder)]
+        return [
+            path[len(self._root) + 1 :] for path in found if path.rstrip("/") != self._path(folder)
+        ]
 
     def read(self, key: str) -> bytes | None:
         with self._faults(), contextlib.suppress(FileNotFoundError):
