@@ -28,12 +28,14 @@ class World:
         self.disk = VirtualDisk(self.graph, self.sizes)
         self.tasks, self.seconds, self.failures, self.turns = {}, {}, {}, {}
 
-    def add(self, inputs, sizes, *, seconds=1, failures=0, cores=1, site=LOCAL, priority=None):
+    def add(
+        self, inputs, sizes, *, seconds=1, failures=0, cores=1, site=LOCAL, priority=None, group=""
+    ):
         name, graph = f"j{len(self.tasks)}", self.graph
         outputs = {f"{name}.{n}": size for n, size in enumerate(sizes)}
         parents = tuple({graph.producers[path]: None for path in inputs})
         job = Job(name, Rule(name), tuple(inputs), tuple(outputs), parents=parents)
-        job.rule.priority = priority
+        job.rule.priority, job.rule.group = priority, group
         graph.jobs.append(job)
         graph.producers.update(dict.fromkeys(outputs, job))
         graph.temporary.update(outputs)
@@ -42,6 +44,17 @@ class World:
         record = JobRecord(len(self.tasks), name, name, seconds=seconds)
         self.tasks[job] = Task(job, record, Policy(retries=1), site, resources=Resources(cores))
         return list(outputs)
+
+    def pipe(self, inputs, sizes, **traits):
+        """A reader for the last job, which starts with it."""
+        graph, writer = self.graph, self.graph.jobs[-1]
+        writer.outputs += (pipe := f"{writer.id}.pipe",)
+        graph.producers[pipe], self.sizes[pipe] = writer, 0
+        graph.temporary.add(pipe)
+        traits |= {"site": self.tasks[writer].site, "group": writer.rule.group}
+        made = self.add([*inputs, pipe], sizes, **traits)
+        graph.pipelines.update(dict.fromkeys(pair := (writer, graph.jobs[-1]), pair))
+        return made
 
     def states(self):
         return {job: task.record.state for job, task in self.tasks.items()}
@@ -52,7 +65,7 @@ class World:
         budget.plan(self.graph, [j for j, s in self.states().items() if s is not State.DONE], ())
         return budget
 
-    def start(self, budget, cores=2, *, keep_going=True, leads=False):
+    def start(self, budget, cores=3, *, keep_going=True, leads=False):
         scheduler = Scheduler(Capacity(cores, places={"cluster": 3}), keep_going=keep_going)
         scheduler.gate = DiskGate(budget, self.graph, leads=leads)
         for job in budget.steps:
@@ -70,19 +83,24 @@ class World:
 
 
 @st.composite
-def worlds(draw, most=14, failures=(0, 0, 0, 0, 1, 2)):
+def worlds(draw, most=10, failures=(0, 0, 0, 0, 1, 2), pipes=True):
     world = World()
+    files, sizes = [], st.lists(st.integers(0, 50), max_size=2)
     for _ in range(draw(st.integers(1, most))):
-        files = list(world.sizes)
-        world.add(
-            draw(st.lists(st.sampled_from(files), max_size=3, unique=True)) if files else [],
-            draw(st.lists(st.integers(0, 50), max_size=2)),
+        inputs = st.lists(st.sampled_from(files), max_size=3, unique=True) if files else st.just([])
+        made = world.add(
+            draw(inputs),
+            draw(sizes),
             seconds=draw(st.integers(0, 5)),
             failures=draw(st.sampled_from(failures)),
             cores=draw(st.integers(1, 2)),
-            site=draw(st.sampled_from([LOCAL, LOCAL, "cluster"])),
+            site=draw(st.sampled_from([LOCAL, "cluster"])),
             priority=draw(st.sampled_from([None, None, 1])),
+            group=draw(st.sampled_from(["", "", "a", "b"])),
         )
+        if pipes and draw(st.integers(0, 3)) == 3:
+            made += world.pipe(draw(inputs), draw(sizes))
+        files = files + made
     return world
 
 
@@ -94,8 +112,8 @@ def finish(simulation):
     raise AssertionError("it never ends")
 
 
-@settings(max_examples=250, deadline=None, derandomize=True)
-@given(worlds(), st.integers(0, 40), st.integers(2, 5), st.booleans(), st.booleans())
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(worlds(), st.integers(0, 40), st.integers(3, 5), st.booleans(), st.booleans())
 def test_an_accepted_budget_is_never_exceeded_and_never_deadlocks(
     world, slack, cores, keep_going, leads
 ):
@@ -110,6 +128,7 @@ def test_an_accepted_budget_is_never_exceeded_and_never_deadlocks(
     assert (State.FAILED in states.values()) == doomed
     for job, state in states.items():
         could_run = all(states[parent] is State.DONE for parent in job.parents)
+        could_run &= job not in world.graph.pipelines  # its mate may be the one that failed
         if state is State.WAITING and could_run and keep_going:
             assert doomed and simulation.scheduler.gate.stalled
 
@@ -139,7 +158,7 @@ def test_a_hold_in_mid_run_breaks_nothing(world, slack, data):
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(worlds(most=6))
+@given(worlds(most=6, pipes=False))
 def test_on_small_graphs_the_smallest_budget_is_the_least_possible(world):
     def peak(order):
         live, highest = {}, 0

@@ -12,3 +12,9 @@ def test_pitfall_21_submitted_jobs_keep_to_the_budget(project, queue, site):
     project.run(*site, "--disk", "1G", "--submit-all", expect=2)
     project.run(*site, "--disk", 3000)
     assert peak(project) <= 3000
+
+
+def test_a_group_that_does_not_fit_goes_in_parts(project, site):
+    project.workflow(pairs(size=1000).replace("shell=", "group='all', shell="))
+    project.run(*site, "--disk", 3000)
+    assert peak(project) <= 3000 and len(project.lines("fake-submit.calls")) == 2

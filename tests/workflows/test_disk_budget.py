@@ -148,3 +148,17 @@ def test_a_graph_that_grows_keeps_room_for_the_jobs_to_come(project):
     assert 800 <= peak(project) <= 1000 and len(project.history()) == 16
     found = project.json("simulate", "--disk", 800)
     assert (found["jobs"], found["peak_bytes"]) == (16, 800)
+
+
+def test_a_pipeline_gets_its_room_at_once_and_the_pipe_takes_none(project):
+    project.workflow(f"""
+        wf.rule("write", output=[pipe("pipe{{n}}"), temp("tmp/{{n}}.a", size=100)],
+                shell="head -c 100 /dev/zero | tee {{output[1]}} > {{output[0]}}")
+        wf.rule("read", input="pipe{{n}}", output=temp("tmp/{{n}}.b", size=100),
+                shell="cat {{input}} > {{output}}; " + {MEASURE!r})
+        wf.rule("use", input="tmp/{{n}}.b", output="out/{{n}}", shell="cp {{input}} {{output}}")
+        wf.target(expand("out/{{n}}", n=range(3)))
+    """)
+    assert "(200 bytes)" in project.run("-j4", "--disk", 199, expect=2).stderr
+    assert not project.run("-j4", "--disk", 200).stderr
+    assert peak(project) == project.json("simulate", "-j4", "--disk", 200)["peak_bytes"] == 200

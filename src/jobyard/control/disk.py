@@ -12,7 +12,7 @@ from jobyard.control.books import Books
 from jobyard.control.options import Options
 from jobyard.control.planning import Plan, capacity_for
 from jobyard.model.errors import JobyardError, abridge
-from jobyard.model.files import folders_above
+from jobyard.model.files import PIPE, folders_above
 from jobyard.model.job import LOCAL, Job
 from jobyard.model.layout import ASIDE
 from jobyard.model.records import IN_FLIGHT, Result, State
@@ -45,7 +45,7 @@ class Sizes:
         found = {}
         for index, path in enumerate(job.outputs if job.rule.marks else ()):
             if path in self.plan.graph.temporary:
-                size = self._declared(job, index)
+                size = 0 if job.rule.marks[index] & PIPE else self._declared(job, index)
                 if size is None:
                     size = self._last.get(path, self._largest.get((job.rule.name, index)))
                 found[path], self._foreseen[path] = size, size or 0
@@ -144,7 +144,7 @@ class DiskPlan:
         raise JobyardError(error.problem, remedy)
 
     def notices(self) -> list[str]:
-        unknown = {step.job.rule.name: None for step in self.budget.steps.values() if step.unknown}
+        unknown = {job.rule.name: None for job, step in self.budget.steps.items() if step.unknown}
         if self.budget.limit is None or not unknown:
             return []
         return [

@@ -138,13 +138,13 @@ def replay(trace: Trace, options: Options) -> Prediction:
     makespan = Simulation(
         scheduler, disk, lambda task: Outcome(Cause.SUCCESS, 0, wall=trace.seconds[task.job])
     ).run()
-    if unfinished := next((task for task in tasks if task.record.state is not State.DONE), None):
+    if unfinished := next((task for task in tasks if task.record.state is State.HELD), None):
         raise JobyardError(
             f"{unfinished.job.id} can never start: {unfinished.record.reason}",
             "Give more with --cores, --memory or --resource.",
         )
-    chain = critical_path(graph.jobs, trace.seconds)
-    longest = sum(trace.seconds[job] for job in chain)
+    assert all(task.record.state is State.DONE for task in tasks)
+    chain, longest = critical_path(graph, trace.seconds)
     work = sum(trace.seconds[job] * trace.resources[job].cores for job in graph.jobs)
     times = (round(float(one), 6) for one in (makespan, max(longest, work / cores), longest))
     makespan, bound, longest = times

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -31,16 +32,18 @@ def output_holding(producer: Job, path: str) -> str:
     return next(output for output in producer.outputs if path.startswith(output + "/"))
 
 
-def parents_first(jobs: Collection[Job]) -> list[Job]:
+def parents_first(
+    jobs: Collection[Job], parents_of: Callable[[Job], Iterable[Job]] = attrgetter("parents")
+) -> list[Job]:
     """The same jobs, moved no more than that takes. They must form no cycle."""
     left, ordered = set(jobs), []
     for root in jobs:
-        trail = [(root, iter(root.parents))] if root in left else []
+        trail = [(root, iter(parents_of(root)))] if root in left else []
         while trail:
             job, parents = trail[-1]
             left.discard(job)
             if parent := next(filter(left.__contains__, parents), None):
-                trail.append((parent, iter(parent.parents)))
+                trail.append((parent, iter(parents_of(parent))))
             else:
                 ordered.append(trail.pop()[0])
     return ordered

@@ -40,7 +40,7 @@ class _File(Struct, eq=False, gc=False):
 
 
 class Step(Struct, eq=False, gc=False):
-    job: Job
+    jobs: tuple[Job, ...]  # one, or all that pipes connect
     makes: dict[str, _File]
     uses: list[_File]  # those that it makes or reads, unless they are kept
     unknown: bool = False  # the size of one of its outputs
@@ -104,21 +104,21 @@ class Budget:
 
         The `postponed` jobs come after them all, in their old order, so what those read stays.
         """
-        self._take_stock(graph, parents_first(jobs), booked, postponed)
-        steps = [step for step in self.steps.values() if step.job not in booked]
-        numbers = {step.job: number for number, step in enumerate(steps)}
+        self._take_stock(graph, jobs, booked, postponed)
+        steps = self.unbooked()
+        numbers = {job: number for number, step in enumerate(steps) for job in step.jobs}
         files = {file: None for step in steps for file in step.uses}
         file_numbers = {file: number for number, file in enumerate(files)}
         lasting = [file for file in self._files.values() if file.kept or file in files]
         self.present = self._taken + sum([file.held for file in lasting])
         puzzle = Puzzle(
-            [[numbers[job] for job in step.job.parents if job in numbers] for step in steps],
+            [[n for n in _parents_of(step, numbers) if n != own] for own, step in enumerate(steps)],
             [step.grows for step in steps],
             [[file_numbers[file] for file in step.uses] for step in steps],
             [file.size for file in files],
             self.present,
         )
-        earlier = [self.turns.get(step.job.id, 0) for step in steps]
+        earlier = [self.turns.get(step.jobs[0].id, 0) for step in steps]
         if self.limit is None:
             way = puzzle.solve_for_cores(earlier, self.cores)
         else:
@@ -128,6 +128,10 @@ class Budget:
         for job in postponed:
             turn = len(steps) + 1 + self.turns.get(job.id, 0)
             self.turns[job.id] = self.new_turns[job.id] = turn
+
+    def unbooked(self) -> list[Step]:
+        """Parents first."""
+        return [step for job, step in self.steps.items() if step.turn and job is step.jobs[0]]
 
     def files_held(self) -> list[str]:
         return [path for path, file in self._files.items() if file.held]
@@ -170,7 +174,7 @@ class Budget:
 
     def look_again(self, step: Step) -> None:
         """A job that is not booked yet is ready, so more may be known of its outputs."""
-        expected = self.stock.expected(step.job)
+        expected = self._expected(step.jobs)
         step.unknown = None in expected.values()
         for path, file in step.makes.items():
             size = _room_for(expected[path], file.held)
@@ -214,16 +218,18 @@ class Budget:
         for job in postponed:
             for path in temporary_inputs(graph, job):
                 file_at(path).kept = True
-        for job in jobs:
-            expected = stock.expected(job)
+        for unit in _units(graph, jobs):
+            expected = self._expected(unit)
             makes = {path: file_at(path) for path in expected}
+            turn = 0 if all(job in booked for job in unit) else 1
             for path, file in makes.items():
                 file.size = _room_for(expected[path], file.held)
-                if job in booked:
+                if not turn:
                     file.held = file.size
-            paths = *temporary_inputs(graph, job), *makes
+            paths = {path: None for job in unit for path in temporary_inputs(graph, job)} | makes
             uses = [file for file in map(file_at, paths) if not file.kept]
-            self.steps[job] = Step(job, makes, uses, None in expected.values())
+            step = Step(unit, makes, uses, None in expected.values(), turn)
+            self.steps.update(dict.fromkeys(unit, step))
         self.held = self._taken + sum([file.held for file in files.values()])
 
     def _lay_out(self, order: list[Step], lasting: list[_File]) -> None:
@@ -239,13 +245,18 @@ class Budget:
             profile.add(0, file.end, file.held)
         for step in self.steps.values():
             self._note_turn(step)
+        for step in order:
             for file in step.makes.values():
                 profile.add(step.turn, file.end, file.size - file.held)
         self._waiting = order[::-1]
 
     def _note_turn(self, step: Step) -> None:
-        if self.turns.get(step.job.id, 0) != step.turn:
-            self.turns[step.job.id] = self.new_turns[step.job.id] = step.turn
+        for job in step.jobs:
+            if self.turns.get(job.id, 0) != step.turn:
+                self.turns[job.id] = self.new_turns[job.id] = step.turn
+
+    def _expected(self, jobs: tuple[Job, ...]) -> dict[str, int | None]:
+        return {path: size for job in jobs for path, size in self.stock.expected(job).items()}
 
     @staticmethod
     def _end_without(step: Step, file: _File) -> int:
@@ -257,6 +268,28 @@ class Budget:
         while len(users) > 1 and not users[-2].turn:
             del users[-2]
         return users[-2].turn + 1 if len(users) > 1 else 0
+
+
+def _parents_of(step: Step, numbers: Mapping[Job, int]) -> Iterable[int]:
+    return {numbers[p]: None for job in step.jobs for p in job.parents if p in numbers}
+
+
+def _units(graph: Graph, jobs: Sequence[Job]) -> list[tuple[Job, ...]]:
+    """Parents first, with the jobs of a pipeline as one."""
+    if not graph.pipelines:
+        return [(job,) for job in parents_first(jobs)]
+    among = set(jobs)
+    units = {
+        job: tuple(filter(among.__contains__, graph.pipelines.get(job, (job,)))) for job in jobs
+    }
+
+    def parents_of(lead: Job) -> list[Job]:
+        return [
+            units[parent][0] for job in units[lead] for parent in job.parents if parent in units
+        ]
+
+    leads = [job for job in jobs if units[job][0] is job]
+    return [units[lead] for lead in parents_first(leads, parents_of)]
 
 
 def temporary_inputs(graph: Graph, job: Job) -> list[str]:

@@ -83,6 +83,12 @@ class DiskGate:
         if budget.limit is None or (step and not step.turn):
             return True
         self._stir()
+        if step and self._is_premature(task, step):
+            return False
+        if step and task.band:
+            mates = (task.band.members.get(job) for job in step.jobs if job is not task.job)
+            if not all(mate in task.band.ready for mate in mates):
+                return True  # it cannot start before the last of its pipeline, which asks for all
         if step and not step.grows:
             budget.book(step)
             return True
@@ -124,7 +130,7 @@ class DiskGate:
             self.has_news = False
             yield from self._with_room_to_spare()
             yield from self._in_turn(could_start)
-        if self.waiting and not self.stalled and not self._deleting and is_idle():
+        if not self.stalled and not self._deleting and self.waiting and is_idle():
             self._plan_again(now)
             yield from self._in_turn(lambda _: True, most=1)
             if self._any_stuck and is_idle():
@@ -148,6 +154,8 @@ class DiskGate:
             _, ticket, task = heap[0]
             if task.ticket != ticket:
                 heappop(heap)
+            elif self._is_premature(task, self.budget.steps[task.job]):
+                withdraw(task)
             elif not could_start(task) or self._waits_for_probe(task):
                 break
             elif (best := self._best()).priority > task.priority and self._allows(best):
@@ -164,19 +172,32 @@ class DiskGate:
         task: Task = self._queue.shapes[_PARKED].first()[-1]
         return task
 
+    def _is_premature(self, task: Task, step: Step) -> bool:
+        """In a group, a job has room only along with its parents, or when they are done."""
+        if not task.band:
+            return False
+        steps, ready = self.budget.steps, task.band.ready
+        return any(
+            (other := steps.get(parent.job)) is not step
+            and (other is None or other.turn or parent not in ready)
+            for parent in task.band.unfinished_parents(task)
+        )
+
     def _waits_for_probe(self, task: Task) -> bool:
         step = self.budget.steps[task.job]
         if step.unknown:
             self.budget.look_again(step)
         probe = self._probe
-        busy = probe is not None and (
-            probe.ticket or probe.holder or probe.record.state in IN_FLIGHT
-        )
-        return step.unknown and bool(busy)
+        if not step.unknown or probe is None:
+            return False
+        is_ready = probe.ticket or (probe.band and probe in probe.band.ready)
+        return bool(is_ready) or probe.record.state in IN_FLIGHT
 
     def _allows(self, task: Task, spare: int = 0) -> bool:
         budget, step = self.budget, self.budget.steps.get(task.job)
-        if step is None or self._waits_for_probe(task) or not budget.fits(step):
+        if step is None or self._is_premature(task, step) or self._waits_for_probe(task):
+            return False
+        if not budget.fits(step):
             return False
         room: int | None = spare
         if task.job in self._deciding:  # the jobs that it decides will need room too
@@ -220,7 +241,7 @@ class DiskGate:
         self._outdated, self._planned_at, self._planned_for = False, now, len(steps)
         self._any_unknown = any(step.unknown for step in steps.values())
         self._foresee_growth(steps)
-        self._reserve = self._room_for_all_cores(steps.values())
+        self._reserve = self._room_for_all_cores()
         self._by_turn = [
             (steps[task.job].turn, task.ticket, task)
             for task in self._parked
@@ -244,8 +265,8 @@ class DiskGate:
             else:
                 self._largest_growth = max(self._largest_growth or 0, sum(filter(None, sizes)))
 
-    def _room_for_all_cores(self, steps: Collection[Step]) -> int:
-        growths = [step.grows for step in steps]
+    def _room_for_all_cores(self) -> int:
+        growths = [step.grows for step in self.budget.unbooked()]
         lack = self.budget.held + sum(growths) - (self.budget.limit or 0)
         return max(0, min(lack, sum(nlargest(self.budget.cores, growths))))
 

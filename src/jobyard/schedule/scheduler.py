@@ -281,9 +281,13 @@ class Scheduler:
             for task in pool.outcasts():
                 task.demand = self.capacity.demand(task.site, task.resources)
                 self.selector.queue.add(task, 0, 0)
-        chosen = self._select_with(self.gate) if self.gate else []
-        self._queue_bundles(idle=not (chosen or self.in_flight or self._instructions))
-        chosen += self.selector.select(self.now, self._depth)
+        if self.gate:
+            self._admit(self.gate)
+        self._start_what_fits(last_resort=True)
+
+    def _start_what_fits(self, *, last_resort: bool) -> None:
+        self._queue_bundles(idle=last_resort and not (self.in_flight or self._instructions))
+        chosen = self.selector.select(self.now, self._depth)
         for pool in self.pools.values():
             chosen += pool.select(self.now)
         for task in chosen:
@@ -337,16 +341,18 @@ class Scheduler:
             self._hand_out(task)
         self._instructions.append(StartTogether(stages, _needs_of(stages)))
 
-    def _select_with(self, gate: DiskGate) -> list[Task]:
+    def _admit(self, gate: DiskGate) -> None:
         """The disk's last room goes only to jobs that would otherwise leave cores idle."""
-        chosen: list[Task] = []
 
         def could_start(task: Task) -> bool:
-            chosen.extend(self.selector.select(self.now, self._depth))
-            return task.site != LOCAL or task.resources.cores <= self.selector.free["cores"]
+            if task.site != LOCAL:
+                return True
+            self._start_what_fits(last_resort=False)
+            return task.resources.cores <= self.selector.free["cores"]
 
         def is_idle() -> bool:
-            return not (chosen or self.in_flight or self._instructions or self._has_queued())
+            self._start_what_fits(last_resort=True)
+            return not (self.in_flight or self._instructions or self._has_queued())
 
         for task, freed, input_size in gate.admit(self.now, could_start, is_idle):
             task.demand = self.capacity.demand(task.site, task.resources)
@@ -354,7 +360,6 @@ class Scheduler:
         if gate.stalled and self.readers.foresees:  # what unknown jobs need can be made again
             self.readers.foresees = False
             self.sweep(gate.budget.files_held())
-        return chosen
 
     def _has_queued(self) -> bool:
         waiting = self.selector.waiting or any(pool.queue.waiting for pool in self.pools.values())

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
 from heapq import heappop, heappush
-from itertools import count
+from itertools import chain, count
+from typing import NamedTuple
 
 from jobyard.model.job import Job
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import State
-from jobyard.plan.graph import Graph
+from jobyard.plan.graph import Graph, parents_first
+from jobyard.schedule.bundles import piped_verdicts
 from jobyard.schedule.scheduler import Scheduler
-from jobyard.schedule.task import Check, Discard, Instruction, Start, Stop, Task
+from jobyard.schedule.task import Check, Discard, Instruction, Start, StartTogether, Stop, Task
 
 
 class VirtualDisk:
@@ -45,6 +49,13 @@ class VirtualDisk:
         return False
 
 
+class _Batch(NamedTuple):
+    """Jobs that start together. They end together too, and then the `later` stages follow."""
+
+    outcomes: dict[Task, Outcome]
+    later: list[list[Task]]
+
+
 class Simulation:
     """Dispatch is free. `attempt` says how each attempt ends, and its `wall` says when."""
 
@@ -54,8 +65,8 @@ class Simulation:
         self.scheduler = scheduler
         self.disk = disk
         self._attempt = attempt
-        self._running: dict[Task, int] = {}
-        self._endings: list[tuple[float, int, Task, Outcome]] = []
+        self._running: dict[Task, _Batch] = {}
+        self._endings: list[tuple[float, int, _Batch]] = []
         self._serials = count()
         scheduler.sends_ahead = False  # that hides a delay which there is not here
 
@@ -72,16 +83,15 @@ class Simulation:
         scheduler.dispatch()
         while self._obey() or scheduler.has_room_to_give:
             scheduler.dispatch()
-        while endings and self._running.get(endings[0][2]) != endings[0][1]:
+        while endings and not self._is_running(endings[0][2]):
             heappop(endings)  # it was stopped
         moment = min(scheduler.next_timer, endings[0][0] if endings else math.inf)
         if moment == math.inf or not scheduler.is_busy:
             return False
         scheduler.tick(moment)
         while endings and endings[0][0] <= scheduler.now:
-            _, serial, task, outcome = heappop(endings)
-            if self._running.get(task) == serial:
-                self._end(task, outcome)
+            if self._is_running(batch := heappop(endings)[2]):
+                self._end(batch)
         return True
 
     def check(self, task: Task) -> None:
@@ -105,35 +115,69 @@ class Simulation:
         if type(instruction) is Check and scheduler.wants_answer(instruction.task):
             self.check(instruction.task)
         elif type(instruction) is Start:
-            task = instruction.task
-            scheduler.started(task, scheduler.now, "simulated")
-            self.disk.write(task.job)
-            outcome = self._attempt(task)
-            serial = self._running[task] = next(self._serials)
-            heappush(self._endings, (scheduler.now + outcome.wall, serial, task, outcome))
-        elif type(instruction) is Stop and (task := instruction.task) in self._running:
-            self._end(task, Outcome(Cause.CANCELLED, wall=scheduler.now - task.began))
+            self._start([[instruction.task]])
+        elif type(instruction) is StartTogether:
+            self._start(instruction.stages)
+        elif type(instruction) is Stop and (batch := self._running.get(instruction.task)):
+            stopped = Outcome(Cause.CANCELLED, wall=scheduler.now - instruction.task.began)
+            self._end(_Batch(dict.fromkeys(batch.outcomes, stopped), batch.later))
         elif type(instruction) is Discard:
             if scheduler.readers.is_spent(instruction.path):
                 self.disk.delete(instruction.path)
             scheduler.discarded(instruction.path)
 
-    def _end(self, task: Task, outcome: Outcome) -> None:
-        del self._running[task]
-        verdict = self.scheduler.judge(task, outcome)
-        for path in task.job.outputs if verdict.state is not State.DONE else ():
-            self.disk.delete(path)
-        self.scheduler.end(task, outcome, verdict)
+    def _start(self, stages: list[list[Task]]) -> None:
+        scheduler, (stage, *later) = self.scheduler, stages
+        if any(task.record.intent for task in stage):
+            self._give_back(stages)
+            return
+        for task in stage:
+            scheduler.started(task, scheduler.now, "simulated")
+            self.disk.write(task.job)
+        batch = _Batch({task: self._attempt(task) for task in stage}, later)
+        self._running.update(dict.fromkeys(stage, batch))
+        end = scheduler.now + max([outcome.wall for outcome in batch.outcomes.values()])
+        heappush(self._endings, (end, next(self._serials), batch))
+
+    def _is_running(self, batch: _Batch) -> bool:
+        return self._running.get(next(iter(batch.outcomes))) is batch
+
+    def _end(self, batch: _Batch) -> None:
+        scheduler, pipelines = self.scheduler, self.scheduler.bundles.pipelines
+        units = defaultdict(list)
+        for task, outcome in batch.outcomes.items():
+            del self._running[task]
+            ending = task, outcome, scheduler.judge(task, outcome)
+            units[pipelines.get(task.job, (task.job,))].append(ending)
+        for endings in units.values():
+            verdicts = piped_verdicts(endings, whole=True) if len(endings) > 1 else {}
+            for task, outcome, verdict in endings:
+                verdict = verdicts.get(task, verdict)
+                for path in task.job.outputs if verdict.state is not State.DONE else ():
+                    self.disk.delete(path)
+                scheduler.end(task, outcome, verdict)
+        if any(task.record.state is not State.DONE for task in batch.outcomes):
+            self._give_back(batch.later)
+        elif batch.later:
+            self._start(batch.later)
+
+    def _give_back(self, stages: list[list[Task]]) -> None:
+        for task in chain.from_iterable(stages):
+            self.scheduler.returned(task)
 
 
-def critical_path(jobs: Sequence[Job], seconds: Mapping[Job, float]) -> list[Job]:
-    """The longest chain. `jobs` come after their parents."""
-    ends: dict[Job, float] = {}
-    for job in jobs:
-        ends[job] = seconds[job] + max([ends[parent] for parent in job.parents], default=0.0)
-    chain: list[Job] = []
-    choices = jobs[::-1]
-    while choices:
-        chain.append(max(choices, key=ends.__getitem__))
-        choices = chain[-1].parents
-    return chain[::-1]
+def critical_path(graph: Graph, seconds: Mapping[Job, float]) -> tuple[list[Job], float]:
+    """The longest chain and its length. A pipe's reader starts with its writer."""
+    starts: dict[Job, float] = {}
+
+    def awaited(job: Job, parent: Job) -> float:
+        return starts[parent] + (0 if parent in graph.pipelines.get(job, ()) else seconds[parent])
+
+    for job in parents_first(graph.jobs):
+        starts[job] = max([awaited(job, parent) for parent in job.parents], default=0.0)
+    if not starts:
+        return [], 0.0
+    path = [last := max(reversed(starts), key=lambda job: starts[job] + seconds[job])]
+    while path[-1].parents:
+        path.append(max(path[-1].parents, key=partial(awaited, path[-1])))
+    return path[::-1], starts[last] + seconds[last]
