@@ -1,0 +1,138 @@
+"""Snakefiles over several runs: crashes, edits, a folder shared with Snakemake, and refusals."""
+
+import json
+import os
+from importlib import metadata
+
+import pytest
+from support.snakefiles import assert_idle, forked, survives_being_killed
+
+from jobyard.formats.load import load
+from jobyard.formats.snakemake.resources import slurm_options
+from jobyard.model.errors import JobyardError
+from jobyard.model.records import Source
+
+CHAIN = """
+rule c:
+    input: "b", ancient("reference")
+    output: "c"
+    params: word=config.get("word", "x")
+    shell: "echo c >> bodies; cat b > c; echo {params.word} >> c"
+rule b:
+    input: "a"
+    output: "b"
+    shell: "echo b >> bodies; head -1 a > b"
+"""
+
+
+def ran(project, program, *arguments):
+    """The bodies that one more run runs."""
+    project.write("bodies")
+    command = ["run"] if program == "jobyard" else ["--scheduler=greedy"]
+    reply = forked(program, project.path, *command, "--cores=2", *arguments, env=project.env)
+    assert reply.status == 0, reply.text
+    return "".join(project.lines("bodies"))
+
+
+def test_a_run_survives_being_killed(project):
+    survives_being_killed(project, "--cores=4")
+
+
+def test_the_two_runners_take_turns_in_one_folder(project):
+    project.write("workflow/Snakefile", CHAIN)
+    project.write("a", "1\n")
+    project.write("reference")
+    assert ran(project, "snakemake") == "bc"
+    os.utime(project / "a")  # newer than its output, but as Snakemake recorded it
+    assert ran(project, "jobyard") == ""
+    project.write("a", "1\nmore\n")
+    project.write("reference", "new")
+    assert ran(project, "jobyard") == "b"  # which comes out the same
+    assert ran(project, "snakemake") == ""
+    assert ran(project, "jobyard", "--set=word=y") == "c"
+    assert ran(project, "snakemake", "--config", "word=y") == ""
+    project.write("a", "2\n")
+    assert ran(project, "snakemake") == "bc"
+    assert ran(project, "jobyard") == ""
+    (project / "b").unlink()
+    assert ran(project, "jobyard") == ""
+    assert ran(project, "jobyard", "--force=c") == "bc"
+    assert ran(project, "jobyard", "--snakemake=--forceall", "b") == "b"
+    assert project.lines("c") == ["2", "x"]
+
+
+def test_what_snakemake_left_stale_or_incomplete_is_not_adopted(project):
+    project.write("Snakefile", CHAIN)
+    project.write("a", "1\n")
+    project.write("reference")
+    ran(project, "snakemake")
+    project.write(".snakemake/incomplete/Yg==", "{}")  # the marker for "b"
+    plan = json.loads(forked("jobyard", project.path, "run", "-n", "--json").text)
+    assert [job["id"] for job in plan["jobs"]] == ["b", "c"]
+    assert "head -1 a > b" in plan["jobs"][0]["command"]
+    (project / ".snakemake/incomplete/Yg==").unlink()
+    assert ran(project, "jobyard", "--set=word=y") == "c"
+
+
+def test_a_rule_without_outputs_always_runs_and_a_spent_checkpoint_does_not(project):
+    project.write(
+        "Snakefile",
+        """
+rule say:
+    input: "end"
+    shell: "echo s >> bodies"
+checkpoint choose:
+    output: temp("choice")
+    shell: "echo c >> bodies; touch choice"
+rule end:
+    input: lambda w: checkpoints.choose.get().output
+    output: "end"
+    shell: "echo e >> bodies; touch end"
+""",
+    )
+    assert ran(project, "jobyard") == "ces"
+    assert ran(project, "jobyard") == "s"
+    assert_idle(forked("snakemake", project.path, "-n", "end"))
+    (project / "end").unlink()
+    assert ran(project, "jobyard") == "ces"
+
+
+@pytest.mark.parametrize(
+    "text, arguments, message",
+    [
+        ("rule a:\n    outptu: 'a'\n", [], "Snakefile:2: syntax error"),
+        ("x = 1\nrule a:\n    input: y\n", [], "Snakefile:3: NameError"),
+        ("\nrule a:\n    input: 'absent'\n", [], "Snakefile:2: MissingInputException"),
+        ("", ["--snakemake=--report r.html"], "cannot honour Snakemake's option --report"),
+        ("", ["--snakemake=--executor touch"], "Choose the site with --on"),
+        ("", ["--snakemake=--nonsense"], "unrecognized arguments: --nonsense"),
+        (
+            "rule a:\n input: 's'\n shell: 'touch ran'\nrule s:\n output: service('s')\n shell: ':'",
+            [],
+            "Snakefile:4: Jobyard cannot honour service()",
+        ),
+    ],
+    ids=["syntax", "name", "input", "option", "executor", "unknown", "service"],
+)
+def test_a_refusal_names_its_cause_and_starts_nothing(project, text, arguments, message):
+    project.write("Snakefile", text + "\n")
+    reply = forked("jobyard", project.path, "run", *arguments)
+    assert reply.status == 2 and message in reply.text, reply.text
+    assert not (project / ".jobyard").exists()
+
+
+@pytest.mark.parametrize("version", ["8.30.0", "10.0.0"])
+def test_other_versions_of_snakemake_are_refused(project, monkeypatch, version):
+    project.write("a.smk")
+    monkeypatch.setattr(metadata, "version", lambda name: version)
+    with pytest.raises(JobyardError, match=f"does not work with Snakemake {version}"):
+        load(Source(str(project / "a.smk")))
+
+
+def test_slurms_resources_become_options_or_are_refused():
+    site = {"partition": "short", "account": "", "extra": ["--nice"]}
+    values = {"slurm_partition": "short", "slurm_account": 7, "tasks": 4, "slurm_extra": "'-x a'"}
+    expected = {"account": "7", "extra": ["--nice", "-x", "a", "--ntasks=4"]}
+    assert slurm_options(values, site) == expected
+    with pytest.raises(JobyardError, match="slurm_requeue"):
+        slurm_options({"slurm_requeue": 1}, site)
