@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 from importlib import metadata
 
 import pytest
+from support.project import until
 from support.snakefiles import assert_idle, forked, survives_being_killed
 
+from jobyard.channel.contact import CONTACT
 from jobyard.formats.load import load
 from jobyard.formats.snakemake.resources import slurm_options
 from jobyard.model.errors import JobyardError
@@ -97,6 +100,26 @@ rule end:
     assert ran(project, "jobyard") == "ces"
 
 
+def test_a_worker_that_shares_no_files_gets_the_snakefile(project, tmp_path):
+    project.write("workflow/Snakefile", 'configfile: "config.yaml"\ninclude: "rules.smk"\n')
+    project.write(
+        "workflow/rules.smk",
+        'rule b:\n input: "a"\n output: "b"\n script: "b.sh"\n'
+        'rule a:\n output: "a"\n log: "logs/a"\n shell: "echo {config[word]} > a"\n'
+        'rule all:\n input: "b"\n default_target: True\n',
+    )
+    project.write("workflow/b.sh", "(cat a; echo ${snakemake_config[word]} $PWD) > b")
+    project.write("config.yaml", "word: far")
+    run = project.start("--on", "workers", "-o", "listen=127.0.0.1")
+    until((project / CONTACT).exists)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    shutil.copy(project / CONTACT, elsewhere)
+    project.start("-C", elsewhere, "--contact", "contact.json", command="worker")
+    run.finish()
+    first, second, folder = project.read("b").split()
+    assert first == second == "far" and folder != str(project.path)
+
+
 @pytest.mark.parametrize(
     "text, arguments, message",
     [
@@ -105,14 +128,15 @@ rule end:
         ("\nrule a:\n    input: 'absent'\n", [], "Snakefile:2: MissingInputException"),
         ("", ["--snakemake=--report r.html"], "cannot honour Snakemake's option --report"),
         ("", ["--snakemake=--executor touch"], "Choose the site with --on"),
+        ("", ["--config", "depth=3"], "write --set depth=3"),
         ("", ["--snakemake=--nonsense"], "unrecognized arguments: --nonsense"),
         (
-            "rule a:\n input: 's'\n shell: 'touch ran'\nrule s:\n output: service('s')\n shell: ':'",
+            "rule a:\n input: 's'\n shell: ':'\nrule s:\n output: service('s')\n shell: ':'",
             [],
             "Snakefile:4: Jobyard cannot honour service()",
         ),
     ],
-    ids=["syntax", "name", "input", "option", "executor", "unknown", "service"],
+    ids=["syntax", "name", "input", "option", "executor", "config", "unknown", "service"],
 )
 def test_a_refusal_names_its_cause_and_starts_nothing(project, text, arguments, message):
     project.write("Snakefile", text + "\n")

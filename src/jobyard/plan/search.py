@@ -214,7 +214,7 @@ class Finder:
         if not self._has_folders:
             return
         for job in jobs:
-            for path in job.outputs:
+            for path in () if job.rule.has_verdicts else job.outputs:  # its own runner checks
                 for folder in folders_above(path):
                     owner = graph.producers.get(folder)
                     if owner and owner is not job and _makes_folder(owner, folder):

@@ -144,6 +144,7 @@ class Snakefile:
             problem = said.getvalue().strip().rpartition("error: ")[2] or "it would only print"
             remedy = "Correct --snakemake or the profile."
             raise JobyardError(f"Snakemake refuses its options: {problem}", remedy) from None
+        self._profiles = list(map(os.path.abspath, parser._default_config_files))
         defaults = vars(cli.get_argument_parser().parse_args([]))
         self.given: dict[str, Any] = {
             name: value
@@ -188,8 +189,10 @@ class Snakefile:
         if not type(error).__module__.startswith("snakemake"):
             plain = blame(error, place)
             return JobyardError(plain.problem, plain.remedy, place)
-        text = f"{type(error).__name__}: {str(error).strip()}"
-        return JobyardError(text.replace("\n", "\n  "), place=place)
+        text = f"{type(error).__name__}: {str(error).strip()}".replace("\n", "\n  ")
+        is_target = isinstance(error, exceptions.MissingRuleException)
+        remedy = "Name a rule or an output. For a list of commands, use `jobyard run - < FILE`."
+        return JobyardError(text, remedy * is_target, place)
 
     # The graph
 
@@ -299,7 +302,7 @@ class Snakefile:
             tuple(map(_id, readers)),
             math.ceil(min(priority, 2**31)),
             rule.restart_times or 0,
-            str(group or ""),
+            str(group) if group and not _awaited(job) else "",
             self._is_local(rule),
             rule.norun,
             (not outputs and not rule.norun)
@@ -471,7 +474,8 @@ class Snakefile:
             for rule in self._workflow.rules:
                 if script := rule.script or rule.notebook:
                     found.append(rule.basedir.join(str(script)).get_path_or_uri(secret_free=True))
-            return [self._workdir.outside(os.path.abspath(path)) for path in found]
+            found = [*self._profiles, *map(os.path.abspath, found)]
+        return list(map(self._workdir.outside, found))
 
     # Running a job
 
@@ -481,7 +485,7 @@ class Snakefile:
         if not self._is_plain(job, remote):
             return None
         with self._inside(step.place):
-            if _has_functions(job.rule) and not all(map(os.path.exists, job.input)):
+            if _may_read_inputs(job.rule) and not all(map(os.path.exists, job.input)):
                 return None
             temporary = self._set_attempt(job, attempt, threads).get("tmpdir") or ""
             job._params = job._non_derived_params = None
@@ -509,8 +513,8 @@ class Snakefile:
             return not any(map(_is_hidden, job.output)) and not job.benchmark
         if not rule.is_shell or rule.shadow_depth or job.benchmark or self._has_software(job):
             return False
-        if remote and ("tmpdir" in rule.shellcmd or _has_functions(rule, "input", "resources")):
-            return False  # only the node knows these
+        if remote and _depends_on_node(rule):
+            return False
         files = chain(job.input, job.output, job.log)
         return not any(_is_hidden(path) or is_flagged(path, "ensure") for path in files)
 
@@ -533,6 +537,14 @@ class Snakefile:
         executor = object.__new__(local.Executor)
         executor.workflow, executor.dag = self._workflow, self._dag
         return executor
+
+    def body(self, step: Step) -> str:
+        """As the Snakefile has it."""
+        rule = step.native.rule
+        for kind in "script", "notebook", "wrapper", "cwl", "template_engine":
+            if value := getattr(rule, kind):
+                return f"{kind}: {value}"
+        return inspect.cleandoc(rule.shellcmd or "run: ...")
 
     def ticket(self, step: Step, attempt: int, threads: int) -> Ticket:
         job = step.native
@@ -714,13 +726,18 @@ def _wildcards(rule: Any) -> list[str]:
 
 
 @cache
-def _has_functions(rule: Any, *taking: str) -> bool:
-    """Among its parameters; with `taking`, only those with one of these arguments count."""
-    return any(
-        not taking or not inspect.signature(value).parameters.keys().isdisjoint(taking)
-        for value in rule.params
-        if callable(value)
-    )
+def _depends_on_node(rule: Any) -> bool:
+    """Its command holds values that may be different, or not yet known, where it is submitted."""
+    arguments = (inspect.signature(value).parameters for value in rule.params if callable(value))
+    return "tmpdir" in rule.shellcmd or any({"input", "resources"} & set(one) for one in arguments)
+
+
+@cache
+def _may_read_inputs(rule: Any) -> bool:
+    """To work out its command."""
+    _, resources = rule.ruleinfo.resources or ((), {})
+    functions = any(map(callable, (*rule.params, rule.ruleinfo.threads, *resources.values())))
+    return functions or "{resources" in (rule.shellcmd or "")
 
 
 def _software(rule: Any) -> tuple[str, ...]:

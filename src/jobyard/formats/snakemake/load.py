@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 from functools import partial
@@ -83,6 +84,10 @@ def _invocation(source: Source) -> Invocation:
         offer["mem_mb"] = memory // MEGABYTE
     if offer:
         arguments += "--resources", *(f"{name}={amount}" for name, amount in offer.items())
+    for path in source.config_files:
+        if not os.path.isfile(path):
+            remedy = f"For a value, write --set {path}." if "=" in path else "Check its name."
+            raise JobyardError(f"there is no config file '{path}'", remedy)
     if source.config_files:
         arguments += "--configfile", *source.config_files
     if source.targets:

@@ -132,7 +132,9 @@ class _Rule(Rule):
         return self._request(job.details, attempt) if self.resources_vary else self.resources
 
     def command(self, job: Job, setting: Setting) -> str:
-        return self._script(job, setting) or f"rule {self.name}, through Snakemake  # {self.place}"
+        if command := self._script(job, setting):
+            return command
+        return f"{self._snakefile.body(job.details)}  # through Snakemake, {self.place}"
 
     def call(self, job: Job, setting: Setting) -> Call | None:
         self._latest = None
