@@ -13,8 +13,10 @@ from typing import Final, Protocol
 from msgspec import Struct
 
 from jobyard.model.job import Job
-from jobyard.plan.graph import Graph, output_holding, parents_first
-from jobyard.schedule.frugal import Puzzle
+from jobyard.plan.graph import Graph
+from jobyard.schedule.disk_profile import Profile
+from jobyard.schedule.disk_search import Puzzle
+from jobyard.schedule.disk_ties import temporary_inputs, units_of
 
 _MOST_CREDITED: Final = 32  # files of a job whose going is counted in its favour when it asks
 
@@ -51,33 +53,6 @@ class Step(Struct, eq=False, gc=False):
         return sum([file.size - file.held for file in self.makes.values()])
 
 
-class _Profile:
-    """The bytes on the disk at each turn, as a tree of changes that knows its highest prefix."""
-
-    def __init__(self, turns: int) -> None:
-        self._first = 1 << turns.bit_length()
-        self._sums, self._peaks = [0] * 2 * self._first, [0] * 2 * self._first
-        self._changed: set[int] = set()
-
-    def add(self, start: int, end: int, amount: int) -> None:
-        """To the turns from `start` up to `end`."""
-        for node, change in (self._first + start, amount), (self._first + end, -amount):
-            self._peaks[node] = self._sums[node] = self._sums[node] + change
-            self._changed.add(node >> 1)
-
-    def peak(self) -> int:
-        sums, peaks, nodes = self._sums, self._peaks, self._changed
-        while nodes and 0 not in nodes:
-            for node in nodes:
-                left = 2 * node
-                sums[node] = sums[left] + sums[left + 1]
-                early, late = peaks[left], sums[left] + peaks[left + 1]
-                peaks[node] = early if early > late else late
-            nodes = {node >> 1 for node in nodes}
-        self._changed = set()
-        return peaks[1]
-
-
 class Budget:
     """Without a `limit` it only finds the order. `taken` is room that it can never have."""
 
@@ -91,7 +66,7 @@ class Budget:
         self.new_turns: dict[str, int] = {}  # for whoever stores them to take away
         self._files: dict[str, _File] = {}
         self._waiting: list[Step] = []  # the last turn first; booked ones are dropped lazily
-        self._profile = _Profile(1)
+        self._profile = Profile(1)
 
     def plan(
         self,
@@ -125,6 +100,10 @@ class Budget:
             way = puzzle.solve(earlier, self.limit)
         self.needed = way.peak
         self._lay_out([steps[number] for number in way.order], lasting)
+        if self.limit is not None and self.needed > self.limit:
+            return  # the last way that did fit may serve again
+        for step in self.steps.values():
+            self._note_turn(step)
         for job in postponed:
             turn = len(steps) + 1 + self.turns.get(job.id, 0)
             self.turns[job.id] = self.new_turns[job.id] = turn
@@ -218,7 +197,7 @@ class Budget:
         for job in postponed:
             for path in temporary_inputs(graph, job):
                 file_at(path).kept = True
-        for unit in _units(graph, jobs):
+        for unit in units_of(graph, jobs):
             expected = self._expected(unit)
             makes = {path: file_at(path) for path in expected}
             turn = 0 if all(job in booked for job in unit) else 1
@@ -234,7 +213,7 @@ class Budget:
 
     def _lay_out(self, order: list[Step], lasting: list[_File]) -> None:
         never = len(order) + 1
-        profile = self._profile = _Profile(never)
+        profile = self._profile = Profile(never)
         for turn, step in enumerate(order, 1):
             step.turn = turn
             for file in step.uses:
@@ -243,8 +222,6 @@ class Budget:
         for file in lasting:
             file.end = never if file.kept else file.users[-1].turn + 1
             profile.add(0, file.end, file.held)
-        for step in self.steps.values():
-            self._note_turn(step)
         for step in order:
             for file in step.makes.values():
                 profile.add(step.turn, file.end, file.size - file.held)
@@ -272,30 +249,6 @@ class Budget:
 
 def _parents_of(step: Step, numbers: Mapping[Job, int]) -> Iterable[int]:
     return {numbers[p]: None for job in step.jobs for p in job.parents if p in numbers}
-
-
-def _units(graph: Graph, jobs: Sequence[Job]) -> list[tuple[Job, ...]]:
-    """Parents first, with the jobs of a pipeline as one."""
-    if not graph.pipelines:
-        return [(job,) for job in parents_first(jobs)]
-    among = set(jobs)
-    units = {
-        job: tuple(filter(among.__contains__, graph.pipelines.get(job, (job,)))) for job in jobs
-    }
-
-    def parents_of(lead: Job) -> list[Job]:
-        return [
-            units[parent][0] for job in units[lead] for parent in job.parents if parent in units
-        ]
-
-    leads = [job for job in jobs if units[job][0] is job]
-    return [units[lead] for lead in parents_first(leads, parents_of)]
-
-
-def temporary_inputs(graph: Graph, job: Job) -> list[str]:
-    makers = ((graph.producers.get(path), path) for path in job.inputs)
-    paths = {output_holding(maker, path): None for maker, path in makers if maker}
-    return [path for path in paths if path in graph.temporary]
 
 
 def _room_for(expected: int | None, held: int) -> int:

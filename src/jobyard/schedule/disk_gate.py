@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from heapq import heapify, heappop, heappush, nlargest
 from typing import Final
@@ -10,7 +9,8 @@ from typing import Final
 from jobyard.model.job import Job
 from jobyard.model.records import IN_FLIGHT, State
 from jobyard.plan.graph import Graph
-from jobyard.schedule.disk import Budget, Step, temporary_inputs
+from jobyard.schedule.disk import Budget, Step
+from jobyard.schedule.disk_ties import bound_up_with
 from jobyard.schedule.ready import ReadyQueue, withdraw
 from jobyard.schedule.task import Task
 
@@ -52,8 +52,9 @@ class DiskGate:
     def waiting(self) -> int:
         return self._queue.waiting
 
-    def open(self, tasks: Iterable[Task], now: float) -> None:
-        """Start from the plan that the budget has made."""
+    def open(self, tasks: Iterable[Task], recall: Callable[[Task], None], now: float) -> None:
+        """Start from the plan that the budget has made. `recall` has a job checked again."""
+        self._recall = recall
         self._unfinished = {task.job: task for task in tasks}
         self._take_plan(now)
 
@@ -216,13 +217,7 @@ class DiskGate:
         return self._parked.pop(task)
 
     def _plan_again(self, now: float, *, without_stuck: bool = False) -> None:
-        steps, tasks = self.budget.steps, self._unfinished
-        booked = {
-            job
-            for job, task in tasks.items()
-            if task.record.state not in _STUCK and not task.blockers
-            if task.record.state in IN_FLIGHT or (job in steps and not steps[job].turn)
-        }
+        tasks, booked = self._unfinished, self._still_booked()
         jobs = dict.fromkeys(tasks)
         readers = [job for job in tasks if job not in booked] if self._standby else []
         while readers:
@@ -231,10 +226,26 @@ class DiskGate:
             readers += makers
         stuck = [job for job, task in tasks.items() if task.record.state in _STUCK]
         self._any_stuck = bool(stuck)
-        postponed = _bound_up_with(stuck, jobs, self._graph) if without_stuck else set()
+        postponed = bound_up_with(stuck, jobs, self._graph) if without_stuck else set()
         wanted = [job for job in jobs if job not in postponed]
         self.budget.plan(self._graph, wanted, booked, postponed)
         self._take_plan(now)
+
+    def _still_booked(self) -> set[Job]:
+        """A job gives its room back if it has come to wait for one that has none."""
+        steps, tasks = self.budget.steps, self._unfinished
+        booked = {job for job, task in tasks.items() if task.record.state in IN_FLIGHT}
+        idle = [job for job, step in steps.items() if not step.turn and job not in booked]
+        for job in idle:  # parents first
+            mates = [tasks[mate] for mate in steps[job].jobs if mate in tasks]
+            awaited = {p for mate in mates for p in mate.job.parents if p in tasks}
+            if awaited.difference(steps[job].jobs) <= booked and not any(
+                mate.blockers or mate.record.state in _STUCK for mate in mates
+            ):
+                booked.add(job)
+            elif (task := tasks.get(job)) and task.band and task in task.band.ready:
+                self._recall(task)
+        return booked
 
     def _take_plan(self, now: float) -> None:
         steps = self.budget.steps
@@ -276,18 +287,3 @@ class DiskGate:
                 task.rank = -step.turn
                 if task.children:
                     task.unlocks = max([(child.priority, child.rank) for child in task.children])
-
-
-def _bound_up_with(stuck: list[Job], jobs: Collection[Job], graph: Graph) -> set[Job]:
-    """Also the `jobs` that wait for one of these, or would leave a temporary file waiting."""
-    ties: defaultdict[Job, list[Job]] = defaultdict(list)
-    for job in jobs:
-        for parent in job.parents:
-            ties[parent].append(job)
-        ties[job] += [graph.producers[path] for path in temporary_inputs(graph, job)]
-    found, edge = set(stuck), stuck.copy()
-    while edge:
-        new = {job for job in ties[edge.pop()] if job in jobs and job not in found}
-        found |= new
-        edge += new
-    return found

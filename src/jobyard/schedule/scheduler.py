@@ -134,7 +134,7 @@ class Scheduler:
             self.readers.add(task)
         self._open(tasks)
         if self.gate:
-            self.gate.open(tasks, self.now)
+            self.gate.open(tasks, self.recall, self.now)
 
     def grow(
         self, task: Task, jobs: Sequence[Job], tasks: Sequence[Task], typical: Mapping[str, float]

@@ -119,8 +119,7 @@ class Simulation:
         elif type(instruction) is StartTogether:
             self._start(instruction.stages)
         elif type(instruction) is Stop and (batch := self._running.get(instruction.task)):
-            stopped = Outcome(Cause.CANCELLED, wall=scheduler.now - instruction.task.began)
-            self._end(_Batch(dict.fromkeys(batch.outcomes, stopped), batch.later))
+            self._stop(instruction.task, batch)
         elif type(instruction) is Discard:
             if scheduler.readers.is_spent(instruction.path):
                 self.disk.delete(instruction.path)
@@ -138,6 +137,16 @@ class Simulation:
         self._running.update(dict.fromkeys(stage, batch))
         end = scheduler.now + max([outcome.wall for outcome in batch.outcomes.values()])
         heappush(self._endings, (end, next(self._serials), batch))
+
+    def _stop(self, task: Task, batch: _Batch) -> None:
+        """With its pipeline. The rest of a group's stage goes on."""
+        scheduler = self.scheduler
+        jobs = scheduler.bundles.pipelines.get(task.job, (task.job,))
+        for job in jobs:
+            stopped = Outcome(Cause.CANCELLED, wall=scheduler.now - task.began)
+            batch.outcomes[scheduler.tasks[job.id]] = stopped
+        if len(jobs) == len(batch.outcomes):
+            self._end(batch)
 
     def _is_running(self, batch: _Batch) -> bool:
         return self._running.get(next(iter(batch.outcomes))) is batch
