@@ -101,12 +101,12 @@ rule end:
 
 
 def test_a_worker_that_shares_no_files_gets_the_snakefile(project, tmp_path):
-    project.write("workflow/Snakefile", 'configfile: "config.yaml"\ninclude: "rules.smk"\n')
+    head = 'configfile: "config.yaml"\ninclude: "rules.smk"\n'
+    project.write("workflow/Snakefile", head + 'rule all:\n input: "b"\n')
     project.write(
         "workflow/rules.smk",
         'rule b:\n input: "a"\n output: "b"\n script: "b.sh"\n'
-        'rule a:\n output: "a"\n log: "logs/a"\n shell: "echo {config[word]} > a"\n'
-        'rule all:\n input: "b"\n default_target: True\n',
+        'rule a:\n output: "a"\n log: "logs/a"\n shell: "echo {config[word]} > a"\n',
     )
     project.write("workflow/b.sh", "(cat a; echo ${snakemake_config[word]} $PWD) > b")
     project.write("config.yaml", "word: far")

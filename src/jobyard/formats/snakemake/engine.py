@@ -169,9 +169,7 @@ class Snakefile:
         except JobyardError as error:
             raise error.at(place or self._invocation.file) from None
         except (Exception, SystemExit) as error:
-            if os.environ.get("JOBYARD_TRACEBACK"):
-                raise
-            raise self._explained(error, place or self._invocation.file) from None
+            raise self._explained(error, place or self._invocation.file) from error
 
     def _explained(self, error: BaseException, place: str) -> JobyardError:
         workflow = self._api and self._api._workflow_api and self._api._workflow_api._workflow_store

@@ -47,7 +47,7 @@ def load(source: Source) -> Blueprint:
     hooks = {name: [partial(snakefile.handle, name)] for name in ("start", "success", "failure")}
     hooks["start"].insert(0, partial(snakefile.start))
     return Blueprint(
-        rules=list(pipeline.declared.values()),
+        rules=list(pipeline.declared.values()) if jobs else (),
         jobs=jobs,
         default_jobs=jobs,
         hooks=hooks,
