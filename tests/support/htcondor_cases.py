@@ -6,11 +6,12 @@ which the first is the one to run. A script is executable, unless its flag is `p
 """
 
 import re
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 # What each runner keeps for itself. A user log has times and addresses in it.
-_NOT_RESULTS = re.compile(r"\.jobyard/.*|.*\.dag\.(?!rescue000).*|.*\.log")
+_NOT_RESULTS = re.compile(r"\.jobyard/.*|.*\.dag\..*|.*\.log")
 
 
 @dataclass
@@ -22,6 +23,10 @@ class Case:
     @property
     def main(self):
         return next(iter(self.files))
+
+    @staticmethod
+    def environment(folder):
+        return {"PWD": str(folder), "OUTSIDE": "outside", "NOW": str(int(time.time()))}
 
     def write(self, folder):
         for name, (text, flags) in self.files.items():
@@ -55,3 +60,9 @@ def _read():
 
 
 CASES = {case.name: case for case in _read()}
+
+
+def run_case(case, project, *arguments):
+    case.write(project.path)
+    project.env |= case.environment(project.path)
+    return project.run(case.main, "-q", *arguments, expect=None)

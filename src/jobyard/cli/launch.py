@@ -6,8 +6,9 @@ import contextlib
 import gc
 import os
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 from msgspec import structs
 
@@ -113,7 +114,7 @@ def launch(
     if own := blueprint.options:
         options = structs.replace(options, **{**own, "force": options.force + own.get("force", ())})
     sites = sites_of(blueprint, settings.sites, options)
-    offered = {**blueprint.limits, **options.resources}
+    offered = ChainMap(dict(options.resources), cast(Any, blueprint.limits))  # which may grow
     options = structs.replace(options, sites=sites, resources=offered)
     if blueprint.keep_going:
         options = structs.replace(options, keep_going=True)

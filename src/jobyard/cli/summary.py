@@ -20,7 +20,7 @@ _LONGEST_COMMAND: Final = 2000
 def print_summary(summary: Summary, *, quiet: bool) -> None:
     counts, total = summary.counts, sum(summary.counts.values())
     took = format_duration(summary.seconds)
-    if not summary.exit_status:
+    if not summary.exit_status and not summary.troubled:
         if quiet:
             return
         if not summary.ran:

@@ -28,7 +28,17 @@ from jobyard.model.records import FINAL, Attempt, State
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.scheduler import Scheduler
-from jobyard.schedule.task import Check, Discard, Grew, Moved, Start, StartTogether, Stop, Task
+from jobyard.schedule.task import (
+    Check,
+    Discard,
+    Grew,
+    Instruction,
+    Moved,
+    Start,
+    StartTogether,
+    Stop,
+    Task,
+)
 from jobyard.store.lease import Lease
 from jobyard.store.store import Store, StoreError
 from jobyard.worker.identity import ProcessId
@@ -259,7 +269,7 @@ class Controller:
             raise StoreError(str(error))
 
     def _obey(self) -> None:
-        while instructions := self.scheduler.take():
+        while instructions := self.scheduler.take() or self._tend_guardians():
             for instruction in instructions:
                 if type(instruction) is Moved:
                     self._moved(instruction)
@@ -277,6 +287,11 @@ class Controller:
                 elif type(instruction) is Grew:
                     self.reporter.grew(instruction.tasks)
 
+    def _tend_guardians(self) -> list[Instruction]:
+        if self.execution and self.execution.guardians:
+            self.execution.guardians.tend()
+        return self.scheduler.take()
+
     def _moved(self, move: Moved) -> None:
         record = move.task.record
         self.store.jobs[record.row] = record
@@ -284,6 +299,8 @@ class Controller:
             self.buffering.moved(move)
         self.notices.job_moved(move)
         self.reporter.moved(move)
+        if self.execution and self.execution.guardians:
+            self.execution.guardians.moved(move)
         if record.record_file and not move.outcome:
             aftermath.record_without_attempt(move, self.books.run, self.reporter.notice)
 

@@ -13,6 +13,7 @@ import msgspec
 from jobyard.control import planning
 from jobyard.control.books import Books
 from jobyard.control.cargo import load_cargo
+from jobyard.control.guardians import Guardians
 from jobyard.control.planning import Plan
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError
@@ -51,6 +52,8 @@ class Execution:
         self._revived: set[Job] = set()
         self._hides_gpus = False
         self._typical: dict[str, float] = {}
+        self.guardians: Guardians | None = None  # until a job has one
+        self.on_found: Callable[[list[Job]], None] = lambda _: None  # in a graph that grows
         books.on_done = self._done
         self._intermediates: Intermediates | None = None
         if books.storages and self.intermediates:
@@ -103,7 +106,13 @@ class Execution:
             self._typical = ranking.typical_times(self._books.records.values())
         self._scheduler.gate = disk.gate_for(self.plan) if (disk := self._books.disk) else None
         self._scheduler.add(self.plan.graph, tasks, self._typical)
+        self._guard(self.plan.graph.jobs)
         self.sweep()
+
+    def _guard(self, jobs: Sequence[Job]) -> None:
+        if wards := [job for job in jobs if job.rule.ward]:
+            self.guardians = self.guardians or Guardians(self._books, self._task)
+            self.guardians.add(wards)
 
     def sweep(self) -> None:
         inventory = self.plan.inventory
@@ -165,7 +174,14 @@ class Execution:
             folder = os.path.join(layout.CHECKPOINTS, *names)
         scratch = f"{layout.SCRATCH}/{token}" if rule.uses_scratch else ""
         alone = task.site != LOCAL and not isinstance(task.holder, Pilot)
-        setting = Setting(task.resources, record.attempts, folder, scratch, alone=alone)
+        setting = Setting(
+            task.resources,
+            record.attempts,
+            folder,
+            scratch,
+            alone=alone,
+            records=self._books.records,
+        )
         cargo = None
         if copies:
             setting = msgspec.structs.replace(setting, cargo=f"{layout.CARGO}/{token}")
@@ -272,6 +288,7 @@ class Execution:
             return
         jobs = plan.growth.plan_again(job, plan.assessor, scheduler.is_unfinished)
         *new, _ = jobs = [*planning.add_builds(plan, self._books, jobs), *jobs]
+        self.on_found(jobs)
         self._record(jobs, growing=job)
         tasks = self._tasks(new)
         for one in tasks:
@@ -279,7 +296,11 @@ class Execution:
                 self.needs_another_pass = True
                 scheduler.stop(one, State.WAITING, "its inputs were made again", by_user=False)
         task.reason = plan.assessment.pending.get(job, "")
+        fresh = self._task(job, task.reason)  # its rule may be another now
+        task.policy, task.site, task.resources = fresh.policy, fresh.site, fresh.resources
+        task.priority = task.priority if job.rule.priority is None else job.rule.priority
         scheduler.grow(task, new, tasks, self._typical)
+        self._guard(new)
         inventory = plan.inventory
         outputs = (path for one in new for path in one.outputs)
         scheduler.sweep(p for p in outputs if p in inventory.made and p not in inventory.absent)

@@ -14,10 +14,11 @@ from jobyard.control.hooks import run_hooks
 from jobyard.control.notices import courier_for
 from jobyard.control.options import Options, Reporter, Summary
 from jobyard.control.planning import Plan
+from jobyard.control.run_sites import fit_rules
 from jobyard.control.together import check_fit
 from jobyard.formats.settings import Settings
 from jobyard.model.event import EventKind
-from jobyard.model.job import Blueprint, Hook
+from jobyard.model.job import Blueprint, Hook, Job
 from jobyard.model.policy import Policy
 from jobyard.model.records import IN_FLIGHT, Run, Source, State
 from jobyard.model.tables import Table
@@ -96,6 +97,8 @@ class _Run:
         for layer in settings.policy, blueprint.policy, options.policy:
             self._policy = self._policy.overridden_by(layer)
         self._source = source
+        known = (*blueprint.rules, *(job.rule for job in blueprint.jobs)) if graph.resolver else ()
+        self._fitted = set(known)
         self._began = time.monotonic()
         self._has_work = self._said_it_waits = False
 
@@ -169,7 +172,8 @@ class _Run:
     def _conclude(self, problem: str) -> int:
         """Returns the exit status. `problem` is that of a start hook."""
         controller, counts, record = self._controller, self._counts(), self._books.run_record
-        succeeded = counts[State.DONE] == len(self._graph.jobs) and not problem
+        all_done = counts[State.DONE] == len(self._graph.jobs)
+        succeeded = (all_done or self._is_excused()) and not problem
         if conclude := self._blueprint.conclude:
             records = self._books.records
             done = [job for job in self._graph.jobs if records[job.id].state is State.DONE]
@@ -185,6 +189,23 @@ class _Run:
         controller.store.runs[record.number] = record
         controller.finish()
         return status
+
+    def _is_excused(self) -> bool:
+        """Whether the job that has the last word is done, although others are not."""
+        record = self._books.records.get(self._blueprint.verdict)
+        if not record or not record.planned or record.state is not State.DONE:
+            return False
+        self._books.notice(f"The run counts as a success, because {record.id} decides that.")
+        return True
+
+    def _fit(self, jobs: list[Job]) -> None:
+        """Do for the rules that a growing graph has brought what was done for the workflow's."""
+        new = [job for job in jobs if job.rule not in self._fitted]
+        self._fitted.update(job.rule for job in new)
+        fit_rules(Blueprint(jobs=new), self._options)
+        for name in {name for job in new for name, _ in job.rule.resources.named}:
+            if name in self._options.resources:
+                self._scheduler.offer(name, self._options.resources[name])
 
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
         if self._controller.execution and self._graph.resolver:
@@ -211,7 +232,9 @@ class _Run:
         execution = Execution(
             plan, self._books, self._policy, self._options.on, keeps_temporary=keeps_temporary
         )
-        self._controller.execution = execution
+        self._controller.execution, execution.on_found = execution, self._fit
+        if plan.growth:
+            self._fit(plan.graph.jobs)
         execution.has_buffer = lambda *job: self._controller.buffers().admits(*job)
         execution.begin()
         self._books.judges_strays = self._controller.takes_requests = True
@@ -269,7 +292,9 @@ class _Run:
     def _summary(self, status: int, *, handed_over: bool = False) -> Summary:
         troubled = [
             (task.record, self._books.setbacks.get(task.job.id))
-            for task in (self._scheduler.tasks.values() if status else ())
+            for task in (
+                self._scheduler.tasks.values() if status or self._blueprint.verdict else ()
+            )
             if not task.stray and task.record.state in _TROUBLE
         ]
         counts, ran = self._counts(), self._books.successes

@@ -11,11 +11,11 @@ from jobyard.model.job import Blueprint
 from jobyard.model.records import Source
 
 SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".oar")
-HTCONDOR = (".sub", ".submit", ".condor", ".jdl")
+HTCONDOR = (".sub", ".submit", ".condor", ".jdl", ".dag")
 # Files that are surely not lists of commands, and that it could be harmful to run as such.
 _OTHER_KINDS = (
     *(".toml", ".yaml", ".yml", ".json", ".csv", ".tsv", ".md", ".ipynb"),
-    *(".dag", ".nf", "makefile"),
+    *(".nf", "makefile"),
 )
 
 
@@ -37,9 +37,9 @@ def load(source: Source) -> Blueprint:
 
         return rule.load(source)
     if name.endswith(HTCONDOR):
-        from jobyard.formats.htcondor import submit
+        from jobyard.formats.htcondor import dag, submit
 
-        return submit.load(source.file)
+        return dag.load(source.file) if name.endswith(".dag") else submit.load(source.file)
     if name.endswith(_OTHER_KINDS):
         raise JobyardError(
             "Jobyard cannot run this kind of file",

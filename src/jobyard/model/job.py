@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from jobyard.model.buffer import BufferRequest
     from jobyard.model.cargo import Cargo
     from jobyard.model.event import Audience
+    from jobyard.model.records import JobRecord
     from jobyard.model.software import Software
+    from jobyard.model.ward import Ward
 
 LOCAL: Final = "local"  # the site that is the controller's own machine
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -50,6 +52,7 @@ class Setting(Struct, frozen=True, gc=False):
     scratch: str = ""
     alone: bool = False  # it has a site's allocation to itself
     cargo: str = ""  # set if its node shares no files with us; see `Cargo.folder`
+    records: Mapping[str, JobRecord] = NOTHING  # to read how others have ended; none in a dry run
     buffers: tuple[tuple[str, str], ...] = ()  # the names and paths of persistent ones
 
 
@@ -73,6 +76,7 @@ class Rule:
     inputs_vary = False  # a function gives the inputs, so the rule may end its own recursion
     uses_scratch = False
     buffer: BufferRequest | None = None
+    ward: Ward | None = None
     audience: Audience | None = None
     traces: tuple[str, ...] = ()  # files that it leaves however it ends; it reruns if one is gone
     uses_checkpoint = False  # it wants the folder, whatever its policy says
@@ -149,6 +153,7 @@ class Rule:
 
     def declared_size(self, job: Job, output: int, input_size: Callable[[], int]) -> int | None:
         """The bytes that a temporary output will take, by its place among the outputs."""
+        return None
 
     def cargo(self, job: Job, setting: Setting) -> Cargo | None:
         """Asked only if `setting.cargo` is set."""
@@ -180,3 +185,4 @@ class Blueprint(Struct):
     made_for: tuple[str, ...] = ()  # targets that the format has resolved into its default jobs
     options: Mapping[str, Any] = NOTHING  # fields of `Options` that the workflow sets
     conclude: Callable[[Sequence[Job]], None] | None = None  # given the done jobs, after any run
+    verdict: str = ""  # a job: if that is done the run has succeeded, whatever became of others

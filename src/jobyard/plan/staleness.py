@@ -17,6 +17,7 @@ from jobyard.plan.graph import Graph
 from jobyard.plan.inventory import Inventory, never_seen
 from jobyard.plan.pipes import pipes_of
 from jobyard.plan.touch import take_as_done
+from jobyard.plan.wards import is_absolved, why_repeated
 from jobyard.worker.observe import measure, observe
 
 NEVER_RUN: Final = "it has never run"
@@ -92,6 +93,8 @@ class Assessor:
                 reason = self._check_with_verdict(job, record)
             elif record and record.result:
                 reason = self._check(job, record.result)
+            elif job.rule.ward and is_absolved(job, records, found.pending):
+                reason = None
             else:
                 reason = self._check_unrecorded(job, record)
             if reason is not None:
@@ -112,6 +115,8 @@ class Assessor:
             change := fingerprint.change_since(result.fingerprint)
         ):
             return change
+        if job.rule.ward and (repeated := why_repeated(job, result.token, self._records)):
+            return repeated
         for path in job.rule.traces:
             if not os.access(path, os.F_OK):
                 return f"output {path} is missing"

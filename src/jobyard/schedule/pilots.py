@@ -148,7 +148,12 @@ class PilotPool:
         odd = asked.nodes > 1 or asked.tasks > 1 or asked.components or asked.cores > rules.cores
         if asked.pin or task is self.spurned or (task.avoid and not self._has_other_node(task)):
             return False
-        if not self.is_open or odd or task.record.outgrew or task.record.rule in rules.direct_rules:
+        if (
+            not self.is_open
+            or odd
+            or task.record.outgrew
+            or task.job.rule.name in rules.direct_rules
+        ):
             return False
         if 0 < rules.memory < asked.memory or 0 < rules.gpus < asked.gpus:
             return False

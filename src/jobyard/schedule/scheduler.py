@@ -178,6 +178,36 @@ class Scheduler:
                 self._reopen(task)
             self._advance(task)
 
+    def unblock(self, task: Task, blockers: Iterable[Task]) -> None:
+        """Let a job start although these, of its parents, will not be done."""
+        for blocker in blockers:
+            if blocker.children and task in blocker.children:
+                blocker.children.remove(task)
+                task.blockers -= 1
+        self._advance(task)
+
+    def redo(self, task: Task, ancestors: Sequence[Task]) -> None:
+        """These run again before `task` does, whatever became of them."""
+        for one in ancestors:
+            if self.tasks.get(one.job.id) is not one:
+                self.tasks[one.job.id] = one
+                self.tally.add(one)
+        blocked = {one: set(one.children or ()) for one in ancestors}
+        for one in (*ancestors, task):
+            for parent in one.job.awaited:
+                if (blocker := self.tasks.get(parent.id)) in blocked and one not in blocked[
+                    blocker
+                ]:
+                    self._block(one, blocker)
+        for one in ancestors:
+            self._reopen(one)
+
+    def offer(self, name: str, amount: int) -> None:
+        """A named resource that was not known when the run began."""
+        if name not in self.selector.capacity:
+            self.selector.resize(name, amount)
+            self.selector.capacity[name] = amount
+
     def concede(self, task: Task) -> None:
         """The plan found this job up to date, whatever its record says."""
         self._reopen(task)

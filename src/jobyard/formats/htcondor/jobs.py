@@ -19,13 +19,14 @@ from jobyard.formats.htcondor.passed_on import PassedOn
 from jobyard.formats.htcondor.policy import JobPolicy
 from jobyard.formats.htcondor.program import ON_SUBMIT_HOST, Program, check_files, read_program
 from jobyard.formats.htcondor.reading import Reader, placed
+from jobyard.formats.htcondor.scripts import Records
 from jobyard.formats.htcondor.starter import LIBRARY, Starter
 from jobyard.formats.htcondor.submit_file import VOLATILE, Description, Process
 from jobyard.model.cargo import Cargo
 from jobyard.model.errors import JobyardError
 from jobyard.model.event import Audience
 from jobyard.model.files import normal_path
-from jobyard.model.job import LOCAL, Job, Rule, Setting
+from jobyard.model.job import LOCAL, NOTHING, Job, Rule, Setting
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB
 
@@ -38,8 +39,8 @@ class ProcessRule(Rule):
     """Each process has a rule of its own, since any command may differ between them."""
 
     uses_scratch = True
-    # The values of VOLATILE that the rest of a DAG decides.
-    circumstances: Callable[[Setting], Mapping[str, str]] | None = None
+    # In a DAG: the process as its file now has it, and the values of VOLATILE that the DAG decides.
+    when_due: Callable[[Records], tuple[Process, Mapping[str, Callable[[], object]]]] | None = None
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class ProcessRule(Rule):
                 "RequestMemory": resources.memory // MIB,
             }
             policy = JobPolicy(commands, self._facts, program.success, remove_when)
-            self.policy, self.retries_itself = policy.fields, policy.retries_itself
+            self.policy, self.ends_itself = policy.fields, policy.ends_itself
             self.priority = commands.number("priority")
             self.audience = _audience(commands, program, process)
             self.most_at_once = commands.number("max_materialize")
@@ -75,9 +76,7 @@ class ProcessRule(Rule):
         self._warned = reader.warned
         self._library = self.attach("starter.sh", LIBRARY)
         self.site = LOCAL if program.universe in ON_SUBMIT_HOST else None
-        referenced = commands.macros.referenced
-        self.is_volatile = not referenced.isdisjoint(VOLATILE)
-        self._uses_cluster = not referenced.isdisjoint(("cluster", "clusterid", "jobid"))
+        self.volatile = tuple(commands.macros.referenced.intersection(VOLATILE))
 
     def check_files(self) -> None:
         if not self.is_noop:
@@ -105,13 +104,22 @@ class ProcessRule(Rule):
         return None if self.is_noop else self._starter(setting).cargo
 
     def _starter(self, setting: Setting) -> Starter:
-        program = self.program
-        if self.is_volatile or (self.circumstances and self._uses_cluster):
+        program, process, facts = self.program, self.process, NOTHING
+        if self.when_due:
+            process, facts = self.when_due(setting.records)
+        if self.volatile or process is not self.process or (facts and facts["retry"]()):
             year, month, day = time.strftime("%Y %m %d").split()
-            moment = {"submit_time": str(int(time.time())), "year": year, "month": month}
-            moment |= {"day": day, **(self.circumstances(setting) if self.circumstances else {})}
-            commands = Commands(self.process.macros(Reader(), VOLATILE | moment))
-            program = read_program(commands, self.process.context.folder)
+            moment = {
+                "submit_time": str(int(time.time())),
+                "year": year,
+                "month": month,
+                "day": day,
+            }
+            moment |= {
+                name: str(facts[name]()) for name in facts.keys() & {"retry", *self.volatile}
+            }
+            commands = Commands(process.macros(Reader(), VOLATILE | moment))
+            program = read_program(commands, process.context.folder)
         ad = self._attributes | self._facts | {"NumJobStarts": setting.attempt - 1}
         return Starter(program, setting, self._library, [f"{key} = {ad[key]}" for key in ad])
 
@@ -150,17 +158,21 @@ def _audience(commands: Commands, program: Program, process: Process) -> Audienc
     return Audience(log, number, notes, address if when else "", when) if log or when else None
 
 
+def rule_name(path: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", os.path.splitext(os.path.basename(path))[0])
+
+
 def rules_of(
     name: str, description: Description, reader: Reader, remove_when: str = ""
 ) -> list[ProcessRule]:
     """A site's options go by a rule's name, so processes that pass on others get other names."""
-    rules, variants = [], dict[object, int]()
+    rules, variants = [], reader.variants.setdefault(name, {})
     for process in description.processes:
         rule = ProcessRule(name, process, reader, description.variables, remove_when=remove_when)
         if variant := variants.setdefault(tuple(rule.passed_on.commands.items()), len(variants)):
             rule.name = f"{name}~{variant + 1}"
         if rule.most_at_once and rule.most_at_once > 0:
-            reader.limits[limit := f"jobs of {name}"] = rule.most_at_once
+            reader.limits[limit := f"jobs:{description.identity}"] = rule.most_at_once
             rule.count_among(limit)
         rules.append(rule)
     return rules

@@ -46,7 +46,9 @@ class JobPolicy:
         self._read_periodic(commands, remove_when)
         if hold := commands.expression("on_exit_hold"):
             self._at_exit(hold.holds, Action.HOLD, self._reason(commands, "on_exit_hold"))
-        self.retries_itself = self._read_retries(commands, success)
+        removes = any(clause.action is Action.REMOVE for clause in self._periodic)
+        # It has endings that a plain number of retries would not see.
+        self.ends_itself = self._read_retries(commands, success) or removes
         self._read_times(commands)
         self.fields |= {"on_exit": tuple(self._exit), "periodic": tuple(self._periodic)}
 

@@ -12,6 +12,7 @@ from typing import Final
 
 from jobyard.formats.text import read_stream, read_text
 from jobyard.model.errors import JobyardError
+from jobyard.model.files import normal_path
 from jobyard.model.units import MIB
 
 MOST_JOBS: Final = 500_000
@@ -38,8 +39,9 @@ class Reader:
     def __init__(self) -> None:
         self.limits: dict[str, int] = {}  # the named resources that the files have set
         self.warned: set[str] = set()
+        self.variants: dict[str, dict[object, int]] = {}  # see `rules_of`
         self._work = 0
-        self._jobs = 0
+        self._jobs = self._nodes = 0
         self._open: list[str] = []
 
     def spend(self, characters: int) -> None:
@@ -52,8 +54,13 @@ class Reader:
         if self._jobs > MOST_JOBS:
             raise JobyardError(f"this makes over {MOST_JOBS:,} jobs", "Run it in parts.")
 
+    def count_nodes(self, number: int) -> None:
+        self._nodes += number
+        if self._nodes > MOST_JOBS:
+            raise JobyardError(f"this makes over {MOST_JOBS:,} nodes", "Run it in parts.")
+
     def text(self, path: str) -> str:
-        if not os.path.isfile(path):
+        if not os.path.isfile(path := normal_path(path)):
             raise Missing(f"there is no file '{path}'", "Check the name, and the current folder.")
         text = read_text(path, _LARGEST_FILE)
         self.spend(len(text) + _OPENING + _STEP * text.count("\n"))
@@ -87,12 +94,16 @@ class Reader:
         self.spend(len(text))
         return text
 
+    @staticmethod
+    def check_depth(depth: int) -> None:
+        if depth >= DEEPEST:
+            raise JobyardError(f"files are nested over {DEEPEST} deep", "Include fewer.")
+
     @contextlib.contextmanager
     def inside(self, name: str) -> Iterator[None]:
         if (real := os.path.realpath(name)) in self._open:
             raise JobyardError(f"'{name}' includes itself", "Break the cycle.")
-        if len(self._open) >= DEEPEST:
-            raise JobyardError(f"files are nested over {DEEPEST} deep", "Include fewer.")
+        self.check_depth(len(self._open))
         self._open.append(real)
         try:
             yield

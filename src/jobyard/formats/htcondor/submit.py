@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 
-from jobyard.formats.htcondor.jobs import ProcessRule, rules_of
+from jobyard.formats.htcondor.jobs import ProcessRule, rule_name, rules_of
 from jobyard.formats.htcondor.macros import Definition
 from jobyard.formats.htcondor.reading import Reader
 from jobyard.formats.htcondor.submit_file import Context, Description
@@ -29,7 +28,7 @@ def load(
     `macros` override the file's, and may be commands. `attributes` are ClassAd expressions, as are
     `requirements` and `remove_when`, which add to the file's own and to its `periodic_remove`.
     """
-    name = name or re.sub(r"[^\w.-]+", "_", os.path.splitext(os.path.basename(path))[0])
+    name = name or rule_name(path)
     given = {**macros, **{f"MY.{key}": text for key, text in attributes.items()}}
     if requirements:
         given["requirements"] = f"($(requirements:true)) && ({requirements})"
@@ -51,7 +50,7 @@ def load(
 
 def _traces(rule: ProcessRule) -> tuple[str, ...]:
     program = rule.program
-    if rule.is_volatile or rule.is_noop:
+    if rule.volatile or rule.is_noop:
         return ()
     returned = [path for _, path in program.outputs or () if program.sandboxed]
     return tuple(filter(None, (program.output, *returned)))

@@ -29,7 +29,8 @@ _BUILT_IN: Final = {
 }
 # What differs between attempts, as a job's identity sees it.
 VOLATILE: Final = dict.fromkeys(
-    ("submit_time", "year", "month", "day", "retry", "dag_status", "failed_count"), "0"
+    ("submit_time", "year", "month", "day", "retry", "max_retries", "dag_status", "failed_count"),
+    "0",
 )
 
 
@@ -68,6 +69,7 @@ class Description:
         self.processes: list[Process] = []
         self.variables: set[str] = set()  # macros that its statements use
         self.looks_around = False  # what it queues depends on other files
+        self.identity = context.identity
         self._context = context
         self._reader = reader
         self._definitions: dict[str, Definition] = {}
@@ -92,7 +94,7 @@ class Description:
 
     def _include_file(self, path: str) -> None:
         with self._reader.inside(path):
-            self._read(lines_of(self._reader.text(path), path))
+            self._read(lines_of(self._reader.text(path), path.removeprefix("./")))
 
     def _read(self, lines: Iterator[Line]) -> None:
         # For each open `if`: its place, whether this branch is taken, and whether any has been.

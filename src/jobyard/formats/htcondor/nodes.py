@@ -1,0 +1,297 @@
+"""The jobs that one node of a DAG becomes.
+
+The job with the node's name stands for its verdict. In a plain node that is the process itself.
+With scripts, it runs the POST script if any, as the guardian of `NAME[pre]` and `NAME[job]`.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Final
+
+from jobyard.formats.htcondor.dag_file import Node, Script
+from jobyard.formats.htcondor.jobs import ProcessRule, rule_name, rules_of
+from jobyard.formats.htcondor.macros import Definition
+from jobyard.formats.htcondor.reading import Missing, Reader, placed
+from jobyard.formats.htcondor.scripts import Records, Step, ending, is_done, script_command
+from jobyard.formats.htcondor.submit_file import Context, Description, Process
+from jobyard.model.errors import JobyardError, abridge
+from jobyard.model.job import Job, Rule
+from jobyard.model.records import State
+from jobyard.model.ward import Guardian, Ward
+
+if TYPE_CHECKING:
+    from jobyard.formats.htcondor.dag import DagJobs
+
+_REMOVED: Final = -1002  # DAGMan's $RETURN for a job that left the queue without ending
+_SKIPPED: Final = -1004  # and for one whose PRE script failed
+_OWN_NAME: Final = re.compile(r"\$\(JOB\)", re.I)
+
+
+def new_job(name: str, rule: Rule, after: Sequence[str], guardians: tuple[Guardian, ...]) -> Job:
+    rule.after, rule.ward = tuple(after), Ward(guardians) if guardians else None
+    return Job(name, rule)
+
+
+class _Unread(Step):
+    """A node's body, whose file an earlier job may write."""
+
+    def __init__(self, name: str, place: str, read: Callable[[], list[Job]]) -> None:
+        super().__init__(name, place, "")
+        self._read = read
+
+    def unfold(self, job: Job) -> Sequence[Job]:
+        return self._read()
+
+
+class NodeJobs:
+    def __init__(
+        self, node: Node, dag: DagJobs, parents: tuple[str, ...], guardians: tuple[Guardian, ...]
+    ) -> None:
+        self.node = node
+        self.dag = dag
+        self.id = dag.prefix + node.name
+        self._name = rule_name(node.file) if node.inline is None else self.id
+        self._has_scripts = bool(node.pre or node.post) and not node.is_done
+        self._body = f"{self.id}[job]" if self._has_scripts else self.id
+        self._pre = f"{self.id}[pre]" if node.pre else ""
+        self._members = [self._body]  # the jobs whose exit status is that of the node's job
+        self._is_guarded = self._has_scripts  # its verdict is that of a guardian
+        self._stamp: object = None
+        self._cluster = 0
+        with placed(node.place):
+            if node.is_done:
+                self.jobs = [new_job(self.id, Step("dag", node.place, "DONE"), parents, guardians)]
+            elif self._has_scripts:
+                self.jobs = self._with_scripts(parents, guardians)
+            else:
+                self.jobs = self._body_or_promise(parents, guardians)
+
+    def has_failed(self, records: Records) -> bool:
+        """A node that an abort cancelled before it started has not."""
+        return any(
+            record.state is State.FAILED or (record.state is State.CANCELLED and record.attempts)
+            for record in filter(None, map(records.get, self._deciding()))
+        )
+
+    def has_aborted(self, records: Records) -> bool:
+        found = filter(None, map(records.get, self._deciding())) if self.node.abort else ()
+        return any(
+            record.state in (State.DONE, State.FAILED)
+            and self.node.abort is not None
+            and record.exit_status == self.node.abort[0]
+            for record in found
+        )
+
+    def _deciding(self) -> list[str]:
+        return [self.id] if self._is_guarded else self._members
+
+    # The jobs
+
+    def _with_scripts(self, parents: tuple[str, ...], guardians: tuple[Guardian, ...]) -> list[Job]:
+        node, inner = self.node, (Guardian(self.id), *guardians)
+        jobs = []
+        if node.pre:
+            rule = Step("pre", node.pre.place, self._code(node.pre), partial(self._run, node.pre))
+            jobs.append(new_job(self._pre, rule, parents, inner))
+        jobs += self._body_or_promise((self._pre,) if node.pre else parents, inner)
+        place = node.post.place if node.post else node.place
+        rule = Step("post" if node.post else "dag", place, self._code(node.post), self._verdict)
+        return [*jobs, self._decides(new_job(self.id, rule, (*parents, self._body), guardians))]
+
+    def _body_or_promise(
+        self, after: tuple[str, ...], guardians: tuple[Guardian, ...]
+    ) -> list[Job]:
+        """DAGMan reads a file when its node is due. Where that could matter, so do we."""
+        if not after or self.node.is_noop:
+            return self._read_body(after, guardians)
+        if not self.node.is_subdag and not self.node.pre:
+            try:
+                return self._read_body(after, guardians, is_early=True)
+            except Missing:
+                pass
+        read = partial(self._read_when_due, after, guardians)
+        job = new_job(self._body, _Unread(self._name, self.node.place, read), after, guardians)
+        job.provisional = True
+        return [job]
+
+    def _read_when_due(self, after: tuple[str, ...], guardians: tuple[Guardian, ...]) -> list[Job]:
+        """A bad file fails its node, and the rest of the DAG goes on."""
+        try:
+            return self._read_body(after, guardians)
+        except JobyardError as error:
+            words = str(error.at(self.node.place))
+        rule = Step(self._name, self.node.place, words, lambda _: ending(1, words))
+        self._members = [self._body]
+        return [self._own(new_job(self._body, rule, after, guardians))]
+
+    def _read_body(
+        self, after: tuple[str, ...], guardians: tuple[Guardian, ...], *, is_early: bool = False
+    ) -> list[Job]:
+        """The job called `_body` is the first."""
+        node = self.node
+        if node.is_noop:
+            return [
+                self._own(new_job(self._body, Step("dag", node.place, "NOOP"), after, guardians))
+            ]
+        if node.is_subdag:
+            return self._subdag(after, guardians)
+        description = self._describe(self.dag.reader)
+        if is_early and description.looks_around:
+            raise Missing("")
+        rules = rules_of(self._name, description, self.dag.reader)
+        for index, rule in enumerate(rules):
+            self._fit(rule, index)
+        is_simple = len(rules) == 1 and not (node.retries and rules[0].ends_itself)
+        if is_simple or (len(rules) == 1 and self._has_scripts):
+            self._members = [self._body]
+            return [self._own(_process_job(self._body, rules[0], after, guardians))]
+        self._members = [f"{self.id}[{index}]" for index in range(len(rules))]
+        guards = bool(node.retries) and not self._has_scripts
+        self._is_guarded |= guards
+        inner = (Guardian(self.id),) * guards + guardians
+        jobs = [
+            _process_job(*pair, after, inner) for pair in zip(self._members, rules, strict=True)
+        ]
+        step = Step(self._name, node.place, "", self._verdict if guards else None)
+        joint = new_job(self._body, step, (*after, *self._members), guardians)
+        for job in [joint] if guards else jobs:
+            self._own(job)
+        return [joint, *jobs]
+
+    def _subdag(self, after: tuple[str, ...], guardians: tuple[Guardian, ...]) -> list[Job]:
+        inner = self.dag.subdag(self, after, (Guardian(self._body, resumes=True), *guardians))
+
+        def verdict(records: Records) -> str:
+            if all(is_done(records, name) for name in inner.last):
+                return "true"
+            failed = abridge(inner.failed(records)) or inner.verdict
+            return ending(1, f"{self.node.file} failed at {failed}")
+
+        self._is_guarded = True
+        step = Step(self._name, self.node.place, "", verdict)
+        return [self._own(new_job(self._body, step, (*after, *inner.last), guardians)), *inner.jobs]
+
+    def _own(self, job: Job) -> Job:
+        """For a job of the body whose ending is the node's, unless there are scripts."""
+        return job if self._has_scripts else self._decides(job)
+
+    def _decides(self, job: Job) -> Job:
+        node, rule = self.node, job.rule
+        if node.retries:
+            stops = {node.unless_exit, node.abort and node.abort[0]} - {None}
+            rule.policy = {**rule.policy, "retries": node.retries, "stop_codes": frozenset(stops)}
+        if node.abort and rule.ward:
+            rule.ward = Ward(rule.ward.guardians, (node.abort[0], self.dag.end))
+        return job
+
+    def _fit(self, rule: ProcessRule, index: int) -> None:
+        rule.check_files()
+        rule.when_due = partial(self._when_due, rule.process, index)
+        self._cluster = rule.process.cluster_id()
+        if self.node.priority is not None:
+            rule.priority = self.node.priority
+        for name in self.dag.limits_on(self.node):
+            rule.count_among(name)
+
+    # The submit description
+
+    def _describe(self, reader: Reader) -> Description:
+        node, name = self.node, self.node.name
+        own = [Definition(key, name, node.place) for key in ("JOB", "DAG_NODE_NAME", "NODE_NAME")]
+        unplaced = ([], node.unplaced) if self.dag.appends_vars else (node.unplaced, [])
+        before, after = (
+            tuple(Definition(d.name, _OWN_NAME.sub(lambda _: name, d.text), d.place) for d in some)
+            for some in ((*own, *node.before, *unplaced[0]), (*node.after, *unplaced[1]))
+        )
+        context = Context(f"{self.dag.identity} {self.id}", node.folder, before, after)
+        description = Description(context, reader)
+        description.variables.update(one.name.lower() for one in own)
+        self._stamp = self._file_stamp()
+        if node.inline is not None:
+            return description.read_inline(node.inline, node.place)
+        return description.read_file(node.file)
+
+    def _file_stamp(self) -> object:
+        path = os.path.join(self.node.folder, self.node.file)
+        return self.node.inline is None and os.path.isfile(path) and os.stat(path).st_ctime_ns
+
+    def _when_due(
+        self, process: Process, index: int, records: Records
+    ) -> tuple[Process, Mapping[str, Callable[[], object]]]:
+        """An earlier node, or a PRE script before a retry, may have rewritten the file."""
+        if self._file_stamp() != self._stamp:
+            stamp, processes = self._stamp, self._describe(Reader()).processes
+            self._stamp = stamp
+            if len(processes) != len(self._members):
+                problem = f"{self.node.file} now queues another number of jobs"
+                raise JobyardError(problem, "Run the DAG again.")
+            process = processes[index]
+        return process, self._facts(records)
+
+    # Scripts
+
+    def _facts(self, records: Records) -> dict[str, Callable[[], object]]:
+        record = records.get(self.id)
+        return {
+            "retry": lambda: record.failures if record and record.in_series else 0,
+            "max_retries": lambda: self.node.retries,
+            "dag_status": lambda: self.dag.status(records),
+            "failed_count": lambda: len(self.dag.failed(records)),
+        }
+
+    def _code(self, script: Script | None) -> str:
+        skip = f" PRE_SKIP {self.node.pre_skip}" * (self.node.pre_skip is not None)
+        return f"{self.node.folder}: {' '.join(script.words)}{skip}" if script else skip
+
+    def _run(self, script: Script, records: Records, **more: object) -> str:
+        facts, name = self._facts(records), self.node.name
+        known = {"job": name, "node": name, **more}
+
+        def value_of(word: str) -> object:
+            return facts[key]() if (key := word[1:].lower()) in facts else known.get(key)
+
+        return script_command(script, self.node.folder, value_of)
+
+    def _verdict(self, records: Records) -> str:
+        node = self.node
+        pre = _status(records, self._pre) if self._pre else 0
+        if pre and pre == node.pre_skip:
+            return "true"
+        if pre and not (node.post and self.dag.always_runs_post):
+            return ending(pre, "its PRE script failed")
+        statuses = [_SKIPPED] if pre else [_status(records, name) for name in self._members]
+        status = next(filter(None, statuses), 0)
+        if not node.post:
+            return ending(status, "its job failed") if status else "true"
+        return self._run(
+            node.post,
+            records,
+            jobid=f"{self._cluster}.{len(statuses) - 1}",
+            clusterid=self._cluster,
+            job_count=len(statuses),
+            pre_script_return=pre if node.pre else -1,
+            success=not status,
+            exit_codes=",".join(map(str, sorted(set(statuses)))),
+            **{"return": status},
+        )
+
+
+def _process_job(
+    name: str, rule: ProcessRule, after: tuple[str, ...], guardians: tuple[Guardian, ...]
+) -> Job:
+    """Other inputs decide no rerun, since later nodes often change or delete them."""
+    job = new_job(name, rule, after, guardians)
+    job.inputs = (rule.program.executable,) if rule.program.is_own and not rule.is_noop else ()
+    return job
+
+
+def _status(records: Records, name: str) -> int:
+    if (record := records.get(name)) is None:
+        return 0
+    if record.state is State.CANCELLED or record.exit_status is None:
+        return _REMOVED
+    return record.exit_status or int(record.state is State.FAILED)

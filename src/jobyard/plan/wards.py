@@ -1,0 +1,38 @@
+"""What a guardian's record means for its wards."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping
+
+from jobyard.model.job import Job
+from jobyard.model.outcome import Cause
+from jobyard.model.records import IN_FLIGHT, JobRecord
+
+
+def why_repeated(job: Job, token: int, records: Mapping[str, JobRecord]) -> str:
+    """Nothing, unless the nearest guardian that is not done has failed since that attempt."""
+    for guardian in job.rule.ward.guardians if job.rule.ward else ():
+        if (record := records.get(guardian.job)) is None:
+            break
+        if not record.result:
+            failed = (
+                record.cause in (Cause.EXIT_CODE, Cause.SIGNAL) and record.state not in IN_FLIGHT
+            )
+            if failed and record.token > token and not guardian.resumes:
+                return f"it is tried again with {record.id}, which failed"
+            break
+    return ""
+
+
+def is_absolved(job: Job, records: Mapping[str, JobRecord], pending: Container[Job]) -> bool:
+    """For a job without a result: a guardian has accepted that, and nothing is new since."""
+
+    def token(name: str) -> int:
+        return record.result.token if (record := records.get(name)) and record.result else 0
+
+    guardians = job.rule.ward.guardians if job.rule.ward else ()
+    accepted = max((token(one.job) for one in guardians if one.absolves), default=0)
+    last = record.token if (record := records.get(job.id)) else 0
+    if accepted <= last or why_repeated(job, last, records):
+        return False
+    return not any(p in pending or token(p.id) > accepted for p in job.parents)

@@ -1,0 +1,103 @@
+"""Submit and DAG files give the same files and the same verdict as under HTCondor itself."""
+
+import json
+import os
+import subprocess
+import time
+
+import pytest
+from support.htcondor_cases import CASES, results, run_case
+from support.project import Project, until
+from support.site_runs import on
+
+_ROOM = 40  # jobs in the queue; the pool allows 60, and the DAGs add their own
+
+
+def condor(*words, **options):
+    return subprocess.run(words, capture_output=True, text=True, timeout=120, **options)
+
+
+def ads(command, constraint):
+    wanted = "Case,JobStatus,ExitCode,PeriodicRelease,Tag,Requirements,RequestDisk"
+    reply = condor(command, "-constraint", constraint, "-json", "-attributes", wanted)
+    assert reply.returncode == 0, reply.stderr
+    return json.loads(reply.stdout or "[]")
+
+
+def submit(case, folder):
+    case.write(folder)
+    tool = "condor_submit_dag" if case.main.endswith(".dag") else "condor_submit"
+    label = "-append", f'+Case = "{case.name}"'
+    environment = os.environ | case.environment(folder)
+    return condor(tool, *label, case.main, cwd=folder, env=environment).returncode == 0
+
+
+def is_at_rest(ad):
+    return ad["JobStatus"] == 5 and not ad.get("PeriodicRelease")
+
+
+@pytest.mark.exclusive
+@pytest.mark.timeout(600)
+def test_every_case_ends_as_under_htcondor(tmp_path):
+    labelled, accepted, ours = "Case =!= undefined", {}, {}
+    try:
+        for case in sorted(CASES.values(), key=lambda case: not case.main.endswith(".dag")):
+            until(lambda: len(condor("condor_q", "-af", "ProcId").stdout.split()) < _ROOM, 200, 0.5)
+            accepted[case.name] = submit(case, tmp_path / "real" / case.name)
+        for name, case in CASES.items():
+            (tmp_path / name).mkdir()
+            project = Project(tmp_path / name)
+            ours[name] = run_case(case, project).status == 0, results(project.path)
+        until(lambda: all(map(is_at_rest, ads("condor_q", labelled))), 300, 1)
+        ended = ads("condor_q", labelled) + ads("condor_history", labelled)
+    finally:
+        condor("condor_rm", "-constraint", labelled)
+    failed = {ad["Case"] for ad in ended if (ad["JobStatus"], ad.get("ExitCode")) != (4, 0)}
+    assert {ad["Case"] for ad in ended} == {name for name in CASES if accepted[name]}
+    real = {
+        name: (accepted[name] and name not in failed, results(tmp_path / "real" / name))
+        for name in CASES
+    }
+    assert [(name, ours[name], real[name]) for name in CASES if ours[name] != real[name]] == []
+    assert {name: real[name][0] for name in CASES} == {n: c.succeeds for n, c in CASES.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "pilots"),
+    [
+        ("new_files_return", {"python": "none"}, "off"),
+        ("queue_folders", {}, "1"),
+        ("written_at_run_time", {}, "off"),
+        ("one_fails", {"transfer_files": "false"}, "off"),
+    ],
+)
+def test_on_the_pool_as_on_this_machine(project, tmp_path, name, options, pilots):
+    (tmp_path / "here").mkdir()
+    here = Project(tmp_path / "here")
+    status = run_case(CASES[name], here).status
+    reply = run_case(CASES[name], project, *on("htcondor", poll=5, **options), "--pilots", pilots)
+    assert (reply.status, results(project.path)) == (status, results(here.path)), reply.text
+
+
+def test_other_commands_reach_the_pool(project, tmp_path):
+    tag = f"{os.getpid()}-{time.time()}"
+    (tmp_path / "outside").write_text("carried\n")
+    project.write(
+        "job.sub",
+        f"""
+        executable = /bin/sh
+        arguments = "-c 'cat outside; grep ^Machine.= $(DOLLAR)_CONDOR_MACHINE_AD'"
+        transfer_input_files = ../outside
+        output = ../$(site).out
+        requirements = GLIDEIN_ResourceName == "$(site)"
+        request_disk = 2MB
+        +Tag = "{tag} $(DOLLAR)(x)"
+        queue site in SiteA SiteC
+        """,
+    )
+    assert "ignored" not in project.run("job.sub", *on("htcondor", poll=5)).text
+    for site in "SiteA", "SiteC":
+        expected = f'carried\nMachine = "{site.lower()}.test"\n'
+        assert (tmp_path / f"{site}.out").read_text() == expected
+    found = until(lambda: ads("condor_history", f'Tag == "{tag} $(x)"'), pause=1)
+    assert found[0]["RequestDisk"] == 2048

@@ -1,0 +1,152 @@
+"""What a run of these files has that HTCondor has not, or keeps elsewhere than in its results."""
+
+import os
+
+import pytest
+from support.htcondor_cases import CASES, results, run_case
+from support.project import Project, until
+from support.servers import MailServer
+
+os.environ.setdefault("CONDOR_CONFIG", os.devnull)
+htcondor = pytest.importorskip("htcondor2")
+
+
+def shell(words, more=""):
+    return f"executable = /bin/sh\narguments = \"-c '{words}'\"\n{more}\nqueue\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "text"),
+    [
+        ("new_files_return", "edited", "text\nmore\n"),
+        ("scripts", "a/notes.A", "pre A 0 0\npost A 3 0\n"),
+        ("pre_skip", "runs", "pre\n"),
+        ("retry_repeats_scripts", "notes", "pre 0 1\npre 1 1\npost 1 2 0\npre 2 1\npost 2 2 0\n"),
+        ("written_at_run_time", "A.y", "y\n"),
+        ("subdag_resumes", "deep/A", "run\n"),
+        ("subdag_loops", "runs", "run\nrun\n"),
+    ],
+    ids=lambda value: value.split("\n")[0],
+)
+def test_a_second_run_has_nothing_to_do(project, name, file, text):
+    case = CASES[name]
+    assert run_case(case, project).status == 0
+    assert project.read(file) == text
+    before = results(project.path)
+    assert "Nothing to do" in project.run(case.main).text
+    assert results(project.path) == before
+
+
+def test_what_makes_a_process_run_again(project):
+    project.write("copy.sh", "#!/bin/sh\ncat $1")
+    for name in "abc":
+        project.write(name, name)
+    text = "executable = copy.sh\narguments = $(Item)\ntransfer_input_files = $(Item)\n"
+    text += "output = $(Item).$(Cluster)\n"
+    project.write("job.sub", text + "queue in a b c")
+    project.run("job.sub")
+    project.write("job.sub", f"# a comment\nrequest_memory = 10\n{text}queue in a b c")
+    project.write("a", "changed")
+    next(project.path.glob("b.*")).unlink()
+    reasons = {job["id"]: job["reason"] for job in project.json("run", "job.sub", "-n")["jobs"]}
+    assert reasons.keys() == {"job[0]", "job[1]"}
+    assert reasons["job[0]"] == "input a changed" and "is missing" in reasons["job[1]"]
+
+
+def test_logs_and_mail_for_each_job(project):
+    with MailServer() as smtp:
+        settings = (f"{name} = {value!r}" for name, value in smtp.smtp_settings.items())
+        project.write("jobyard.toml", "\n".join(["[notify]", *settings]))
+        more = "log = logs/job.log\nnotification = Error\nnotify_user = me@example.org\n"
+        more += "submit_event_notes = note $(Process)\nerror = err\nqueue\nlog = other.log"
+        project.write("job.sub", shell("echo oops >&2; exit $(Process)", more))
+        assert "| oops" in project.run("job.sub", expect=1).text
+        (mail,) = smtp.mails
+    assert mail["To"] == "me@example.org" and "job[1]" in mail.get_content()
+    for number, name in enumerate(["logs/job.log", "other.log"]):
+        with htcondor.JobEventLog(str(project / name)) as log:
+            submitted, _, ended = log.events(stop_after=0)
+        assert submitted["LogNotes"] == f"note {number}"
+        assert (ended.proc, ended["ReturnValue"]) == (number, number)
+
+
+def test_holds_and_removals(project):
+    project.write(
+        "job.sub",
+        shell("echo ran >> runs", "hold = true")
+        + shell("exit 1", 'hold = false\non_exit_hold = true\non_exit_hold_reason = "look"')
+        + shell("exit 1", "periodic_remove = JobStatus == 5 && HoldReasonCode == 3"),
+    )
+    assert "exit code 1; look" in project.run("job.sub", expect=1).text
+    assert project.states() == {"job[0]": "held", "job[1]": "held", "job[2]": "cancelled"}
+    assert project.lines("runs") == []
+    project.jobyard("release", "job[0]")
+    project.run("job.sub", "job[0]")
+    assert project.lines("runs") == ["ran"]
+
+
+def test_a_failed_node_is_run_again_whole_and_the_final_one_too(project):
+    project.write("note.sh", '#!/bin/sh\necho "$@" >> notes')
+    project.write("job.sub", shell("echo $(JOB) >> notes; test $(JOB) != B -o -e mended"))
+    project.write(
+        "flow.dag",
+        "JOB A job.sub\nJOB B job.sub\nPARENT A CHILD B\nSCRIPT PRE B note.sh pre\n"
+        "FINAL F job.sub\nSCRIPT POST F /usr/bin/test $DAG_STATUS = 0",
+    )
+    project.run("flow.dag", expect=1)
+    assert [project.states()[name] for name in "ABF"] == ["done", "failed", "failed"]
+    project.write("mended")
+    project.run("flow.dag")
+    assert project.lines("notes") == ["A", "pre", "B", "F", "pre", "B", "F"]
+
+
+def test_an_abort_stops_the_rest_and_a_removed_job_reaches_its_script(project):
+    project.write("slow.sub", shell("sleep 600", "periodic_remove = $(gives_up:false)"))
+    project.write("post.sh", "#!/bin/sh\necho $1 >> returned; exit 9")
+    project.write(
+        "flow.dag",
+        'JOB A slow.sub\nVARS A gives_up="true"\nSCRIPT POST A post.sh $RETURN\nRETRY A 3\n'
+        "ABORT-DAG-ON A 9\nJOB B slow.sub",
+    )
+    assert "aborts the rest" in project.run("flow.dag", "-j", 2, expect=1).text
+    assert project.lines("returned") == ["-1002"] and project.states()["B"] == "cancelled"
+
+
+def test_a_killed_run_repeats_no_job_or_script(project):
+    wait = "echo $(JOB) >> notes; until test -e go; do sleep 0.05; done"
+    project.write("wait.sub", shell(wait))
+    project.write("note.sh", '#!/bin/sh\necho "$@" >> notes; echo "JOB B wait.sub" > inner.dag')
+    project.write(
+        "flow.dag",
+        "SUBDAG EXTERNAL S inner.dag\nSCRIPT PRE S note.sh pre\nSCRIPT POST S note.sh post $RETURN",
+    )
+    first = project.start("flow.dag")
+    until(lambda: "B" in project.lines("notes"))
+    first.kill()
+    second = project.start("flow.dag")
+    project.write("go")
+    second.finish()
+    assert project.lines("notes") == ["pre", "B", "post 0"]
+
+
+def test_a_file_that_is_never_written_fails_only_its_node(project):
+    project.write("flow.dag", "JOB A x NOOP\nJOB B absent.sub\nJOB C x NOOP\nPARENT A CHILD B C")
+    assert "there is no file 'absent.sub'" in project.run("flow.dag", expect=1).text
+    assert project.states() == {"A": "done", "B": "failed", "C": "done"}
+
+
+def test_awkward_names_stay_text(tmp_path):
+    (root := tmp_path / "a=b $(c) 'é'").mkdir()
+    project, name = Project(root), "-a  `touch x` *"
+    project.write(f"in/{name}", "text")
+    project.write("run me.sh", '#!/bin/sh\ncp -- "$1" "$1.copy"')
+    project.write(
+        "job.sub",
+        f"executable = run me.sh\narguments = \"'{name}'\"\ntransfer_input_files = in/{name}\n"
+        f"output = {name}.out\nqueue",
+    )
+    project.run("job.sub")
+    assert results(project.path).keys() - {"job.sub", "run me.sh", f"in/{name}"} == {
+        f"{name}.copy",
+        f"{name}.out",
+    }
