@@ -1,5 +1,6 @@
 user=condortest
 workers=6
+packages=(htcondor)
 
 before_up() {
     rm -rf "$TESTBED_DIR/htcondor/pool"
