@@ -134,6 +134,10 @@ def test_one_watch_answers_polls_and_is_renewed_when_it_expires(driver, monkeypa
 def test_the_servers_refusals_are_told_apart(driver, options, make_backend):
     with pytest.raises(Refused, match="no such label"):
         driver.submit("true", options=replace(options, labels={"no such label": "x"}))
+    with pytest.raises(Refused, match="priorityClasName"):
+        driver.submit("true", options=replace(options, extra={"priorityClasName": "x"}))
+    with pytest.raises(JobyardError, match="can neither write to /elsewhere"):
+        driver.backend.check_folder("/elsewhere")
     with pytest.raises(JobyardError, match='namespaces "absent" not found'):
         make_backend(namespace="absent").check()
     full = new_namespace()

@@ -1,6 +1,7 @@
 """Whole runs on a real Kubernetes node: on a shared volume, and through a real S3 server alone."""
 
 import os
+import sys
 
 import pytest
 from support.pilot_runs import PilotRuns
@@ -11,6 +12,7 @@ from support.site_runs import (
     PATIENCE,
     WORDCOUNT,
     SiteFaults,
+    SiteRuns,
     await_events,
     await_job,
     causes,
@@ -21,6 +23,11 @@ from support.site_runs import (
 STORAGE = {
     "storage": f"s3://{os.environ['TESTBED_S3_BUCKET']}/runs",
     "environment": {"AWS_ENDPOINT_URL": os.environ["AWS_ENDPOINT_URL_IN_PODS"]},
+}
+ROLE = {
+    "jobs": "create,get,list,deletecollection",
+    "pods": "list,watch",
+    "secrets": "create,patch,deletecollection",
 }
 STAGED = {**STORAGE, "staging_image": IMAGE, "staging_volumes": JOBYARD}
 
@@ -79,6 +86,28 @@ def test_a_killed_controller_costs_no_work(project, site, namespace):
     assert_cleaned_up(namespace)
 
 
+def test_a_group_a_pipeline_and_a_graph_that_grows_need_only_busybox(project, namespace):
+    site = configure(project, namespace, volumes=[str(project.path)])
+    SiteRuns().test_a_group_a_pipeline_and_a_graph_that_grows(project, site)
+
+
+def test_a_controller_in_a_pod_needs_only_the_documented_role(project, namespace):
+    kubectl("create", "serviceaccount", "-n", namespace, "controller")
+    for kind, verbs in ROLE.items():
+        kubectl("create", "role", "-n", namespace, kind, f"--resource={kind}", f"--verb={verbs}")
+        account = f"--serviceaccount={namespace}:controller"
+        kubectl("create", "rolebinding", "-n", namespace, kind, f"--role={kind}", account)
+    options = f"-o image={IMAGE} -o volumes={project.path} -o overcommit=20 -o getenv=KEY"
+    inner = f"KEY=sesame {sys.executable} -m jobyard run -C inner --on kubernetes {options}"
+    project.workflow(f"wf.job('controller', shell='{inner} --pilots off')")
+    project.workflow("wf.job('only', output='key', shell='echo $KEY >key')", "inner/workflow.py")
+    volumes = [str(project.path), *JOBYARD]
+    site = configure(project, namespace, volumes=volumes, service_account="controller")
+    project.run(*site, seconds=PATIENCE)
+    assert project.read("inner/key") == "sesame\n"
+    assert_cleaned_up(namespace)
+
+
 @pytest.mark.parametrize("options", [{}, STAGED], ids=["volume", "s3"])
 def test_each_fault_gets_its_cause(project, namespace, options):
     hog = "dd if=/dev/zero of=/dev/null bs=48M count=1"
@@ -87,11 +116,10 @@ def test_each_fault_gets_its_cause(project, namespace, options):
         wf.job("cancelled", shell={gated(project, "cancelled")!r}, retries=2)
         wf.job("hog", shell={hog!r}, memory="40M")
         wf.job("slow", shell="echo began; sleep 600", time="2s", max_time="2s")
-        wf.job("unpulled", shell="true")
+        wf.job("unpulled", shell="true", container="docker://localhost/absent:1")
     """)
-    rules = {"unpulled": {"image": "localhost/absent:1"}}
     options = options | {"volumes": [str(project.path)], "pull_timeout": "1s"}
-    run = project.start(*configure(project, namespace, rules, **options), "-k")
+    run = project.start(*configure(project, namespace, **options), "-k")
     await_events(project, "start deleted", "start cancelled")
     deleted, cancelled = (await_job(project, n)["native_id"] for n in ("deleted", "cancelled"))
     kubectl("delete", "pods", "-n", namespace, "-l", f"job-name={deleted}", "--wait=false")

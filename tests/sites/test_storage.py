@@ -86,5 +86,14 @@ def test_each_way_of_ending_comes_home(project, site):
     SiteRuns().test_each_way_of_ending_comes_home(project, site)
 
 
+def test_a_group_a_pipeline_and_a_graph_that_grows(project, site):
+    SiteRuns().test_a_group_a_pipeline_and_a_graph_that_grows(project, site)
+
+
+def test_an_output_that_cannot_be_stored_is_named(project, site):
+    project.workflow("wf.job('only', output=directory('d'), shell='mkdir d; ln -s nowhere d/link')")
+    assert "missing output: cannot store d: " in project.run(*site, expect=1).text
+
+
 def test_a_killed_controller_costs_no_work(project, site):
     SiteFaults().test_a_killed_controller_costs_no_work(project, site)

@@ -117,6 +117,7 @@ class Backend(ABC, Generic[OptionsT]):
     carries_files = False  # nodes share no files with the submitting host; see `Transfer`
     keeps_records = False  # the system remembers an allocation until `release`
     limits_time = True  # the system ends a job whose time is up
+    reserved_cores = 0  # of each node, that the system's own services may hold for ever
     needs_storage = False  # the site must have `storage`
     storage = ""  # the site's, set before `check`. Scripts then need no folder and no spool.
     # It honours `Resources.pin` and `Submission.avoid`, and gives each job its node's name in

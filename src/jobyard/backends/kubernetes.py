@@ -45,6 +45,7 @@ class KubernetesBackend(Backend[KubernetesOptions]):
     submit_rate = 20.0
     keeps_records = True
     limits_time = False
+    reserved_cores = 1
     places_jobs = True
 
     def __init__(self, options: KubernetesOptions, transport: Transport) -> None:
@@ -189,7 +190,7 @@ class KubernetesBackend(Backend[KubernetesOptions]):
                 raise Refused(str(error)) from None
             raise
         except ValueError as error:  # newer clients check types themselves
-            raise Refused(" ".join(str(error).split())) from None
+            raise Refused(" ".join(str(error).partition(" [type=")[0].split())) from None
 
     def _jobs(self, tokens: Iterable[str]) -> dict[str, Object]:
         return {

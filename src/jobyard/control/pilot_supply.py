@@ -39,7 +39,8 @@ class Submissions:
         """Asks once, and briefly blocks: a pilot that fits no node could wait for ever."""
         self.has_surveyed = True
         if largest := self._site.largest_node():
-            cores = min(self._pool.rules.cores, largest.cores)
+            free = max(1, largest.cores - self._site.backend.reserved_cores)
+            cores = min(self._pool.rules.cores, free)
             self._pool.rules = structs.replace(self._pool.rules, cores=cores, node=largest)
 
     def request(self, size: Resources, number: int) -> list[Link]:

@@ -68,7 +68,7 @@ def fit_software(rule: Rule, software: Software, site: SiteSettings) -> None:
         image = software.container.removeprefix("docker://")
         site.add_rule(rule.name, Table({"image": image}, rule.place), ())
         software.site_starts_image = True
-    is_far = site.common.host and not site.common.shared_files
+    is_far = site.common.storage or (site.common.host and not site.common.shared_files)
     if is_far or site.backend_class(site.options, LocalTransport()).carries_files:
         software.is_built_ahead = False
     elif software.container:
