@@ -1,11 +1,14 @@
 """Scripts that were written for sbatch and oarsub."""
 
 import os
+import shutil
 import sys
 
 import pytest
+from support.project import until
 
 from jobyard import JobyardError
+from jobyard.channel.contact import CONTACT
 from jobyard.formats.batch.rule import ScriptRule
 from jobyard.model.resources import Resources
 
@@ -130,3 +133,18 @@ def test_several_scripts_each_with_its_interpreter_and_dialect(project):
     assert sorted(project.lines("sweep.out")) == ["1:a b:2", "2:d:2"]
     assert sorted(project.jobyard("logs", "c").stdout.splitlines()) == ["rank 0", "rank 1"]
     assert "sub/b[task=2]" in project.jobyard("graph").stdout
+
+
+def test_output_files_come_back_from_a_node_that_shares_no_files(project, tmp_path):
+    project.write(
+        "job.sh", "#SBATCH -a 1-2 -D sub -o logs/%a.out\npwd; exit $((SLURM_ARRAY_TASK_ID - 1))"
+    )
+    run = project.start("job.sh", "-k", "--on", "workers", "-o", "listen=127.0.0.1")
+    until((project / CONTACT).exists)
+    (far := tmp_path / "far").mkdir()
+    shutil.copy(project / CONTACT, far)
+    worker = project.start("-C", far, "--contact", "contact.json", command="worker")
+    run.finish(1)
+    worker.finish()
+    for task in 1, 2:
+        assert project.read(f"sub/logs/{task}.out").startswith(str(far))

@@ -205,11 +205,17 @@ def test_a_real_container(project, archive, tmp_path, runtime):
     project.workflow(f"""
         wf.rule("use", input="link", output="out/{{i}}", container={archive!r}, env={{"A": "$b c"}},
                 shell='cat /marker link > {{output}}; echo "$A $JOBYARD_JOB" >> {{output}}')
+        wf.job("staged", input="link", output="staged", scratch="1M", container={archive!r},
+               shell="cp {{input}} {{output}}")
         wf.target("out/1", "out/2")
         wf.job("exit", container={archive!r}, shell="echo oh >&2; exit 7")
         wf.job("function", container={archive!r})(lambda job: None)
     """)
+    (pool := tmp_path / "pool").mkdir()
+    local = str(runtime == "podman").lower()
+    project.write("jobyard.toml", f'[pools.a]\npath="{pool}"\ncapacity="9M"\nnode_local={local}')
     said = project.run("-k", expect=1).text
+    assert project.read("staged") == "data\n"
     assert project.read("out/2") == "inside\ndata\n$b c use[i=2]\n"
     assert "exit code 7" in said and "a function job needs python3" in said
     fetches = [one["job"] for one in project.history() if one["rule"] == "software"]

@@ -56,6 +56,7 @@ class Submission(Struct, Generic[OptionsT], frozen=True):
     after: tuple[str, ...] = ()  # native ids that must end first, however they end
     transfers: tuple[Transfer, ...] = ()  # one a member, where `carries_files`
     avoid: tuple[str, ...] = ()  # nodes that no member may run on, where `places_jobs`
+    directives: tuple[tuple[str, ...], ...] = ()  # for each component; see `Rule.directives`
 
 
 class Ticket(Struct, frozen=True):

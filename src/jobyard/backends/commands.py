@@ -78,8 +78,11 @@ def job_script(submission: Submission[Any], index: str = "0") -> str:
     It sets its own folder and output, because schedulers give meanings to characters in such
     paths, and some fall back silently to another folder.
     """
+    directives = "#SBATCH hetjob\n".join(
+        "".join(f"{line}\n" for line in lines) for lines in submission.directives
+    )
     return (
-        "#!/bin/sh\n"
+        f"#!/bin/sh\n{directives}"
         f"JOBYARD_INDEX={index}\n"
         "export JOBYARD_INDEX\n"
         f'exec >>{shlex.quote(submission.spool)}/"$JOBYARD_INDEX".out 2>&1\n'

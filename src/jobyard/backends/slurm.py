@@ -61,7 +61,7 @@ _FILTERS = {
     "scancel": "ACCOUNT BATCH FULL INTERACTIVE NAME PARTITION QOS STATE USER WCKEY",
 }
 # From 22.05 on, srun does not take this over from sbatch.
-_SHARE_CORES = 'export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"'
+_SHARE_CORES = 'export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"'
 _NAME_NODE = 'export JOBYARD_NODE="$SLURMD_NODENAME"'
 _OWN_EXCLUSIONS = re.compile(r"(?:^| )(?:--exclude[= ]|-x ?)(\S+)")
 _CLOCK_MARGIN = 3600  # seconds by which Slurm's clock may lag ours
@@ -78,6 +78,7 @@ class SlurmOptions(Struct, frozen=True):
     accounting: bool = True
     extra: tuple[str, ...] = ()
     component_extra: tuple[tuple[str, ...], ...] = ()
+    native_buffers: bool = False
 
 
 class SlurmBackend(CommandBackend[SlurmOptions]):
@@ -126,13 +127,12 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
     def _placed(self, submission: Submission[SlurmOptions]) -> Submission[SlurmOptions]:
         options = submission.options
         if submission.avoid:
-            options = replace(options, extra=(*options.extra, f"--exclude={_excluded(submission)}"))
+            options = _ending_with(options, f"--exclude={_excluded(submission)}")
         if pin := submission.resources.pin:
             attribute, partition = pin.resource or ("", "")
             if attribute != "partition":  # the node may be outside the default one
                 partition = options.partition or self._first_partitions.get(pin.node, "")
-            extra = *options.extra, f"--nodelist={pin.node}"
-            options = replace(options, partition=partition, extra=extra)
+            options = _ending_with(replace(options, partition=partition), f"--nodelist={pin.node}")
         return replace(submission, options=options, script=f"{_NAME_NODE}\n{submission.script}")
 
     @cached_property
@@ -230,9 +230,16 @@ def _job_id(native_id: str) -> str:
     return native_id.partition("_")[0]
 
 
+def _ending_with(options: SlurmOptions, argument: str) -> SlurmOptions:
+    """Of two like arguments, Slurm takes the last."""
+    own = tuple((*words, argument) for words in options.component_extra)
+    return replace(options, extra=(*options.extra, argument), component_extra=own)
+
+
 def _excluded(submission: Submission[SlurmOptions]) -> str:
     """Slurm takes only the last list, so ours must include the user's."""
-    own = _OWN_EXCLUSIONS.findall(" ".join(submission.options.extra))
+    options = submission.options
+    own = _OWN_EXCLUSIONS.findall(" ".join(chain(options.extra, *options.component_extra[:1])))
     return ",".join([*own[-1:], *submission.avoid])
 
 

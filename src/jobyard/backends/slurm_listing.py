@@ -27,6 +27,8 @@ _ENDINGS = {
     "PREEMPTED": Cause.PREEMPTED,
     "DEADLINE": Cause.MISSED_START,
 }
+# Slurm leaves such a job in STAGE_OUT for ever, or, with TeardownFailure, calls it completed.
+_NOT_STAGED_OUT = re.compile(r"burst_buffer/\w+: \w*(data_out|post_run)\w*:|BurstBufferOperation")
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_FED"}
 _HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 # Slurm accepts these requests and leaves them pending for ever. InvalidAccount is not among
@@ -67,7 +69,9 @@ def read_squeue(text: str) -> Listing:
     listing = Listing()
     for printed_id, state, nodes, priority, partitions, name, reason in _rows(text, 7):
         reason = "" if reason == "None" else reason
-        if state in _ENDINGS:
+        if state in ("STAGE_OUT", "COMPLETED") and _NOT_STAGED_OUT.search(reason):
+            report = Report(Phase.ENDED, nodes, reason, Cause.STAGE_OUT)
+        elif state in _ENDINGS:
             words = f"{state} ({reason})" if reason else state
             report = Report(Phase.ENDED, nodes, words, _ENDINGS[state])
         elif state in _HELD:

@@ -319,7 +319,9 @@ class BatchSite(Site):
         cause, words = report.cause, report.reason or f"{self.name} {listing}"
         if allocation.cause:  # we cancelled it, for this reason
             cause, words = allocation.cause, allocation.reason
-        if cause in _VAGUE:
+        if report.cause is Cause.STAGE_OUT:
+            self.books.withhold(link, report.reason)
+        if cause in _VAGUE or cause is Cause.STAGE_OUT:
             cause = None
         link.node = link.node or report.node
         self.books.overrule(link, cause, words)

@@ -165,9 +165,10 @@ class Books:
                     began = time.time() - entry.outcome.wall
                     self._start(attempt, link, messages.Started(entry.token, began))
                 doubt = link.allocation.direct and receipts.is_doubtful(attempt.order, entry)
-                link.awaits_verdict |= doubt and not self.read_only
+                staging_out = link.allocation.direct and bool(attempt.order.directives)
+                link.awaits_verdict |= staging_out or (doubt and not self.read_only)
                 self._receive(entry)
-                self._endings[entry.token].doubted = doubt
+                self._endings[entry.token].doubted = doubt or staging_out
         elif type(entry) is messages.Ran:
             if entry.token in self.open:
                 self.ran[entry.token] = entry.outcome
@@ -216,6 +217,17 @@ class Books:
             is_concerned = self.open[token].order.stage == last_stage
             if cause and is_concerned and receipts.is_overruled(outcome, cause):
                 outcome.cause, outcome.detail = cause, words
+
+    def withhold(self, link: Link, words: str) -> None:
+        """The system's own stage-out has failed. A job that had failed anyway stays so."""
+        for token in link.tokens & self._endings.keys():
+            outcome = self._endings[token].receipt.outcome
+            if self.scheduler.judge(self._task(token), outcome).state is State.DONE:
+                outcome.cause = Cause.STAGE_OUT
+                outcome.detail = (
+                    f"{words}. Save the data, free it with `scancel --hurry "
+                    f"{link.allocation.native_id}`, and release the job, which makes it done"
+                )
 
     def give_back(self, token: int) -> None:
         if (attempt := self.open.get(token)) and attempt.started is None:
@@ -351,6 +363,8 @@ class Books:
             self.on_done(task, result)
         else:
             self.setbacks[order.job] = attempt
+        if order.directives:
+            task.record.withheld = order.fingerprint if outcome.cause is Cause.STAGE_OUT else None
         self.scheduler.end(task, outcome, verdict)
         self._close(attempt, outcome, verdict.state)
         if not self.read_only and (made is None or order.record_file or order.checkpoint_folder):

@@ -20,6 +20,7 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.files import STREAMED
 from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.messages import Order, Parent
+from jobyard.model.outcome import Cause
 from jobyard.model.policy import Checkpoint, Policy
 from jobyard.model.records import IN_FLIGHT, Result, State
 from jobyard.schedule import ranking
@@ -128,6 +129,8 @@ class Execution:
             if job.provisional:
                 self._grow(task)
                 return
+            if task.record.withheld and self._takes_withheld(task):
+                return
             alongside = task.band.unfinished_parents(task) if task.band else ()
             if alongside and not task.reason:
                 task.reason = f"it is handed out with {alongside[0].job.id}, which reruns"
@@ -216,10 +219,11 @@ class Execution:
             bool(policy.on_exit),
             parents,
             task.needs,
+            directives=rule.directives(job),
             cargo=cargo and load_cargo(cargo),
             preload=call.preload if call else "",
         )
-        if rule.software:
+        if rule.software and not (lodging and lodging.staging.repeats):
             from jobyard.control.software.layers import wrap
 
             wrap(order, job, rule.software)
@@ -278,6 +282,16 @@ class Execution:
         self._revived.update(jobs)
         tasks = [self._task(job, piped if job in pipeline else deleted) for job in jobs]
         self._scheduler.need(task, tasks)
+
+    def _takes_withheld(self, task: Task) -> bool:
+        """A release says that a person has seen to the data that the scheduler left behind."""
+        record = task.record
+        work, record.withheld = record.withheld, None
+        if not work or not record.in_series or work != self.plan.inventory.fingerprint(task.job):
+            return False
+        record.result, record.cause = Result(work, (), record.token), Cause.SUCCESS
+        self._scheduler.skip(task)
+        return True
 
     def _grow(self, task: Task) -> None:
         """Plan the jobs that a provisional one turns out to need, and no others."""

@@ -66,7 +66,8 @@ class Submitter:
         site = self._site
         parents = tuple(one.allocation for one in orders[0].parents if one.allocation)
         own_options = next((one.rule for one in orders if one.rule in site.settings.rules), None)
-        key, rule = (own_options, resources, parents, avoid), own_options or orders[0].rule
+        key = own_options, resources, parents, avoid, orders[0].directives
+        rule = own_options or orders[0].rule
         batch = self._open.get(key)
         if batch is None or len(batch.links) >= (1 if resources.components else site.largest):
             token = self._books.new_allocation_token()
@@ -204,6 +205,7 @@ class Submitter:
             tuple(link.allocation.native_id for link in self._live_parents(batch)),
             transfers,
             batch.avoid,
+            directives=first.directives,
         )
         return submission, shipment
 

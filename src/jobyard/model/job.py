@@ -159,6 +159,10 @@ class Rule:
         """Asked only if `setting.cargo` is set."""
         return None
 
+    def directives(self, job: Job) -> tuple[tuple[str, ...], ...]:
+        """For each component, lines that have the scheduler itself stage the job's data."""
+        return ()
+
     def record_path(self, job: Job) -> str | None:
         """Where the user wants the job's final record."""
         return None

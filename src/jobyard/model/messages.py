@@ -62,6 +62,7 @@ class Order(Struct, omit_defaults=True, gc=False):
     staging: bytes = b""  # a packed `Staging`, if it has a buffer
     on_node: bool = False  # the worker stages it
     step: str = ""  # of that staging, which runs in place of `command`
+    directives: tuple[tuple[str, ...], ...] = ()  # see `Rule.directives`
     preload: str = ""  # see `Call`
     stage: int = 0  # in an allocation that is shared; it starts when the earlier ones have ended
     mates: tuple[int, ...] = ()  # the tokens of all that pipes connect it to, with its own

@@ -81,6 +81,7 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     serial: int = 0  # see `Event.serial`
     in_series: bool = False
     forgiven: int = 0  # attempts before its last progress or release, which `max_starts` ignores
+    withheld: Fingerprint | None = None  # of a success that the scheduler failed to stage out
     undelivered: bytes = b""  # the `Staging` of a buffer that has its results
     record_file: str = ""  # see `Rule.record_path`
     memos: dict[str, bytes] | None = None  # see `Rule.memo`; by what the deciding files held

@@ -52,7 +52,7 @@ class Spawner:
         """`output` receives both streams. `script_path` is used if the command is very long."""
         environment = self._environment(order)
         brand(order.token)
-        if order.launcher:
+        if order.launcher and not order.step:
             return _launch(order, output, environment, script_path)
         if order.step:
             from jobyard.buffers.steps import run_step

@@ -64,7 +64,7 @@ done
 shift
 variables=$(env | sed -nE 's/^((JOBYARD|DW|SLURM|OAR)_[A-Za-z0-9_]+|[A-Z_]+_THREADS|CUDA_VISIBLE_DEVICES)=.*/\1/p')
 for variable in $variables; do
-    case $variable in JOBYARD_SCRATCH | JOBYARD_BUFFER_*) bind "$(printenv "$variable")" ;; esac
+    case $variable in JOBYARD_SCRATCH | JOBYARD_BUFFER_*) bind "$(readlink -f "$(printenv "$variable")")" ;; esac
 done
 
 case $name in

@@ -51,6 +51,22 @@ class Member(Struct, frozen=True):
         values = {"COUNT": len(tasks), "MIN": tasks[0], "MAX": tasks[-1], "STEP": step}
         return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in values.items()}
 
+    def directive_symbols(self) -> dict[str, str]:
+        """Plain values, for burst buffer directives."""
+        from getpass import getuser
+
+        task = _NO_TASK if self.task is None else self.task
+        return {
+            "%": "%",
+            "A": str(self.array_id),
+            "a": str(task),
+            "b": str(task % 10),
+            "d": os.path.abspath(self.request.folder),
+            "x": self.request.name,
+            "j": str(self.array_id + (self.task or 0)),
+            "u": getuser(),
+        }
+
     def file_name(self, pattern: str) -> str:
         for_slurm = self.request.scheduler == "slurm"
         if for_slurm and "\\" in pattern:  # it switches the symbols off

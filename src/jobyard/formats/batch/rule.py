@@ -12,10 +12,13 @@ from zlib import crc32
 
 from msgspec import structs
 
+from jobyard.formats.batch.burst_buffers import Reading, directives_in
 from jobyard.formats.batch.header import Script
 from jobyard.formats.batch.member import Member
 from jobyard.formats.batch.request import Option, on_one_node
 from jobyard.formats.text import warn
+from jobyard.model.buffer import BufferRequest
+from jobyard.model.cargo import Cargo
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import normal_path
 from jobyard.model.job import Blueprint, Job, Rule, Setting
@@ -23,6 +26,13 @@ from jobyard.model.records import Source
 
 _FIRST_ID: Final = 100_000_000  # above all of Slurm's, so that `scancel` can hit no other job
 _SPANS_NODES: Final = ("slurm", "oar")
+_ACCOUNTS: Final = {
+    "account": "account",
+    "partition": "partition",
+    "qos": "qos",
+    "project": "account",
+    "queue": "partition",
+}
 _NEEDS_ALLOCATION: Final = re.compile(
     r"^[^#\n]*\b(srun|scontrol|scancel|sacct|sstat|sbcast|mpirun|mpiexec|oarsh|oarprint|oarstat)\b",
     re.MULTILINE,
@@ -38,6 +48,9 @@ class ScriptRule(Rule):
         self._request = request = script.request()
         request.name = request.name or os.path.basename(path)
         self._backend = ""
+        self._directives = list(directives_in(script.components))
+        self._hands_over = False  # Slurm's own plugin gets the directives
+        self._needs_allocation = bool(_NEEDS_ALLOCATION.search(script.code))
         self._array_id = _FIRST_ID + crc32(os.fsencode(os.path.abspath(path) + script.digest)) // 5
         self._file = self.attach(os.path.basename(path), script.text.encode())
         self._srun = ""
@@ -60,21 +73,46 @@ class ScriptRule(Rule):
         if backend not in _SPANS_NODES and (self.resources.nodes > 1 or self.resources.components):
             self.resources = on_one_node(self.resources)
             warn(self.place, f"here it runs on one node, with the sum: {self.resources}.")
+        self._hands_over = bool(self._directives and options.get("native_buffers"))
+        if self._directives and not self._hands_over:
+            self._map_directives()
         if backend != request.scheduler:
             _warn_of(request.foreign, f"here: only the {request.scheduler} back end takes it")
-            return None
+            return {} if self._hands_over else None
         own = {
             key: [*options[key], *value] if isinstance(value, list) else value
             for key, value in request.site_options.items()
             if value != options[key]
         }
-        return own if own or _NEEDS_ALLOCATION.search(self._script.code) else None
+        return own if own or self._needs_allocation or self._hands_over else None
+
+    def buffer_for(self, job: Job, input_size: int) -> BufferRequest | None:
+        buffer = self._reading(job.details).request(self._directives)
+        if buffer is None or self._backend == self._request.scheduler:  # then the site knows them
+            return buffer
+        named = {o.name: o.value or "" for o in self._request.foreign if o.name in _ACCOUNTS}
+        return structs.replace(buffer, **{_ACCOUNTS[name]: value for name, value in named.items()})
+
+    def directives(self, job: Job) -> tuple[tuple[str, ...], ...]:
+        if not self._hands_over:
+            return ()
+        member = self._member(job, alone=False)
+        ours = "x" + "Aab" * (member.task is not None) + "d" * bool(self._request.folder)
+        symbols = {
+            name: value for name, value in member.directive_symbols().items() if name in ours
+        }
+        return tuple(
+            tuple(one.for_slurm(symbols) for one in self._directives if one.component == index)
+            for index in range(len(self._script.components))
+        )
 
     def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
         request, member = self._request, self._member(job, alone=False)
         whole_array = member.array_variables().items()
         params = {name: value for name, value in whole_array if name in self._script.code}
         params |= request.exports | request.streams
+        if staging := [one.text for one in self._directives if "source=" in one.text.lower()]:
+            params["staging"] = "\n".join(staging)
         if request.folder:
             params["folder"] = request.folder
         if request.arguments:
@@ -83,10 +121,37 @@ class ScriptRule(Rule):
 
     def command(self, job: Job, setting: Setting) -> str:
         member = self._member(job, alone=setting.alone)
-        return "\n".join([*self._set_up(member, setting), *self._start(member)])
+        return "\n".join([*self._set_up(member, setting), *self._start(member, setting)])
+
+    def cargo(self, job: Job, setting: Setting) -> Cargo | None:
+        places = (self._request.folder or ".",)
+        return Cargo(setting.cargo, places=places) if self._outgoing() else None
+
+    def _outgoing(self) -> list[str]:
+        """The streams whose files can come back from a node that shares none."""
+        return [
+            stream
+            for stream, path in self._request.streams.items()
+            if stream != "input" and path[0] != "/" and ".." not in path.split("/")
+        ]
+
+    def _map_directives(self) -> None:
+        reading = self._reading(0)
+        self.buffer = reading.request(self._directives)
+        for place in list(reading.unknown.values())[:1]:
+            words = abridge(reading.unknown, 20)
+            warn(place, f"ignoring {words} here: only Slurm's plugin would know of that.")
+
+    def _reading(self, position: int) -> Reading:
+        request = self._request
+        symbols = Member(request, self._array_id, position, False).directive_symbols()
+        nodes = [part.nodes for part in (request.resources, *request.resources.components)]
+        return Reading(symbols, nodes, request.folder)
 
     def _member(self, job: Job, *, alone: bool) -> Member:
         is_native = alone and self._backend == self._request.scheduler
+        if self.buffer and not self._needs_allocation:  # its %j was needed before it was submitted
+            is_native &= not any(re.search("%[jA]", one.text) for one in self._directives)
         return Member(self._request, self._array_id, job.details, is_native)
 
     def _set_up(self, member: Member, setting: Setting) -> Iterator[str]:
@@ -96,19 +161,23 @@ class ScriptRule(Rule):
         if self._srun and not (setting.alone and self._backend == "slurm"):
             variables["PATH"] = f'"$PWD"/{os.path.dirname(self._srun)}:"$PATH"'
         if self._node_files and not member.is_native:
-            path = f'"$PWD"/{quote(setting.scratch)}/nodes'
+            path = '"$PWD"/' * (setting.scratch[:1] != "/") + quote(f"{setting.scratch}/.nodes")
             yield f"for _ in {{1..{resources.cores}}}; do uname -n; done >{path}"
             variables |= dict.fromkeys(self._node_files, path)
         variables |= {name: quote(value) for name, value in request.exports.items()}
         yield "export " + " ".join(f"{name}={word}" for name, word in variables.items())
+        if setting.cargo:
+            yield f'cargo="$PWD"/{setting.cargo}/0; mkdir -p -- {quote(request.folder or ".")}'
         if request.folder:
             yield f"CDPATH= cd -- {quote(request.folder)}"
 
-    def _start(self, member: Member) -> Iterator[str]:
+    def _start(self, member: Member, setting: Setting) -> Iterator[str]:
         request = self._request
         arguments = request.arguments[member.position] if request.arguments else ()
         words = [join(self._script.interpreter or ["bash"]), '"$script"', *map(quote, arguments)]
         files = {stream: member.file_name(name) for stream, name in request.streams.items()}
+        for stream in self._outgoing() if setting.cargo else ():
+            files[stream] = '"$cargo"/' + files[stream]
         output, error = files.get("output"), files.get("error")
         if request.scheduler == "slurm":
             error = error or output
