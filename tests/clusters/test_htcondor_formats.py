@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.htcondor_cases import CASES, results, run_case
@@ -39,19 +40,23 @@ def is_at_rest(ad):
 @pytest.mark.exclusive
 @pytest.mark.timeout(600)
 def test_every_case_ends_as_under_htcondor(tmp_path):
-    labelled, accepted, ours = "Case =!= undefined", {}, {}
+    def under_jobyard(case):
+        (tmp_path / case.name).mkdir()
+        project = Project(tmp_path / case.name)
+        return run_case(case, project).status == 0, results(project.path)
+
+    labelled, accepted = "Case =!= undefined", {}
     try:
         for case in sorted(CASES.values(), key=lambda case: not case.main.endswith(".dag")):
             until(lambda: len(condor("condor_q", "-af", "ProcId").stdout.split()) < _ROOM, 200, 0.5)
             accepted[case.name] = submit(case, tmp_path / "real" / case.name)
-        for name, case in CASES.items():
-            (tmp_path / name).mkdir()
-            project = Project(tmp_path / name)
-            ours[name] = run_case(case, project).status == 0, results(project.path)
-        until(lambda: all(map(is_at_rest, ads("condor_q", labelled))), 300, 1)
+        with ThreadPoolExecutor(3) as threads:
+            ours = dict(zip(CASES, threads.map(under_jobyard, CASES.values()), strict=True))
+        until(lambda: all(map(is_at_rest, ads("condor_q", labelled))), 200, 1)
         ended = ads("condor_q", labelled) + ads("condor_history", labelled)
     finally:
         condor("condor_rm", "-constraint", labelled)
+    until(lambda: not ads("condor_q", labelled), pause=0.5)
     failed = {ad["Case"] for ad in ended if (ad["JobStatus"], ad.get("ExitCode")) != (4, 0)}
     assert {ad["Case"] for ad in ended} == {name for name in CASES if accepted[name]}
     real = {
