@@ -11,7 +11,7 @@ from support.htcondor_cases import CASES, results, run_case
 from support.project import Project, until
 from support.site_runs import on
 
-_ROOM = 40  # jobs in the queue; the pool allows 60, and the DAGs add their own
+_ROOM = 40  # jobs in the queue; the pool allows 60, and DAGMan is slow to try again
 
 
 def condor(*words, **options):
@@ -30,7 +30,12 @@ def submit(case, folder):
     tool = "condor_submit_dag" if case.main.endswith(".dag") else "condor_submit"
     label = "-append", f'+Case = "{case.name}"'
     environment = os.environ | case.environment(folder)
-    return condor(tool, *label, case.main, cwd=folder, env=environment).returncode == 0
+
+    def unless_full():
+        reply = condor(tool, *label, case.main, cwd=folder, env=environment)
+        return "MAX_JOBS" not in reply.stderr and reply
+
+    return until(unless_full, 200, 0.5).returncode == 0
 
 
 def is_at_rest(ad):
@@ -63,7 +68,8 @@ def test_every_case_ends_as_under_htcondor(tmp_path):
         name: (accepted[name] and name not in failed, results(tmp_path / "real" / name))
         for name in CASES
     }
-    assert [(name, ours[name], real[name]) for name in CASES if ours[name] != real[name]] == []
+    for name in CASES:
+        assert (name, ours[name]) == (name, real[name])
     assert {name: real[name][0] for name in CASES} == {n: c.succeeds for n, c in CASES.items()}
 
 

@@ -51,6 +51,7 @@ def jobs_of(name, text):
         ("periodic_hold = a +\nqueue", ":2", "not a ClassAd"),
         ("periodic_hold = " + "(" * 500 + "\nqueue", ":2", "nested"),
         ("+A = B + B\n+B = A\nperiodic_hold = A\nqueue", ":4", "refers to itself"),
+        ("periodic_hold = [a = b + b; b = 1].a\nqueue", ":2", "no records"),
         ("arguments = $$(Name)\nqueue", ":2", "before a machine"),
         ("arguments = $INT(1,%99999d)\nqueue", ":2", "not a format"),
         ("a = $(b)\nb = $(a)\narguments = $(a)\nqueue", ":4", "by way of itself"),
@@ -155,6 +156,12 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
     assert [job.rule.program.arguments for job in jobs[:2]] == [["é"], ["b"]]
 
 
+def test_the_content_decides_where_the_name_misleads():
+    assert [job.id for job in jobs_of("submit", ECHO + "Queue 2")] == ["submit[0]", "submit[1]"]
+    (job,) = jobs_of("job.sub", "#!/bin/sh\n#SBATCH -c 3\ntrue")
+    assert job.rule.resources.cores == 3
+
+
 def test_requests_priorities_and_limits():
     (job,) = jobs_of(
         "job.sub",
@@ -173,6 +180,7 @@ def test_a_periodic_expression_says_when_it_will_hold():
     (clause,) = jobs_of("job.sub", f"{ECHO}{text}queue")[0].rule.policy["periodic"]
     assert clause.limit(Standing("held", 1000.0, 1, None, 213)) == 7201
     assert clause.limit(Standing("held", 1000.0, 1, None, 1)) is None
+    assert classads.Expression("1+" * 4000 + "1").value({}) in (None, 4001)  # too deep for it
 
 
 def test_random_values_are_the_same_at_each_load():

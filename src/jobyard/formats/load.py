@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 
 from jobyard.formats.snakemake import is_snakefile
@@ -32,7 +33,7 @@ def load(source: Source) -> Blueprint:
         from jobyard.formats.snakemake import load as snakefile
 
         return snakefile.load(source)
-    if name.endswith(SCRIPTS):
+    if name.endswith(SCRIPTS) or (name.endswith(HTCONDOR) and _has_lines(source, "#SBATCH ")):
         from jobyard.formats.batch import rule
 
         return rule.load(source)
@@ -47,6 +48,19 @@ def load(source: Source) -> Blueprint:
             f"line is a job of its own, use `jobyard run - < {shlex.quote(source.file)}`.",
             source.file,
         )
+    if _has_lines(source, r"executable[ \t]*=", r"queue\b"):
+        from jobyard.formats.htcondor import submit
+
+        return submit.load(source.file)
     from jobyard.formats import command_list
 
     return command_list.load(source.file)
+
+
+def _has_lines(source: Source, *starts: str) -> bool:
+    """HTCondor's users name their files freely, and some of Slurm's call theirs job.sub."""
+    if not os.path.isfile(source.file) or not os.access(source.file, os.R_OK):
+        return False
+    with open(source.file, encoding="utf-8-sig", errors="replace") as file:
+        opening = file.read(1 << 16)
+    return all(re.search(rf"(?im)^[ \t]*{start}", opening) for start in starts)

@@ -16,10 +16,9 @@ Value = bool | int | float | str | None  # None for undefined, and for an error
 
 _LONGEST: Final = 10_000  # the library recurses, and would crash on a much longer one
 _MOST_NESTING: Final = 100
-_MOST_ATTRIBUTES: Final = 1000
 _STRING: Final = r'"(?:[^"\\]|\\.)*+"'
 _REWRITTEN: Final = re.compile(rf"({_STRING})|\b(time\s*\(\s*\))|\bmy\.", re.I)
-_TOKEN: Final = re.compile(rf"{_STRING}|[A-Za-z_]\w*|[][(){{}}]")
+_TOKEN: Final = re.compile(rf"{_STRING}|[A-Za-z_]\w*|[][(){{}};]")
 _SYSTEM: Final = os.uname()
 MACHINE: Final[Mapping[str, Value]] = {
     "OpSys": {"Darwin": "macOS"}.get(_SYSTEM.sysname, _SYSTEM.sysname.upper()),
@@ -41,11 +40,11 @@ class Expression:
     def _follow(self, names: list[str], attributes: Mapping[str, str]) -> None:
         """Every use counts, because the library evaluates an attribute afresh at each."""
         assert self._ad is not None
-        uses = 0
+        size = 0
         while names:
             self.names.add(name := names.pop())
             if name in attributes:
-                if (uses := uses + 1) > _MOST_ATTRIBUTES:
+                if (size := size + len(attributes[name]) + 10) > _LONGEST:
                     problem = f"the attribute {name} refers to itself, or to too many others"
                     raise JobyardError(problem, "Simplify it.")
                 self._ad[name], more = _parse(attributes[name])
@@ -58,7 +57,10 @@ class Expression:
         given = {"currenttime": int(time.time())} | {k.lower(): v for k, v in facts.items()}
         for name in self.names & given.keys():
             self._ad[name] = undefined if given[name] is None else given[name]
-        result = self._tree.eval(self._ad)
+        try:
+            result = self._tree.eval(self._ad)
+        except (_library().ClassAdException, ValueError, OverflowError):
+            return None
         return result if type(result) in (bool, int, float, str) else None
 
     def holds(self, facts: Mapping[str, Value]) -> bool | None:
@@ -95,6 +97,8 @@ def _parse(text: str) -> tuple[Any, tuple[str, ...]]:
         raise JobyardError(f"an expression has over {_LONGEST:,} characters", "Shorten it.")
     source = _REWRITTEN.sub(lambda match: "CurrentTime" if match[2] else match[1] or "", text)
     tokens = [token.lower() for token in _TOKEN.findall(source) if token[0] != '"']
+    if ";" in tokens or "eval" in tokens:  # with either, a short one can take for ever
+        raise JobyardError("Jobyard evaluates no records, and no eval()", "Use attributes.")
     depth = 0
     for token in tokens:
         if (depth := depth + (token in "([{") - (token in ")]}")) > _MOST_NESTING:

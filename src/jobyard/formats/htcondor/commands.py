@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Final, TypeVar
 
 from jobyard.formats.htcondor import classads
 from jobyard.formats.htcondor.macros import Definition, Macros
+from jobyard.formats.htcondor.reading import whole_number
 from jobyard.model.errors import JobyardError
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ _SYNONYMS: Final = {
 }
 _HAS_ATTRIBUTE: Final = ("request_", "periodic_", "on_exit_", "deferral_", "allowed_")
 _MATCH_TIME: Final = re.compile(r"\$\$\((?:\[([^]$]*)\]|([\w.]+)(?::([^()]*))?)\)")
+_EVALUATION: Final = 2000  # what one costs, as if in characters
 _TRUTH: Final = {"t": True, "yes": True, "f": False, "no": False}
 # These are commands even where a file also uses them as macros.
 _ALWAYS_COMMANDS: Final = re.compile(r"my\..*|request_.*|requirements|rank|\w+_image|accounting_.*")
@@ -35,18 +37,16 @@ _ALWAYS_COMMANDS: Final = re.compile(r"my\..*|request_.*|requirements|rank|\w+_i
 class Commands:
     def __init__(self, macros: Macros) -> None:
         self.macros = macros
+        self.facts = dict(classads.MACHINE)  # for `$$(Attribute)`
+        self._names = macros.names
         self._asked: set[str] = set()
 
     def find(self, name: str) -> str | None:
         """The spelling under which the description has this command."""
-        joined = name.replace("_", "")
-        attribute = (f"my.{joined}",) if name.startswith(_HAS_ATTRIBUTE) else ()
-        definitions = self.macros.definitions
-        spellings = name, joined, *_SYNONYMS.get(name, ()), *attribute
-        if not (found := [key for key in spellings if key in definitions]):
-            return name if self.macros.has_value(name) else None
-        self._asked.update(found)
-        return found[0]
+        if self._names.isdisjoint(spellings := _spellings(name)):
+            return None
+        self._asked.update(spellings)
+        return next(key for key in spellings if key in self._names)
 
     def read(self, name: str, reader: Callable[[str], T], default: D) -> T | D:
         if (key := self.find(name)) is None:
@@ -114,13 +114,24 @@ class Commands:
 
     def _at_match_time(self, match: re.Match[str]) -> str:
         """`$$(Attribute)`. The machine is not known yet, so it is taken to be like this one."""
-        ids = {name: int(self.macros.value(name)) for name in ("clusterid", "procid")}
-        expression = classads.Expression(match[1] or match[2] or "", self.attributes)
-        value = expression.value({**classads.MACHINE, **ids})
+        self.macros.reader.spend(_EVALUATION)
+        ids = {name: whole_number(self.macros.value(name)) for name in ("clusterid", "procid")}
+        text = re.sub(r"(?i)\btarget\.", "", match[1] or match[2] or "")
+        value = classads.Expression(text, self.attributes).value(self.facts | ids)
         if value is None and match[3] is None:
             remedy = "Give it a default, as in $$(Name:value)."
             raise JobyardError(f"{match[0]} is not known before a machine is chosen", remedy)
-        return match[3] if value is None else classads.as_text(value)
+        self.macros.reader.spend(
+            len(text := match[3] if value is None else classads.as_text(value))
+        )
+        return text
+
+
+@cache
+def _spellings(name: str) -> tuple[str, ...]:
+    joined = name.replace("_", "")
+    attribute = (f"my.{joined}",) if name.startswith(_HAS_ATTRIBUTE) else ()
+    return name, joined, *_SYNONYMS.get(name, ()), *attribute
 
 
 def truth(text: str) -> bool:

@@ -31,6 +31,8 @@ from jobyard.model.resources import Resources
 from jobyard.model.units import MIB
 
 _SIZE: Final = re.compile(r"(\d{1,15}(?:\.\d{0,15})?|\.\d{1,15})\s*(?:([KMGT])i?)?(B?)", re.I)
+_WORD: Final = 60  # the bytes that it takes to keep one
+_CLOCK: Final = ("submit_time", "year", "month", "day")
 _MAIL: Final = {"complete": "each", "always": "each", "error": "error"}
 _NOTIFICATIONS: Final = ("never", "false", "start", *_MAIL)
 
@@ -56,9 +58,6 @@ class ProcessRule(Rule):
         self.process = process
         commands = Commands(process.macros(reader))
         with placed(process.place):
-            self.program = program = read_program(commands, process.context.folder)
-            self.is_noop = commands.switch("noop_job")
-            self._allows_crlf = commands.switch("allow_crlf_script")
             self.resources = resources = _resources(commands)
             self._facts: dict[str, Value] = {
                 "ClusterId": process.cluster_id(),
@@ -66,6 +65,11 @@ class ProcessRule(Rule):
                 "RequestCpus": resources.cores,
                 "RequestMemory": resources.memory // MIB,
             }
+            self.program = program = self._read_program(commands)
+            words = program.arguments, program.environment, program.inputs, program.outputs or ()
+            reader.spend(_WORD * sum(map(len, (*words, program.remaps))))
+            self.is_noop = commands.switch("noop_job")
+            self._allows_crlf = commands.switch("allow_crlf_script")
             policy = JobPolicy(commands, self._facts, program.success, remove_when)
             self.policy, self.ends_itself = policy.fields, policy.ends_itself
             self.priority = commands.number("priority")
@@ -76,7 +80,13 @@ class ProcessRule(Rule):
         self._warned = reader.warned
         self._library = self.attach("starter.sh", LIBRARY)
         self.site = LOCAL if program.universe in ON_SUBMIT_HOST else None
-        self.volatile = tuple(commands.macros.referenced.intersection(VOLATILE))
+        macros = commands.macros
+        self.volatile = tuple(macros.referenced.intersection(VOLATILE) - macros.names)
+
+    def _read_program(self, commands: Commands) -> Program:
+        slot = {"Cpus": self.resources.cores, "Memory": self.resources.memory // MIB or None}
+        commands.facts |= self._facts | slot
+        return read_program(commands, self.process.context.folder)
 
     def check_files(self) -> None:
         if not self.is_noop:
@@ -108,18 +118,9 @@ class ProcessRule(Rule):
         if self.when_due:
             process, facts = self.when_due(setting.records)
         if self.volatile or process is not self.process or (facts and facts["retry"]()):
-            year, month, day = time.strftime("%Y %m %d").split()
-            moment = {
-                "submit_time": str(int(time.time())),
-                "year": year,
-                "month": month,
-                "day": day,
-            }
-            moment |= {
-                name: str(facts[name]()) for name in facts.keys() & {"retry", *self.volatile}
-            }
-            commands = Commands(process.macros(Reader(), VOLATILE | moment))
-            program = read_program(commands, process.context.folder)
+            moment = {name: str(facts[name]()) for name in facts.keys() & {"retry", *self.volatile}}
+            moment |= zip(_CLOCK, time.strftime("%s %Y %m %d").split(), strict=True)
+            program = self._read_program(Commands(process.macros(Reader(), VOLATILE | moment)))
         ad = self._attributes | self._facts | {"NumJobStarts": setting.attempt - 1}
         return Starter(program, setting, self._library, [f"{key} = {ad[key]}" for key in ad])
 

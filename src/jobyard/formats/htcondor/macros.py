@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from random import Random
 from typing import Final
 
@@ -55,15 +56,16 @@ class Macros:
         self.referenced: set[str] = set()
         self._defaults = defaults
         self._values = values
-        self._reader = reader
+        self.reader = reader
         self._folder = folder
         self._known: dict[str, str] = {}
         self._open: list[str] = []
-        self._draws = 0
+        self._draws: dict[str, int] = {}
 
-    def has_value(self, name: str) -> bool:
-        """A variable of `queue` may itself be a command, as in `queue arguments from list`."""
-        return name in self._values
+    @cached_property
+    def names(self) -> set[str]:
+        """All that the file sets, if only as a variable: `queue arguments from list`."""
+        return {*self.definitions, *self._values}
 
     def value(self, name: str) -> str:
         if name not in self._known:
@@ -76,7 +78,7 @@ class Macros:
         return self._known[name]
 
     def expand(self, text: str) -> str:
-        self._reader.spend(len(text))
+        self.reader.spend(len(text))
         if "$" not in text:
             return text
         pieces: list[str] = []
@@ -93,7 +95,7 @@ class Macros:
                 body = "".join(pieces[call[1] + 1 : -1])
                 if (result := self._call(call[0], body)) is not None:
                     pieces[call[1] :] = [result]
-                self._reader.spend(len(result or body))
+                self.reader.spend(len(result or body))
                 _check_length(size := size + len(result or ""))
         return "".join([*pieces, text[position:]])
 
@@ -163,9 +165,10 @@ class Macros:
 
     def _random(self) -> Random:
         """The same at every load, or a second run would take the job for a changed one."""
-        self._draws += 1
+        macro = "".join(self._open[-1:])
+        self._draws[macro] = draw = self._draws.get(macro, 0) + 1
         job = self._values.get("cluster"), self._values.get("process")
-        return Random(f"{job} {self._open} {self._draws}")
+        return Random(f"{job} {macro} {draw}")
 
     def _file_parts(self, options: str, path: str) -> str:
         path = path.strip('"')

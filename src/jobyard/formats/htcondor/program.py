@@ -74,7 +74,7 @@ def read_program(commands: Commands, folder: str) -> Program:
     arguments = commands.parsed("arguments", words.arguments)
     inputs = commands.parsed("transfer_input_files", _sources)
     is_own = commands.switch("transfer_executable", True) and not executable.startswith(_INSTALLED)
-    if shell := commands.text("shell"):
+    if not executable and (shell := commands.text("shell")):
         executable, arguments, is_own = "/bin/sh", ["-c", shell], False
     elif not executable:
         raise JobyardError("no executable is given", "Add `executable = PROGRAM` before `queue`.")

@@ -20,7 +20,8 @@ DEEPEST: Final = 50  # of files within files, and macros within macros
 _LARGEST_FILE: Final = 64 * MIB
 _MOST_WORK: Final = 1000 * MIB  # characters read or expanded
 _STEP: Final = 40  # what a step costs beyond its characters
-_OPENING: Final = 2000
+_OPENING: Final = 10_000
+_LINE: Final = 200
 _COMMAND_SECONDS: Final = 60
 
 Line = tuple[str, str]  # the text and its place
@@ -62,8 +63,10 @@ class Reader:
     def text(self, path: str) -> str:
         if not os.path.isfile(path := normal_path(path)):
             raise Missing(f"there is no file '{path}'", "Check the name, and the current folder.")
-        text = read_text(path, _LARGEST_FILE)
-        self.spend(len(text) + _OPENING + _STEP * text.count("\n"))
+        return self._paid_for(read_text(path, _LARGEST_FILE))
+
+    def _paid_for(self, text: str) -> str:
+        self.spend(_OPENING + 4 * len(text) + _LINE * text.count("\n"))
         return text
 
     def output_of(self, command: str, folder: str) -> str:
@@ -91,8 +94,7 @@ class Reader:
         if status:
             remedy = f"It must succeed within {_COMMAND_SECONDS} seconds."
             raise JobyardError(f"`{command}` failed", remedy)
-        self.spend(len(text))
-        return text
+        return self._paid_for(text)
 
     @staticmethod
     def check_depth(depth: int) -> None:

@@ -53,6 +53,8 @@ class Starter:
             else:
                 source = self._source(path) + "/." * (name == ".")
                 yield join(["take", source, f"./{os.path.dirname(name)}"])
+        if program.input:
+            yield join(["take", self._source(program.input), "."])
         if program.is_own:
             yield join(["take_program", self._source(program.executable)])
         if program.outputs is None:

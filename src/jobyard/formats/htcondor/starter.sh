@@ -11,7 +11,14 @@ begin() {
     locate "$1"
     work=$place success=$2 again=$3
     shift 3
-    mkdir -p "$work/sandbox" && printf '%s\n' "$@" >"$work/job.ad" && cd "$work/sandbox" || exit
+    mkdir -p "$work/sandbox" && printf '%s\n' "$@" >"$work/sandbox/.job.ad" || exit
+    cd "$work/sandbox" || exit
+    if [ -r "${_CONDOR_MACHINE_AD:-}" ]; then
+        cat "$_CONDOR_MACHINE_AD"
+    else
+        printf 'Machine = "%s"\nCpus = %s\nMemory = %s\n' "${HOSTNAME:-}" "$JOBYARD_CORES" \
+            "$JOBYARD_MEMORY_MB"
+    fi >.machine.ad
 }
 
 # FOLDER, in place of the sandbox
@@ -36,10 +43,9 @@ use_program() { locate "$1"; program=$place; [ -x "$program" ] || take_program "
 # Clocks are coarse and tar restores old times, so inputs get a time that nothing else has.
 note_inputs() {
     touch -t 200102030405 "$work/then"
-    before=/
-    for name in * .*; do
-        [ ! -f "$name" ] || { before=$before$name/; touch -r "$work/then" "./$name"; }
-    done
+    before=/$(printf '%s/' * .*)
+    for name in * .*; do [ ! -f "$name" ] || printf './%s\0' "$name"; done |
+        xargs -0 touch -r "$work/then"
 }
 
 # true (the whole environment) or false; INPUT OUTPUT ERROR, each maybe empty; NAME=VALUE... COMMAND...
@@ -50,9 +56,10 @@ run() {
     [ -z "$4" ] || { empty "$4"; error=$place; }
     shift 4
     for name in _CONDOR_SCRATCH_DIR TMPDIR TMP TEMP; do set -- "$name=$work/sandbox" "$@"; done
-    set -- "_CONDOR_JOB_AD=$work/job.ad" "_CONDOR_JOB_IWD=$PWD" BATCH_SYSTEM=HTCondor "$@"
+    set -- "_CONDOR_JOB_AD=$work/sandbox/.job.ad" "_CONDOR_MACHINE_AD=$work/sandbox/.machine.ad" "$@"
+    set -- "_CONDOR_JOB_IWD=$PWD" BATCH_SYSTEM=HTCondor "$@"
     if ! $inherits; then
-        for name in PATH CUDA_VISIBLE_DEVICES JOBYARD_TOKEN JOBYARD_WORKER _CONDOR_MACHINE_AD \
+        for name in PATH CUDA_VISIBLE_DEVICES JOBYARD_TOKEN JOBYARD_WORKER \
             OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS JULIA_NUM_THREADS \
             X509_USER_PROXY BEARER_TOKEN_FILE _CONDOR_CREDS; do
             eval "set -- \${$name+\"$name=\$$name\"} \"\$@\""

@@ -10,6 +10,7 @@ from jobyard.formats.htcondor.macros import Definition
 from jobyard.formats.htcondor.reading import Reader
 from jobyard.formats.htcondor.submit_file import Context, Description
 from jobyard.formats.text import warn
+from jobyard.model.files import folders_above
 from jobyard.model.job import NOTHING, Blueprint, Job
 
 
@@ -60,10 +61,7 @@ def _inputs(rule: ProcessRule) -> tuple[str, ...]:
     """Those that decide a rerun. What the job itself writes to would always seem changed."""
     program, log = rule.program, rule.audience.log if rule.audience else ""
     written = [program.output, program.error, log, program.destination, *program.remaps.values()]
-    written = [os.path.abspath(path) + "/" for path in (*written, *rule.traces, ".") if path]
-    return tuple(
-        path
-        for path in dict.fromkeys(program.needs())
-        if os.path.exists(path)
-        and not any(one.startswith(os.path.join(os.path.abspath(path), "")) for one in written)
-    )
+    places = {os.path.abspath(path) for path in (*written, *rule.traces, ".") if path}
+    places |= {"/", *(folder for place in places for folder in folders_above(place))}
+    needs = dict.fromkeys(program.needs())
+    return tuple(one for one in needs if os.path.abspath(one) not in places and os.path.exists(one))
