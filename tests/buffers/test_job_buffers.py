@@ -30,7 +30,8 @@ def test_files_go_through_the_buffer_which_is_no_part_of_the_fingerprint(project
                shell="stat -c %a {scratch}/.. > mode; cp -r $DW_JOB_STRIPED/e {scratch}/r")
         wf.job("fails", scratch="1M", save="*.log", output="never", success_codes=[3],
                shell="cd {scratch}; touch a.log b.tmp never; exit 4")
-        wf.job("excused", scratch="1M", output="ex", success_codes=[3], shell="touch {output}; exit 3")
+        wf.job("excused", scratch="1M", output="ex", success_codes=[3],
+               shell="touch {output}; exit 3")
         wf.job("forgets", scratch="1M", output="forgotten", shell="true")
 
         @wf.job("whole", input="out/é.txt", output=directory("d"), scratch=lambda j: j.input_size)
@@ -54,7 +55,7 @@ def test_files_go_through_the_buffer_which_is_no_part_of_the_fingerprint(project
 
 
 def test_why_gives_each_answer_and_an_urgent_job_revokes_only_what_it_must(project):
-    pool = Pool(project, commands={"create": 'echo "$JOBYARD_JOB" >> made'})
+    pool = Pool(project, transfers=1, commands={"create": 'echo "$JOBYARD_JOB" >> made'})
     project.workflow(f"""
         wf.job("busy", shell="{gate("busy")}", priority=9)
         wf.job("parent", shell="{gate("parent")}", priority=9)
@@ -62,7 +63,8 @@ def test_why_gives_each_answer_and_an_urgent_job_revokes_only_what_it_must(proje
         for name, priority in ("soon", 3), ("later", 2), ("last", 1):
             wf.job(name, scratch="2.5M", cores=2, priority=priority, shell=f"echo {{name}} >> ran")
         wf.job("large", scratch="9M", cores=2, priority=0, shell="echo large >> ran")
-        wf.job("urgent", scratch="6M", cores=2, priority=5, after="parent", shell="echo urgent >> ran")
+        wf.job("urgent", scratch="6M", cores=2, priority=5, after="parent",
+               shell="echo urgent >> ran")
         wf.job("huge", scratch="11M", priority=9, shell="true")
     """)
     assert "exceeds a limit: it needs 11M" in wait_of(project, "huge")
@@ -84,9 +86,10 @@ def test_why_gives_each_answer_and_an_urgent_job_revokes_only_what_it_must(proje
 
 def test_staging_holds_no_cores_stays_near_and_is_undone_by_ctrl_c(project):
     commands = {"start_stage_out": f"{gate_for('first')}; {COPY}", "stop_stage_out": "touch stop"}
-    pool = Pool(project, ahead=2, commands=commands)
+    pool = Pool(project, ahead=2, transfers=1, commands=commands)
     project.workflow(f"""
-        wf.job("first", output="a", scratch="1M", shell="echo ran >> ran; echo a > {{output}}", priority=2)
+        wf.job("first", output="a", scratch="1M", priority=2,
+               shell="echo ran >> ran; echo a > {{output}}")
         wf.job("child", input="a", output="b", shell="cp a b", priority=0)
         wf.job("second", shell="{gate("second")}", scratch="1M", priority=1)
         for n in range(4):
@@ -103,6 +106,17 @@ def test_staging_holds_no_cores_stays_near_and_is_undone_by_ctrl_c(project):
     project.write("go")
     project.run()
     assert project.lines("ran") == ["ran"] and project.read("b") == "a\n" and pool.is_empty()
+
+
+def test_buffers_and_a_disk_budget_do_not_wait_for_each_other(project):
+    pool = Pool(project, capacity="1M", ahead=1)
+    project.workflow("""
+        wf.rule("make", output=temp("t/{n}"), scratch="1M", shell="head -c 1M /dev/zero > {output}")
+        wf.rule("use", input="t/{n}", output="u/{n}", scratch="1M", shell="touch {output}")
+        wf.target(expand("u/{n}", n=range(5)))
+    """)
+    project.run("--disk", "2.5M")
+    assert len(os.listdir(project / "u")) == 5 and pool.is_empty()
 
 
 def test_each_step_has_a_timeout_and_shows_its_commands_words(project):
@@ -166,7 +180,8 @@ def test_a_persistent_buffer_is_staged_once_and_never_destroyed_under_a_user(pro
         wf.job("use", buffers="ref", output="a", priority=1,
                shell="{gate("use")}; cp {{buffer.ref}}/chr1 {{output}}")
         wf.job("drop", destroy_buffers="ref", shell="test -e a")
-        wf.job("index", create_buffers={{"my-index": "9M"}}, stage_in={{"genome": "{{buffer.my-index}}"}},
+        wf.job("index", create_buffers={{"my-index": "9M"}},
+               stage_in={{"genome": "{{buffer.my-index}}"}},
                shell="test -e $DW_PERSISTENT_STRIPED_my_index/chr1")
 
         @wf.job("read", buffers="my-index", output="b")
@@ -187,15 +202,13 @@ def test_a_persistent_buffer_is_staged_once_and_never_destroyed_under_a_user(pro
         ("more", "--size", "1M", "--from", "absent"): "No such file",
     }.items():
         assert words in project.jobyard("buffer", "create", *arguments, expect=2).text
-    run = project.start("--force", "read", "read")
-    run.finish()
     project.jobyard("buffer", "destroy", "my-index")
     (row,) = project.json("buffer", "usage", "--by", "account")["usage"]
     assert row["account"] == "lab" and row["byte_hours"] > 0 and pool.is_empty()
 
 
 def test_hurry_destroys_under_a_user_and_gc_frees_only_what_is_safe(project, tmp_path):
-    pool = Pool(project)
+    pool = Pool(project, transfers=1)
     project.write("precious/file", "mine")
     project.jobyard("buffer", "create", "ref", "--size", "1M")
     project.workflow(f"""
@@ -227,7 +240,7 @@ def test_hurry_destroys_under_a_user_and_gc_frees_only_what_is_safe(project, tmp
     ("rule", "settings", "words"),
     [
         ('scratch="3XB"', {}, "workflow.py:2: scratch: '3XB' is not a size"),
-        ('scratch="1M", pool="fats"', {}, "workflow.py:2: a: there is no pool 'fats'"),
+        ('scratch="1M", pool="fats"', {}, "workflow.py:2: there is no pool 'fats'"),
         ('scratch="1M", stage_out={"../x": "x"}', {}, "'../x' is not inside a buffer"),
         ('buffers="ref"', {"node_local": True}, "needs a shared pool"),
         ('scratch="1M"', {"capacity": "0"}, "jobyard.toml:3: capacity cannot be 0"),

@@ -44,3 +44,9 @@ def test_wrong_outputs_are_refused(tmp_path, monkeypatch):
     (tmp_path / "out/1").touch()
     with pytest.raises(BenchError, match="out/1 is wrong"):
         work.check_made(tmp_path)
+
+
+def test_the_row_for_buffers_is_reported():
+    sizes = ["--rows=buffers", "--staged=2", "--compute=0.02"]
+    command = [sys.executable, "-m", "bench", "--rounds=1", *sizes]
+    assert "copying inside each" in subprocess.check_output(command, cwd=CHECKOUT, text=True)

@@ -117,8 +117,8 @@ class Steps:
                     )
                 raise
             Note(Phase.STAGE_OUT_FAILED, error=words_of(error)).leave(self._key)
-        folder.mark(precious=False)
         if not self._pool.node_local:
+            folder.mark(precious=False)
             try:
                 self.tear_down()
             except FAILURES as error:  # the results are safe, and a sweep tries again
@@ -208,7 +208,8 @@ class Steps:
         staging = self._staging
         with contextlib.suppress(OSError), open(staging.journal, "rb") as journal:
             os.fsync(journal.fileno())  # or a power cut could leave results with no receipt
-        self._folder.mark(precious=True)
+        if staging.delivers:
+            self._folder.mark(precious=True)
         with contextlib.suppress(OSError):  # the job may have filled the pool
             self._ledger.move(self._key, Phase.STAGING_OUT, mover=_this_process(), error="")
         results = self._pairs(staging.results if staging.delivers else ())

@@ -17,7 +17,7 @@ from jobyard.buffers.upkeep import this_user
 from jobyard.formats.pool_settings import choose_pool, read_pools
 from jobyard.model.buffer import BufferRequest, Persistent, Transfer
 from jobyard.model.errors import JobyardError, suggest
-from jobyard.model.files import PIPE, mirrored
+from jobyard.model.files import mirrored
 from jobyard.model.job import Job
 from jobyard.model.messages import Order
 from jobyard.model.pool import Pool
@@ -77,13 +77,9 @@ def check_buffer(job: Job, resources: Resources) -> None:
         for name in set(request.destroys) & set(request.names):
             problem = f"it needs the buffer {name}, which it destroys before it runs"
             raise JobyardError(problem, "Destroy it in a later job.")
-        makers = (job, *job.parents)
-        if rule.group or any(_pipes(one) & {*job.inputs, *job.outputs} for one in makers):
-            raise JobyardError("a job with a buffer cannot have a group or a pipe", "Keep one.")
         staging_for(job, request, pool, entry_for(job, request, pool, resources, Owner("")))
     except JobyardError as error:
-        place = error.place or rule.place_of(job)
-        raise JobyardError(f"{job.id}: {error.problem}", error.remedy, place) from None
+        raise error.at(rule.place_of(job)) from None
 
 
 def owner_for(job: Job, request: BufferRequest, pool: Pool, site: SiteSettings | None) -> Owner:
@@ -179,7 +175,3 @@ def _in_pool(end: str, entry: Entry, request: BufferRequest) -> str:
 
 def _as_variable(name: str) -> str:
     return re.sub(r"\W", "_", name)
-
-
-def _pipes(job: Job) -> set[str]:
-    return {path for path, mark in zip(job.outputs, job.rule.marks, strict=False) if mark & PIPE}

@@ -26,7 +26,7 @@ from jobyard.model.job import LOCAL
 from jobyard.model.layout import BUFFERS
 from jobyard.model.outcome import Outcome
 from jobyard.model.pool import Pool
-from jobyard.model.pool_ledger import Entry, Ledger, Owner, Phase
+from jobyard.model.pool_ledger import Entry, Ledger, Owner, Phase, refusal_by
 from jobyard.model.records import IN_FLIGHT, Attempt, State
 from jobyard.model.resources import Pin, Resources
 from jobyard.schedule.exit_policy import Verdict
@@ -61,29 +61,57 @@ class Buffering:
     def is_busy(self) -> bool:
         return not self._mover.is_idle or any(queue.is_busy for queue in self._queues.values())
 
-    def admits(self, task: Task, input_size: int) -> bool:
-        """For a job that is being checked. If false, that is answered here, now or later."""
-        job, record, scheduler = task.job, task.record, self._scheduler
-        task.site = self._sites.pop(task, task.site)
-        work = self._work(task)
-        if record.undelivered and self._repeats_copy(task, work):
-            return False
-        request = job.rule.buffer and job.rule.buffer_for(job, input_size)
-        if not request or max(record.not_before, task.policy.not_before or 0) > scheduler.now:
-            return True
+    def stage(self, task: Task, input_size: int) -> None:
+        """The scheduler gets its answer now, or when the buffer is staged."""
+        job, scheduler = task.job, self._scheduler
+        if not task.ticket:  # it has been held up since
+            return
         if want := self._want(job.id):
-            if want.state is not Phase.STAGED_IN or want.staging.entry.work == work:
-                return want.state is Phase.STAGED_IN
-            self._queue_of[job.id].drop(want)
-        staging = self._staging(task, request, input_size, work)
-        pool, entry = staging.pool, staging.entry
-        if not pool.node_local:
+            if want.state is Phase.STAGED_IN:
+                scheduler.staged(task)
+            return
+        try:
+            request = not task.record.undelivered and job.rule.buffer_for(job, input_size)
+            staging = self._staging(task, request) if request else None
+        except JobyardError as error:
+            scheduler.refuse(task, str(error))
+            return
+        if staging is None:
+            scheduler.staged(task)
+        elif not staging.pool.node_local:
             self._enqueue(task, staging)
+        elif refusal := refusal_by(staging.pool, staging.entry):
+            scheduler.stop(task, State.HELD, f"it {refusal}", by_user=False)
+        else:
+            self._ready[job.id] = staging
+            scheduler.staged(task)
+
+    def repeats_copy(self, task: Task) -> bool:
+        """An earlier attempt's results are in its buffer. They count, unless they are stale."""
+        staging, work = Staging.unpack(task.record.undelivered), self._work(task)
+        task.site = self._sites.pop(task, task.site)
+        self._ready.pop(task.job.id, None)
+        pool, key = staging.pool, staging.entry.key
+        stale = staging.entry.work != work or (
+            task.reason == FORCED and staging.run < self._books.run
+        )
+        root = "" if pool.node_local else root_of(pool)
+        if stale or (os.path.isdir(root) and not Folder(root, key).is_precious):
+            task.record.undelivered = b""
+            self._books.store.jobs[task.record.row] = task.record
+            if not pool.node_local:
+                self._queue(pool).discard(staging)
             return False
-        if (answer := Ledger().answer(pool, entry, pool.capacity, 0.0)).final:
-            scheduler.stop(task, State.HELD, f"it {answer}", by_user=False)
-            return scheduler.wants_answer(task)
-        self._ready[job.id] = staging
+        today = self._open_pools().get(pool.name)  # its commands or timeouts may have been mended
+        if today and (today.path, today.node_local) == (pool.path, pool.node_local):
+            staging.pool = today
+        self._ready[task.job.id], resources = staging, Resources()
+        if not pool.node_local:
+            self._sites[task], task.site = task.site, LOCAL
+        elif task.site != LOCAL:
+            resources = Resources(time=task.resources.time, pin=Pin(staging.node))
+            task.record.outgrew = True  # a pilot may be on any node
+        self._scheduler.ready(task, lambda _: resources, 0, 0)
         return True
 
     def claim(self, task: Task) -> Lodging | Literal[False] | None:
@@ -110,12 +138,11 @@ class Buffering:
         return self._stage_out.verdict(attempt, task, outcome, verdict)
 
     def moved(self, move: Moved) -> None:
-        task, name = move.task, move.task.job.id
+        name = move.task.job.id
         if move.state in IN_FLIGHT or move.state is move.previous or not (want := self._want(name)):
             return
         if move.state is not State.WAITING:
             self._queue_of.pop(name).drop(want)
-            self._scheduler.wants_answer(task)
         elif want.state is Phase.RUNNING:
             self._queue_of[name].take_back(want)
 
@@ -157,16 +184,15 @@ class Buffering:
         fingerprint = self._controller.execution.plan.inventory.fingerprint(task.job)
         return sha256(msgspec.json.encode([fingerprint, task.job.outputs])).hexdigest()[:20]
 
-    def _staging(self, task: Task, request: BufferRequest, size: int, work: str) -> Staging:
+    def _staging(self, task: Task, request: BufferRequest) -> Staging:
         job, site = task.job, self._controller.sites[task.site]
         if getattr(getattr(site, "terms", None), "sandbox", False):
             problem = f"a buffer needs the nodes of '{task.site}' to see this folder"
             raise JobyardError(problem, "Leave it out, or run the job elsewhere.")
         pool = buffer_layout.pool_for(self._open_pools(), request)
         owner = buffer_layout.owner_for(job, request, pool, getattr(site, "settings", None))
-        resources = job.rule.resources_for(job, size, task.record.next_attempt)
-        entry = buffer_layout.entry_for(job, request, pool, resources, owner)
-        entry.project, entry.work = self._project, work
+        entry = buffer_layout.entry_for(job, request, pool, task.resources, owner)
+        entry.project, entry.work = self._project, self._work(task)
         entry.process = "" if pool.node_local else self._process
         left = self._left.get(job.id)
         if left and left[0].pool.name == pool.name and _is_same(left[1], entry):
@@ -180,32 +206,6 @@ class Buffering:
         adopted = staging.entry.state in _ADOPTED
         queue.add(Want(task, staging, state=Phase.STAGING_IN if adopted else Phase.PENDING))
 
-    def _repeats_copy(self, task: Task, work: str) -> bool:
-        """An earlier attempt's results are in its buffer. They count, unless they are stale."""
-        staging = Staging.unpack(task.record.undelivered)
-        pool, key = staging.pool, staging.entry.key
-        stale = staging.entry.work != work or (
-            task.reason == FORCED and staging.run < self._books.run
-        )
-        root = "" if pool.node_local else root_of(pool)
-        if stale or (os.path.isdir(root) and not Folder(root, key).is_precious):
-            task.record.undelivered = b""
-            self._books.store.jobs[task.record.row] = task.record
-            if not pool.node_local:
-                self._queue(pool).discard(staging)
-            return False
-        today = self._open_pools().get(pool.name)  # its commands or timeouts may have been mended
-        if today and (today.path, today.node_local) == (pool.path, pool.node_local):
-            staging.pool = today
-        self._ready[task.job.id], resources = staging, Resources()
-        if not pool.node_local:
-            self._sites[task], task.site = task.site, LOCAL
-        elif task.site != LOCAL:
-            resources = Resources(time=task.resources.time, pin=Pin(staging.node))
-            task.record.outgrew = True  # a pilot may be on any node
-        self._scheduler.ready(task, lambda _: resources, 0, 0)
-        return True
-
     def _open_pools(self) -> dict[str, Pool]:
         if self._pools is None:
             self._pools = read_pools()
@@ -217,15 +217,10 @@ class Buffering:
 
     def _queue(self, pool: Pool) -> PoolQueue:
         if (queue := self._queues.get(pool.name)) is None:
-            assert self._controller.execution
-            queue = self._queues[pool.name] = PoolQueue(pool, self._books, self._mover, self._check)
+            queue = self._queues[pool.name] = PoolQueue(pool, self._books, self._mover)
             with contextlib.suppress(OSError):
                 self._adopt(queue)
         return queue
-
-    def _check(self, task: Task) -> None:
-        assert self._controller.execution
-        self._controller.execution.check(task)
 
     def _adopt(self, queue: PoolQueue) -> None:
         """Take over what earlier runs in this folder left in the pool."""

@@ -34,6 +34,7 @@ from jobyard.schedule.task import (
     Grew,
     Instruction,
     Moved,
+    Stage,
     Start,
     StartTogether,
     Stop,
@@ -87,6 +88,7 @@ class Controller:
         self.site_tables: dict[str, dict[str, Any]] = {}
         self._closing = contextlib.ExitStack()
         self.sites: dict[str, Site] = {}
+        self.scheduler.stages = True
         self.buffering: Buffering | None = None
         self.books.stage_out = lambda *ending: self.buffers().verdict(*ending)
         self._lease = lease
@@ -276,6 +278,8 @@ class Controller:
                 elif type(instruction) is Check:
                     assert self.execution
                     self.execution.check(instruction.task)
+                elif type(instruction) is Stage:
+                    self.buffers().stage(instruction.task, instruction.input_size)
                 elif type(instruction) is Start:
                     self.start(instruction.task)
                 elif type(instruction) is StartTogether:

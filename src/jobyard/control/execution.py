@@ -45,7 +45,8 @@ class Execution:
         self.keeps_temporary = keeps_temporary
         self._books = books
         self._scheduler = books.scheduler
-        self.has_buffer: Callable[[Task, int], bool] = lambda *_: True  # see `Buffering.admits`
+        # Answers the check of a job whose results are still in a buffer, unless they are stale.
+        self.repeats_copy: Callable[[Task], bool] = lambda _: False
         self._default_policy = policy
         self._policies: dict[Rule, Policy] = {}
         self._functions: dict[bytes, str] = {}
@@ -139,6 +140,8 @@ class Execution:
                 if not task.reason:
                     scheduler.skip(task)
                     return
+            if task.record.undelivered and self.repeats_copy(task):
+                return
             if (inventory.absent or task.band) and (needed := self._needed_again(task)):
                 self._revive(task, needed)
             elif job.rule.marks and (problem := planning.protection_problem(job)):
@@ -150,9 +153,6 @@ class Execution:
                 for path in job.inputs:
                     size += (one := inventory.size_and_time(path)[0])
                     freed += one * scheduler.readers.share(path)
-                buffered = job.rule.buffer or task.record.undelivered
-                if buffered and not self.has_buffer(task, int(size)):
-                    return
                 declared = partial(job.rule.resources_for, job, int(size))
                 scheduler.ready(task, declared, int(freed), int(size))
         except JobyardError as error:

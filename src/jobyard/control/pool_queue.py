@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
 from typing import Final
@@ -40,17 +39,11 @@ class Want(Struct, eq=False):
 
 
 class PoolQueue:
-    def __init__(self, pool: Pool, books: Books, mover: Mover, check: Callable[[Task], None]):
-        """`check` is called for a job whose buffer is staged."""
+    def __init__(self, pool: Pool, books: Books, mover: Mover) -> None:
         self.pool = pool
         self.file = LedgerFile(root_of(pool))
         self.wants: dict[str, Want] = {}  # by job
-        self._books, self._scheduler, self._mover, self._check = (
-            books,
-            books.scheduler,
-            mover,
-            check,
-        )
+        self._books, self._scheduler, self._mover = books, books.scheduler, mover
         self._heap: list[tuple[tuple[float, ...], int, Want]] = []
         self._admitted: dict[Want, None] = {}  # staging in, or staged
         self._aside: dict[Want, None] = {}  # the end of other jobs will not help these
@@ -80,7 +73,11 @@ class PoolQueue:
     def claim(self, want: Want) -> bool:
         """From now on it cannot be revoked. False if it has been."""
         key = want.staging.entry.key
-        if not self.file.move(key, Phase.RUNNING, Phase.STAGED_IN):
+        try:
+            is_ours = self.file.move(key, Phase.RUNNING, Phase.STAGED_IN)
+        except OSError:  # the pool may be full, and giving this up makes room
+            is_ours = False
+        if not is_ours:
             self.drop(want)
             return False
         Folder(self.file.root, key).mark(precious=True)
@@ -132,7 +129,6 @@ class PoolQueue:
             task, key = want.task, want.staging.entry.key
             if task.blockers:  # an input is being made again, and may need this very space
                 self.drop(want)
-                self._scheduler.wants_answer(task)
             if task.blockers or self._mover.is_moving(key):
                 continue
             note = Note.take(key) if want.state is Phase.STAGING_IN else None
@@ -140,7 +136,7 @@ class PoolQueue:
                 if want.state is Phase.STAGING_IN:
                     want.state = Phase.STAGED_IN
                     self._explain(task, "it is staged in")
-                    self._check(task)
+                    self._scheduler.staged(task)
             elif want.state is Phase.STAGED_IN or (entry and entry.state is Phase.TEARDOWN):
                 self._explain(task, "its buffer was revoked for a more urgent job")
                 self._requeue(want, 0)
@@ -163,19 +159,27 @@ class PoolQueue:
             for want in self._aside:
                 self._push(want)
             self._aside.clear()
+        obstacles: dict[object, Answer] = {}  # thousands of like jobs need one look at the pool
         while head := self._head():
-            answer = self._ask(head, now)
+            entry = head.staging.entry
+            kind = entry.size, entry.owner, entry.uses, entry.creates, entry.destroys, entry.hurry
+            if not (answer := obstacles.get(kind)):
+                answer = self._ask(head, now)
+                if answer.final and self._will_be_created(head):
+                    answer = Answer(Reply.SPACE, "its buffer is yet to be created", stuck=True)
+                if answer.final or answer.stuck:
+                    obstacles[kind] = answer
+                self._posted = None if answer.reply is Reply.START or kind in obstacles else head
             if answer.reply is not Reply.START and not answer.final and not answer.stuck:
                 self._explain(head.task, str(answer))
                 return
             heappop(self._heap)
-            self._posted = None
             if answer.reply is Reply.START:
                 head.state, self._admitted[head] = Phase.STAGING_IN, None
                 head.tries += 1
                 self._explain(head.task, "it is staging in")
                 self._mover.run(Step.IN, head.staging)
-            elif answer.final and not self._will_be_created(head):
+            elif answer.final:
                 self._hold(head, f"it {answer}")
             else:
                 self._set_aside(head, answer, now)
@@ -187,8 +191,10 @@ class PoolQueue:
     def _head(self) -> Want | None:
         """The most urgent, if it is near enough to its start to be staged."""
         heap, pool = self._heap, self.pool
-        while heap and heap[0][-1].state is not Phase.PENDING:
+        while heap and ((first := heap[0][-1]).state is not Phase.PENDING or first.task.blockers):
             heappop(heap)
+            if first.state is Phase.PENDING:
+                self.drop(first)
         if (
             not heap
             or sum(one.state is Phase.STAGING_IN for one in self._admitted) >= pool.transfers
@@ -216,7 +222,7 @@ class PoolQueue:
                 )
             return answer
 
-        answer, self._posted = self.file.update(change), head
+        answer = self.file.update(change)
         for other in revoked:  # a live run sees to its own
             if upkeep.is_abandoned(other):
                 self.discard(Staging(self.pool, other))
@@ -247,10 +253,9 @@ class PoolQueue:
     def _set_aside(self, want: Want, answer: Answer, now: float) -> None:
         if not want.stuck_since:
             want.stuck_since = now
-            if not self._aside and not answer.final:
+            if not self._aside and not self._admitted:
                 self._books.notice(f"{want.task.job.id} waits: {answer}.")
-        is_moving = len(self.wants) > len(self._aside) + len(self._heap) + 1
-        if is_moving or self._scheduler.is_busy:  # the run may yet do what is missing
+        if self._admitted or self._scheduler.in_flight:  # the run may yet do what is missing
             want.stuck_since = now
         if now - want.stuck_since > self.pool.other_timeout:
             self._hold(want, str(answer))
@@ -268,7 +273,6 @@ class PoolQueue:
     def _hold(self, want: Want, reason: str) -> None:
         self.drop(want)
         self._scheduler.stop(want.task, State.HELD, reason, by_user=False)
-        self._scheduler.wants_answer(want.task)
 
     def _explain(self, task: Task, reason: str) -> None:
         if task.record.reason != reason:

@@ -28,6 +28,7 @@ from jobyard.model.pool_ledger import (
     Phase,
     Reply,
     persistent_key,
+    refusal_by,
 )
 from jobyard.model.resources import Resources
 from jobyard.worker.copying import Progress
@@ -100,8 +101,7 @@ def describe_admission(job: Job, resources: Resources, input_size: int) -> str:
     owner = buffer_layout.owner_for(job, request, pool, None)
     entry, now = buffer_layout.entry_for(job, request, pool, resources, owner), time.time()
     if pool.node_local:
-        answer = Ledger().answer(pool, entry, pool.capacity, now)
-        return f"its buffer {answer}" if answer.final else "its buffer is made on its node"
+        return str(refusal_by(pool, entry) or "its buffer is made on its node")
     file, entry.turn = LedgerFile(root_of(pool)), now
     ledger = file.read()
     for own in ledger.entries.values():

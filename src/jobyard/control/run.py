@@ -235,7 +235,7 @@ class _Run:
         self._controller.execution, execution.on_found = execution, self._fit
         if plan.growth:
             self._fit(plan.graph.jobs)
-        execution.has_buffer = lambda *job: self._controller.buffers().admits(*job)
+        execution.repeats_copy = lambda task: self._controller.buffers().repeats_copy(task)
         execution.begin()
         self._books.judges_strays = self._controller.takes_requests = True
         return execution

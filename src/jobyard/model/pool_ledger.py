@@ -164,7 +164,7 @@ class Ledger(Struct):
         self, pool: Pool, entry: Entry, room: int, ahead: list[Entry], capped: list[Entry]
     ) -> Answer:
         need, holders = self.need(pool, entry), self.holders()
-        if objection := self._refusal(pool, entry, need) or self._about_persistent(pool, entry):
+        if objection := refusal_by(pool, entry, need) or self._about_persistent(pool, entry):
             return objection
         if not need:
             return Answer(Reply.START)
@@ -192,19 +192,6 @@ class Ledger(Struct):
             return Answer(Reply.SPACE, words + behind, short=short)
         return Answer(Reply.START)
 
-    def _refusal(self, pool: Pool, entry: Entry, need: int) -> Answer | None:
-        if not pool.admits_user(user := entry.owner.user):
-            return Answer(Reply.LIMIT, f"{user} may not use the pool {pool.name}", final=True)
-        bounds = {f"the pool {pool.name} holds": int(pool.capacity)} | {
-            f"in {pool.name} the {kind} {name} may have": limit
-            for kind, name, limit in _limits(pool, entry.owner)
-        }
-        for whose, most in bounds.items():
-            if need > most:
-                words = f"it needs {format_size(need)}, and {whose} {format_size(most)}"
-                return Answer(Reply.LIMIT, words, final=True)
-        return None
-
     def _about_persistent(self, pool: Pool, entry: Entry) -> Answer | None:
         creates = {new.name for new in entry.creates}
         for name in (*entry.uses, *entry.destroys):
@@ -226,6 +213,22 @@ class Ledger(Struct):
 
     def _to_create(self, entry: Entry) -> list[Persistent]:
         return [new for new in entry.creates if persistent_key(new.name) not in self.entries]
+
+
+def refusal_by(pool: Pool, entry: Entry, need: int = 0) -> Answer | None:
+    """What even an empty pool would refuse."""
+    need = need or entry.size
+    if not pool.admits_user(user := entry.owner.user):
+        return Answer(Reply.LIMIT, f"{user} may not use the pool {pool.name}", final=True)
+    bounds = {f"the pool {pool.name} holds": int(pool.capacity)} | {
+        f"in {pool.name} the {kind} {name} may have": limit
+        for kind, name, limit in _limits(pool, entry.owner)
+    }
+    for whose, most in bounds.items():
+        if need > most:
+            words = f"it needs {format_size(need)}, and {whose} {format_size(most)}"
+            return Answer(Reply.LIMIT, words, final=True)
+    return None
 
 
 def _limits(pool: Pool, owner: Owner) -> list[tuple[str, str, int]]:

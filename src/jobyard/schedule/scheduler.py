@@ -19,7 +19,7 @@ from jobyard.schedule.bundles import Band, Bundles
 from jobyard.schedule.capacity import Capacity, place_on
 from jobyard.schedule.exit_policy import STATE_AFTER, Verdict
 from jobyard.schedule.pilots import PilotPool
-from jobyard.schedule.ready import withdraw
+from jobyard.schedule.ready import ReadyQueue, withdraw
 from jobyard.schedule.selection import Selector
 from jobyard.schedule.stages import combined
 from jobyard.schedule.tally import Tally
@@ -30,6 +30,7 @@ from jobyard.schedule.task import (
     Grew,
     Instruction,
     Moved,
+    Stage,
     Start,
     StartTogether,
     Stop,
@@ -60,6 +61,9 @@ class Scheduler:
         self.bundles = Bundles({})
         self.gate: DiskGate | None = None  # set before `add`, for a run that minds the disk
         self.sends_ahead = True
+        self.stages = False  # someone answers `Stage`
+        self._unstaged = ReadyQueue({})
+        self._after_staging: dict[Task, tuple[int, int]] = {}
         self.halted = ""  # why nothing new starts
         self.in_flight: dict[Task, None] = {}
         self._keep_going = keep_going
@@ -285,7 +289,20 @@ class Scheduler:
             self._enqueue(task, freed, input_size)
         self._review(task)
 
+    def staged(self, task: Task) -> None:
+        if task.shape and task.shape.queue is self._unstaged:
+            withdraw(task)
+            self._offer(task, *self._after_staging.pop(task))
+
     def _enqueue(self, task: Task, freed: int, input_size: int) -> None:
+        if task.job.rule.buffer and self.stages:
+            self._unstaged.add(task, freed, input_size)
+            self._after_staging[task] = freed, input_size
+            self._instructions.append(Stage(task, input_size))
+        else:
+            self._offer(task, freed, input_size)
+
+    def _offer(self, task: Task, freed: int, input_size: int) -> None:
         if task.band:
             self.bundles.note(task, ready=True)
             for child in task.children or ():
@@ -297,9 +314,8 @@ class Scheduler:
             self.selector.queue.add(task, freed, input_size)
 
     def recall(self, task: Task) -> None:
-        """A job that was ready, or being checked, is to be checked again."""
+        """A job that was ready is to be checked again."""
         self._withdraw(task)
-        task.checking = False
         self._advance(task)
 
     # Attempts
@@ -382,7 +398,8 @@ class Scheduler:
 
         def is_idle() -> bool:
             self._start_what_fits(last_resort=True)
-            return not (self.in_flight or self._instructions or self._has_queued())
+            busy = self.in_flight or self._instructions or self._unstaged.waiting
+            return not (busy or self._has_queued())
 
         for task, freed, input_size in gate.admit(self.now, could_start, is_idle):
             task.demand = self.capacity.demand(task.site, task.resources)

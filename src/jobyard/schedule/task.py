@@ -73,6 +73,13 @@ class Check(Struct, gc=False):
     task: Task
 
 
+class Stage(Struct, gc=False):
+    """It lacks only its buffer. Answer with `staged`, `recall`, `stop` or `refuse`."""
+
+    task: Task
+    input_size: int
+
+
 class Start(Struct, gc=False):
     task: Task
 
@@ -110,4 +117,4 @@ class Moved(Struct, gc=False):
     in_series: bool  # it is more than the bookkeeping of a job that needed no attempt
 
 
-Instruction = Check | Start | StartTogether | Stop | Discard | Grew | Moved
+Instruction = Check | Stage | Start | StartTogether | Stop | Discard | Grew | Moved
