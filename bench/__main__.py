@@ -14,11 +14,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import buffers, growth, local, pilots, slurm, snakefiles, traces
+from bench import buffers, growth, local, pilots, slurm, snakefiles, sweep, traces
 from bench.harness import CORES, BenchError, Figure, Row, Sample, Scratch, median
 
 # Each has `add_options(parser)` and `rows(options)`. Only the first one's rows run by default.
-SUITES = [local, growth, slurm, pilots, traces, snakefiles, buffers]
+SUITES = [local, growth, slurm, pilots, traces, snakefiles, buffers, sweep]
 
 
 def main() -> None:

@@ -68,9 +68,7 @@ def test_the_table_of_quoting(project):
 
 
 def test_every_flag_is_documented():
-    text = page("docs/commands.md") + "".join(
-        map(Path.read_text, CHECKOUT.glob("docs/clusters.md"))
-    )
+    text = "".join(page(f"docs/{name}.md") for name in ("commands", "clusters", "exercise"))
     context = click.Context(jobyard)
     flags = {
         flag

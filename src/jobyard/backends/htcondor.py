@@ -76,8 +76,12 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         if self.options.transfer_files is not None:
             return self.options.transfer_files
         ours = self.output(["condor_config_val", "FILESYSTEM_DOMAIN"])
-        theirs = self.output(["condor_status", "-af", "FileSystemDomain"])
+        theirs = self.output([*self._status, "-af", "FileSystemDomain"])
         return set(theirs.lower().split()) != {ours.strip().lower()}
+
+    @property
+    def _status(self) -> list[str]:
+        return ["condor_status", *(["-pool", self.options.pool] if self.options.pool else [])]
 
     def check_request(self, resources: Resources, options: HTCondorOptions) -> None:
         super().check_request(resources, options)
@@ -148,7 +152,7 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
     def survey(self) -> Survey:
         slots = self._slots(self.resource_attribute)
         totals = "TotalIdleJobs,TotalRunningJobs"
-        queues = self._ads(["condor_status", "-schedd", "-json", "-attributes", totals])
+        queues = self._ads([*self._status, "-schedd", "-json", "-attributes", totals])
         waiting, running = (sum(ad.get(name, 0) for ad in queues) for name in totals.split(","))
         # The collector's totals lag by minutes, so count at least the slots that are taken.
         running = max(running, sum(slot.get("State") == "Claimed" for slot in slots))
@@ -171,7 +175,7 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
 
     def _slots(self, attribute: str, *flags: str) -> list[Ad]:
         attributes = f"Machine,State,TotalCpus,TotalMemory,TotalGPUs,{attribute}"
-        return self._ads(["condor_status", "-json", "-attributes", attributes, *flags])
+        return self._ads([*self._status, "-json", "-attributes", attributes, *flags])
 
     def _bundle_awkward_inputs(self, submission: Submission[HTCondorOptions]) -> set[str]:
         """Pack the inputs that HTCondor cannot carry into one archive a member, and name them."""

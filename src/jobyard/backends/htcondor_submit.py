@@ -43,7 +43,9 @@ _PYTHON = ("PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 
 class HTCondorOptions(Struct, frozen=True):
     transfer_files: bool | None = None  # None: unless every machine shares our file system
+    pool: str = ""  # the collector, if not the configured one
     requirements: str = ""
+    remove_when: str = ""
     attributes: dict[str, str | int | float | bool] = {}
     accounting_group: str = ""
     disk: Size | None = None
@@ -131,6 +133,7 @@ def description(
         **{f"MY.{name}": _attribute(value) for name, value in options.attributes.items()},
     }
     wanted = " ".join(options.requirements.splitlines())
+    unwanted = options.remove_when and f" || ({' '.join(options.remove_when.splitlines())})"
     essentials = {
         "MY.JobyardToken": f'"{submission.token}"',
         "MY.JobyardAvoid": avoided(submission),
@@ -139,7 +142,7 @@ def description(
         "output": f"{spool}/$(Process).out",
         "error": f"{spool}/$(Process).out",
         "requirements": _placement(submission) + (f" && ({wanted})" if wanted else ""),
-        "periodic_remove": "JobStatus == 1 && NumShadowStarts > 0",
+        "periodic_remove": "JobStatus == 1 && NumShadowStarts > 0" + unwanted,
         "should_transfer_files": "YES" if carries_files else "NO",
     }
     if resources.time:

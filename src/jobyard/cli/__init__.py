@@ -30,6 +30,7 @@ _HOMES = {
     "doctor": "sites",
     "web": "pages",
     "report": "pages",
+    "exercise": "exercise",
     "nodes": "nodes",
 }
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import Counter
 from typing import Final
 
@@ -111,11 +110,7 @@ def doctor(on: str, site_options: tuple[str, ...], timeout: str, as_json: bool) 
 
     options = Options(on=on, pilots="off", site_options=read_site_options(site_options))
     site = sites_of(Blueprint(), read_settings().sites, options).get(on)
-    if site and site.common.ssh_config:  # the job runs in another folder
-        absolute = Table(
-            {"ssh_config": os.path.abspath(os.path.expanduser(site.common.ssh_config))}
-        )
-        site = SiteSettings(on, site.table.overridden_by(absolute))
+    site = site and site.for_any_folder()
     findings = examine(site, options, parse_duration(timeout), _NoticesOnly(quiet=True))
     if as_json:
         console.print_json({"site": on, "checks": findings})

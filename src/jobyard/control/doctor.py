@@ -27,7 +27,7 @@ from jobyard.model.records import Attempt, Source, State
 from jobyard.model.units import format_duration
 from jobyard.plan.resolve import resolve
 
-_TOLERATED_SKEW: Final = 5.0  # seconds
+TOLERATED_SKEW: Final = 5.0  # seconds
 
 
 class Finding(Struct):
@@ -114,10 +114,14 @@ def _python(attempt: Attempt, facts: dict[str, str]) -> Finding:
     return Finding("python", "warning", detail)
 
 
+def clock_skew(theirs: float, began: float, ended: float) -> float:
+    """The least that it can be, if a node read its clock in whole seconds between these times."""
+    return theirs - ended if theirs > ended else min(0.0, theirs + 1 - began)
+
+
 def _clock(theirs: float, began: float, ended: float) -> Finding:
-    """The node read its clock at some time between `began` and `ended`, to the second."""
-    skew = theirs - ended if theirs > ended else min(0.0, theirs + 1 - began)
-    if abs(skew) <= _TOLERATED_SKEW:
+    skew = clock_skew(theirs, began, ended)
+    if abs(skew) <= TOLERATED_SKEW:
         within = format_duration(round(max(abs(theirs - began), abs(theirs - ended))) + 1)
         return Finding("clock skew", "ok", f"the node's clock is within {within} of ours")
     detail = (

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from jobyard.model.standing import Fact, Standing
-from jobyard.schedule.standing import cases_from
+from jobyard.schedule.standing import Case, cases_from
 from jobyard.store.node_facts import NodeFacts, sites_with_facts
 
 
@@ -25,13 +25,23 @@ def standings(sites: Iterable[str] | None = None) -> list[NodeStanding]:
     """The nodes with a decision or evidence against them, on these sites or on all."""
     found = []
     for site in sites_with_facts() if sites is None else sites:
-        facts = NodeFacts(site)
-        facts.refresh()
-        for node, case in sorted(cases_from(facts.facts, time.time()).items()):
+        for node, case in sorted(_cases(site).items()):
             since = case.decision.time if case.decision else case.suspected
             reason = case.decision.detail if case.decision else describe(case.evidence[-1])
             found.append(NodeStanding(site, node, case.standing, since, reason, case.evidence))
     return found
+
+
+def due_for_test(site: str, first_pause: float) -> set[str]:
+    """The suspects whose pause is over."""
+    cases, now = _cases(site).items(), time.time()
+    return {node for node, case in cases if case.suspected and case.next_probe(first_pause) <= now}
+
+
+def _cases(site: str) -> dict[str, Case]:
+    facts = NodeFacts(site)
+    facts.refresh()
+    return cases_from(facts.facts, time.time())
 
 
 def describe(fact: Fact) -> str:

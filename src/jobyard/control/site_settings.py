@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -76,6 +77,13 @@ class SiteSettings:
             raise JobyardError(problem, "Use --on local, with -j and --memory.", table.place)
         self._check_storage()
         self.rules = {rule: self._read_rule(own) for rule, own in rule_tables(table).items()}
+
+    def for_any_folder(self) -> SiteSettings:
+        """The same site, for a run in a folder other than this one."""
+        if not self.common.ssh_config:
+            return self
+        absolute = os.path.abspath(os.path.expanduser(self.common.ssh_config))
+        return SiteSettings(self.name, self.table.overridden_by(Table({"ssh_config": absolute})))
 
     def add_rule(self, rule: str, own: Table, overridden: Iterable[str]) -> None:
         """A rule's own options, less those `overridden`. The site's table for it wins too."""

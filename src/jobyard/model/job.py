@@ -90,6 +90,7 @@ class Rule:
     attachments: Mapping[str, bytes] = NOTHING  # by path; see `attach`
     decides: bool = False  # its outputs decide what provisional jobs turn out to be
     group: str = ""  # see `group_of`
+    in_turn = False  # the members of its group run one at a time
 
     def __init__(self, name: str, place: str = "") -> None:
         self.name = name

@@ -53,6 +53,7 @@ class PeriodicClause(Struct, frozen=True):
     measure: str  # idle, running or held, in seconds; or starts
     limit: float | Callable[[Standing], float | None]  # None for never
     reason: str = ""
+    completes_hold: bool = False  # the run waits for it, and the hold's reason is kept
 
 
 class Checkpoint(Struct, frozen=True):
@@ -83,7 +84,8 @@ class Policy(Struct, frozen=True):
         if not settings:
             return self
         # A limit replaces the default one of its kind, or a rule could never allow more.
-        limits = {(c.action, c.measure): c for c in (*self.periodic, *settings.get("periodic", ()))}
+        periodic = *self.periodic, *settings.get("periodic", ())
+        limits = {(c.action, c.measure, callable(c.limit)): c for c in periodic}
         clauses = {
             "on_exit": settings.get("on_exit", ()) + self.on_exit,
             "periodic": tuple(limits.values()),

@@ -71,6 +71,8 @@ def _deadlines(task: Task) -> Iterator[Deadline]:
             limit = max(limit, _SHORTEST_HOLD)
         is_imminent = clause.measure == "held" and callable(clause.limit) and limit <= _IMMINENT
         is_awaited = is_imminent or clause.action is Action.RELEASE
+        if clause.completes_hold:
+            reason, is_awaited = record.reason, True
         yield Deadline(start + limit, clause.action, reason, is_awaited=is_awaited)
     if policy.not_before is None or policy.start_window is None or record.excused:
         return

@@ -24,9 +24,11 @@ def stages_of(jobs: Collection[Job], pipelines: Pipelines) -> list[list[Job]]:
         before = (pipelines.get(one, (one,)) for job in members for one in parents[job])
         sorter.add(unit, *(other for other in before if other != unit))
     sorter.prepare()
-    stages = []
+    stages: list[list[Job]] = []
     while ready := sorter.get_ready():
-        stages.append([job for unit in ready for job in units[unit]])
+        stages += (units[unit] for unit in ready if unit[0].rule.in_turn)
+        if together := [job for unit in ready if not unit[0].rule.in_turn for job in units[unit]]:
+            stages.append(together)
         sorter.done(*ready)
     return stages
 

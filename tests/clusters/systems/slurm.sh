@@ -40,13 +40,15 @@ after_up() {
     } >/dev/null
 }
 
-# up | crash NAME | pause slurmctld | resume slurmctld | job suspend|resume ID | configure [SETTING...]
+# up | crash NAME | pause slurmctld | resume slurmctld | job suspend|resume ID
+# | node NAME drain|resume | configure [SETTING...]
 as_root() {
     local cluster=$TESTBED_DIR/slurm pid
     case $1 in
     pause | resume)
         read -r pid _ <"$cluster/run/$2.id"
         kill "-$([[ $1 == pause ]] && echo STOP || echo CONT)" "$pid" ;;
+    node) scontrol update NodeName="$2" State="$3" Reason=test ;;
     job) scontrol "$2" "$3" ;;
     configure)
         { cat "$cluster/etc/base.conf"; printf '%s\n' "${@:2}"; } >"$cluster/etc/extra.conf"

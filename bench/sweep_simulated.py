@@ -1,0 +1,59 @@
+"""Plan a sweep of N HTCondor machines, each its own resource, and report it in every format.
+
+The pool and the jobs' endings are made up. All else is what `jobyard exercise` does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+
+from jobyard.backends.base import Node
+from jobyard.cli import exercise_report
+from jobyard.cli.launch import without_collection
+from jobyard.control.site_settings import SiteSettings
+from jobyard.control.view import View
+from jobyard.exercise import history, sampling
+from jobyard.exercise.pool import Pool
+from jobyard.exercise.records import Request
+from jobyard.exercise.sweep import Manner, Sweep, plan_sweep
+from jobyard.exercise.tests import find_tests
+from jobyard.model.job import Blueprint, Job
+from jobyard.model.messages import Order
+from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.records import Attempt, JobRecord, State
+from jobyard.model.tables import Table
+from jobyard.plan.resolve import resolve
+
+
+def main(machines: int) -> None:
+    nodes = [Node(f"m{n}.example", "Unclaimed", True, 8) for n in range(machines)]
+    manner = Manner(SiteSettings("htcondor", Table()))
+    request = Request("htcondor", {}, find_tests((), None), "", "1")
+    pool = Pool(sampling.resources_of(nodes, "", "GLIDEIN_ResourceName"))
+    sweep = Sweep.begin("working", plan_sweep(request, pool, "working", manner), manner)
+    jobs = [job for probe in sweep.probes for job in probe.jobs]
+    with contextlib.chdir(sweep.folder), View.open() as view:
+        assert len(view.plan(resolve(Blueprint(jobs=jobs, default_jobs=jobs))).assessment.pending)
+    endings = [_ending(row, job) for row, job in enumerate(jobs)]
+    records = {record.id: record for record, _ in endings}
+    attempts = {record.id: attempt for record, attempt in endings}
+    report = history.report_on(sweep.judge(records, attempts, {}), "working")
+    for form in "table", "json", "junit", "prometheus":
+        exercise_report.show(report, form)
+
+
+def _ending(row: int, job: Job) -> tuple[JobRecord, Attempt]:
+    """One in a hundred fails. So does every transfer, as no file has come back."""
+    fails = row % 100 == 1
+    outcome = Outcome(Cause.EXIT_CODE if fails else Cause.SUCCESS, int(fails), wall=0.5)
+    order = Order(row, job.id, job.rule.name, 1, job.details, job.rule.resources)
+    state = State.FAILED if fails else State.DONE
+    record = JobRecord(row, job.id, job.rule.name, state, reason=str(outcome))
+    return record, Attempt(order, "simulated/0", 1, time.time(), outcome=outcome)
+
+
+if __name__ == "__main__":
+    with without_collection():
+        main(int(sys.argv[1]))

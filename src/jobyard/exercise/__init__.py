@@ -1,0 +1,1 @@
+"""Send tests to a sample of a site's nodes, and say which of them work."""
