@@ -1,6 +1,7 @@
 """The dashboard and the report, in real Chromium."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -103,7 +104,7 @@ def test_a_report_of_a_failed_run(project, page):
 def test_the_dashboard_follows_a_run_and_steers_it(project, page):
     dashboard = Dashboard(project)
     page.goto(dashboard.url)
-    expect(page.locator("#summary")).to_contain_text("Nothing has run in this folder")
+    expect(page.locator("#summary")).to_contain_text("No workflow has run in this folder")
     project.write("noise", MARKUP)
     project.workflow(f"""
         open("loads", "a").write("once\\n")
@@ -166,3 +167,40 @@ def test_a_large_run_makes_small_pages_that_search_alike(project, page):
         expect(page.locator("#panel summary")).to_contain_text("node lost")
     page.goto(f"{address}#job=fit[sample=11977,model=quadratic]")
     expect(page.locator("#panel")).to_contain_text("2,000 jobs, and not of this one")
+
+
+def test_pools_and_nodes_are_shown_and_a_fault_in_them_spoils_nothing_else(project, page):
+    pool = f'[pools.fast]\npath = "{project.path.parent}/pool"\ngranularity = "1M"\n'
+    project.write("jobyard.toml", pool + 'capacity = "100M"')
+    (project.path.parent / "pool").mkdir()
+    project.jobyard("buffer", "create", "genome", "--size", "30M")
+    project.jobyard("nodes", "exclude", "n3", "--on", "local", "--reason", MARKUP)
+    project.workflow(f"wf.job({MARKUP!r}, shell={GATED!r}, scratch='20M')")
+    project.start()
+    page.goto(Dashboard(project).url)
+    expect(page.locator("#pools")).to_contain_text("50M used")
+    expect(page.locator("#pools td:first-child")).to_have_text(["genome", MARKUP])
+    expect(page.locator("#nodes tbody")).to_contain_text(["n3"])
+    expect(page.locator("#nodes .why")).to_have_text(MARKUP)
+    project.write("jobyard.toml", pool + 'capacity = "lots"')
+    expect(page.locator("#pools")).to_contain_text("jobyard.toml:4")
+    expect(page.locator("#lost")).to_be_hidden()
+
+
+def test_a_folder_with_only_sweeps_reports_their_matrix_and_history(project, page):
+    project.write("noise", MARKUP)
+    script = f"#!/bin/sh\n#SBATCH -n 1\ncd '{project.path}'\ncat noise\ntest ! -e broken\n"
+    project.write("tests/mount/job.sh", script)
+    project.write("tests/plain/job.sh", "#!/bin/sh\n#SBATCH -n 1\ntrue\n")
+    sweep = "exercise", "mount", "plain", "-t", "tests", "-w", "sweeps"
+    project.jobyard(*sweep)
+    project.write("broken")
+    project.jobyard(*sweep, expect=1)
+    project.jobyard("report", "-w", "sweeps")
+    page.goto((project / "report.html").as_uri())
+    expect(page.locator(".matrix th")).to_have_text(["Resource", "mount", "plain"])
+    expect(page.locator(".matrix .state")).to_have_text(["fail", "pass"])
+    expect(page.locator(".matrix small")).to_have_text(["was pass", "passed 1 of 2"])
+    expect(page.locator(".columns span").last).to_have_accessible_name(re.compile("1 of 2 passed"))
+    expect(page.locator("#exerciser pre")).to_have_text(MARKUP)
+    expect(page.locator("#jobs")).to_be_hidden()

@@ -1,14 +1,19 @@
-"""Who the dashboard answers, and what both commands refuse."""
+"""Who the dashboard answers, what both commands refuse, and what needs no browser."""
 
+import re
 import signal
 import stat
 
+import msgspec
 import psutil
 from support.endings import GATED
 from support.pages import Dashboard
 from support.project import until
 
+from jobyard.exercise.records import Cell, Result, Sample, Status
+from jobyard.web.pages import Pages
 from jobyard.web.rule_graph import lay_out
+from jobyard.web.snapshot import Snapshot
 
 
 def test_only_its_owner_can_use_it_and_it_needs_no_controller(project):
@@ -69,3 +74,24 @@ def test_rules_that_form_a_loop_are_laid_out_without_overlap():
     a, b, c, d, e = graph.boxes
     assert sorted(graph.loops) == [("b", "b"), ("c", "a")] and len(graph.arrows) == 5
     assert a.x < b.x == d.x < c.x < e.x and abs(b.y - d.y) > b.height
+
+
+def test_a_large_sweep_shows_its_worst_resources_first(project, monkeypatch):
+    for name in "XDG_CONFIG_HOME", "XDG_STATE_HOME":
+        monkeypatch.setenv(name, project.env[name])
+
+    def sample(n, minute):
+        status = Status.TIMEOUT if n == 140 and minute else Status.PASS
+        return Sample(n, f"n{n}", status, seconds=60.0 if n == 7 else 1.0)
+
+    for minute, size in enumerate([151, 150]):
+        name = f"2031-05-17_10-0{minute}"
+        cells = [Cell.of(f"rack{n}", "cpu", [sample(n, minute), sample(0, 0)]) for n in range(size)]
+        result = Result(name, "hpc", minute, minute + 1, cells, ["n999"])
+        project.write(f"working/{name}/result.json", msgspec.json.encode(result).decode())
+    monkeypatch.chdir(project.path)
+    html = Pages(Snapshot(), "working", live=False).sections()["exerciser"]
+    text = " ".join(re.sub("<.*?>", " ", html).split())
+    assert "Resource cpu rack140 timeout 1/2 was pass passed 1 of 2 rack0 pass 2/2" in text
+    assert "And 50 more resources" in text and "n7 , cpu: 1m against 1s" in text
+    assert "before: rack150." in text and "excluded them: n999." in text

@@ -14,13 +14,22 @@ from jobyard.cli.common import folder_option
 from jobyard.model.errors import JobyardError
 from jobyard.model.units import format_size
 
+_working_option = click.option(
+    "-w",
+    "--working-dir",
+    default="working",
+    metavar="DIR",
+    help="Where `exercise` keeps its sweeps.  [default: working]",
+)
+
 
 @click.command()
 @folder_option
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=0, metavar="N", help="[default: a free one]"
 )
-def web(port: int) -> None:
+@_working_option
+def web(port: int, working_dir: str) -> None:
     """Serve a live dashboard of this folder's run, to you alone."""
     import secrets
     import socket
@@ -34,7 +43,8 @@ def web(port: int) -> None:
         problem = f"cannot listen on port {port}: {os.strerror(error.errno or 0)}"
         raise JobyardError(problem, "Choose another, or leave out --port.") from None
     with listener:
-        dashboard, token, port = Dashboard(), secrets.token_urlsafe(24), listener.getsockname()[1]
+        dashboard = Dashboard(working_dir)
+        token, port = secrets.token_urlsafe(24), listener.getsockname()[1]
         console.say(f"http://127.0.0.1:{port}/?token={token}")
         console.warn(
             "Whoever has this address can hold and cancel your jobs. Ctrl-C ends only the page.\n"
@@ -66,13 +76,14 @@ def _keep_output_private() -> None:
     metavar="FILE",
     help="Where to write it; - for standard output.  [default: report.html]",
 )
-def report(output: str) -> None:
+@_working_option
+def report(output: str, working_dir: str) -> None:
     """Write the latest run as one HTML file that needs nothing else."""
     from jobyard.cli.launch import without_collection
     from jobyard.web import report
 
     with without_collection():
-        page = report.report().encode()
+        page = report.report(working_dir).encode()
     if output == "-":
         sys.stdout.buffer.write(page)
         return

@@ -123,6 +123,8 @@ async function showJobs() {
   const range = `${number(first + 1)}–${number(first + rows.length)} of ${number(total)}`;
   const found = total ? range : "No job matches.";
   if ($("#found").textContent !== found) $("#found").textContent = found;
+  const bare = !total && !query.text && !query.state && !query.rule;
+  $("#jobs").hidden = $('nav [href="#jobs"]').hidden = bare;
   $("#previous").disabled = !page;
   $("#next").disabled = first + PAGE >= total;
   $("#previous").hidden = $("#next").hidden = total <= PAGE;

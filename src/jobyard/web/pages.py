@@ -6,6 +6,7 @@ import os
 import time
 from base64 import b64encode
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cache, cached_property
 from hashlib import sha256
 from heapq import nsmallest
@@ -20,8 +21,10 @@ from msgspec import structs
 from jobyard import __version__
 from jobyard.control import logs, steering
 from jobyard.control.accounting import account
+from jobyard.control.node_standing import NodeStanding, standings
+from jobyard.control.pools import pool_reports
 from jobyard.control.view import View
-from jobyard.model.errors import count
+from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.printable import printable
 from jobyard.model.records import Attempt, JobRecord
 from jobyard.model.units import format_size
@@ -31,13 +34,16 @@ from jobyard.web.job_table import PAGE, JobTable, Query, brief_duration
 from jobyard.web.pilots import pilots
 from jobyard.web.progress import URGENCY, Progress, troubles
 from jobyard.web.snapshot import Snapshot
+from jobyard.web.sweeps import latest_matrix
 from jobyard.web.timeline import Timeline
 
 _COLOURS: Final = 8  # page.css has as many
 
 
 class Pages:
-    def __init__(self, snapshot: Snapshot, *, live: bool) -> None:
+    def __init__(self, snapshot: Snapshot, working: str, *, live: bool) -> None:
+        """`working` is the folder of the exerciser's sweeps."""
+        self._working = working
         self.snapshot = snapshot
         self.table = JobTable(snapshot)
         self.timeline = Timeline(snapshot)
@@ -53,7 +59,11 @@ class Pages:
 
     def sections(self) -> dict[str, str]:
         """By the id of the element that each fills. One with nothing to say is empty."""
-        return self._sections_of_run
+        return self._sections_of_run | {
+            "pools": self._beside_run("pools", pool_reports),
+            "exerciser": self._beside_run("exerciser", lambda: latest_matrix(self._working)),
+            "nodes": self._beside_run("nodes", self._standings),
+        }
 
     def job(self, record: JobRecord, log_lines: int, log_bytes: int) -> str:
         return self._render(
@@ -92,6 +102,18 @@ class Pages:
             "resources": render("resources", rules=snapshot.usage, waste=_waste(snapshot)),
             "pilots": render("pilots", found=pilots(snapshot)),
         }
+
+    def _beside_run(self, name: str, read: Callable[[], object]) -> str:
+        """These change without the store. A fault in one leaves the rest of the page working."""
+        try:
+            return self._render(name, **{name: read()})
+        except (JobyardError, OSError) as error:
+            return self._render("fault", title=name.capitalize(), problem=str(error))
+
+    def _standings(self) -> list[NodeStanding]:
+        run, matrix = self.snapshot.run, latest_matrix(self._working)
+        sites = [run.on, *run.sites] if run else []
+        return standings(dict.fromkeys([*sites, matrix.report.site] if matrix else sites))
 
     def _render(self, name: str, **values: Any) -> str:
         template = _templates().get_template(f"{name}.html")
@@ -146,6 +168,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters |= {
+        "abridge": abridge,
         "account": account,
         "duration": brief_duration,
         "moment": moment,
@@ -158,6 +181,7 @@ def _templates() -> jinja2.Environment:
         "most_urgent": lambda jobs, most: nsmallest(most, jobs, lambda job: URGENCY[job.state]),
     }
     environment.globals |= {
+        "folder": os.getcwd(),
         "project": os.fsencode(os.path.basename(os.getcwd())).decode(errors="replace"),
         "version": __version__,
         "zone": time.strftime("%Z"),

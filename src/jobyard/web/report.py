@@ -14,6 +14,7 @@ from jobyard.model.records import JobRecord
 from jobyard.web.pages import Pages
 from jobyard.web.progress import troubles
 from jobyard.web.snapshot import Snapshot
+from jobyard.web.sweeps import latest_matrix
 
 MOST_DETAILS: Final = 2000  # jobs that come with their attempts and logs
 _DETAIL_BYTES: Final = 12 << 20
@@ -22,11 +23,11 @@ _LOG_LINES: Final = 40
 _LOG_BYTES: Final = 4096
 
 
-def report() -> str:
+def report(working: str) -> str:
     snapshot = Snapshot()
-    if not snapshot.run and not snapshot.jobs:
+    if not snapshot.run and not snapshot.jobs and not latest_matrix(working):
         raise JobyardError("nothing has run in this folder", "Start with `jobyard run`.")
-    pages = Pages(snapshot, live=False)
+    pages = Pages(snapshot, working, live=False)
     details, room = {}, _DETAIL_BYTES
     for job in _by_interest(pages):
         if job.id not in details:

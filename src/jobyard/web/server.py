@@ -41,21 +41,18 @@ class Order(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Dashboard:
-    """All requests share one snapshot. Only that for the sections waits for a newer one."""
+    """All requests share one snapshot. A search never waits for a newer one."""
 
-    def __init__(self) -> None:
+    def __init__(self, working: str) -> None:
+        self._working = working
         self._lock = threading.RLock()
         self._read()
 
     def page(self, _: Request) -> Response:
-        return HTMLResponse(self._pages.whole())
+        return HTMLResponse(self._current().whole())
 
     def sections(self, _: Request) -> Response:
-        with self._lock:
-            unchanged = self._pages.snapshot.is_still and self._stamp == _stamp()
-            if not unchanged and time.monotonic() >= self._rested:
-                self._read()
-        return _json(self._pages.sections())
+        return _json(self._current().sections())
 
     def jobs(self, request: Request) -> Response:
         query, pages = msgspec.convert(dict(request.query_params), Query, strict=False), self._pages
@@ -101,9 +98,16 @@ class Dashboard:
         hint = " No controller is running; `jobyard run` starts them."
         return text + hint * (order.action == "release")
 
+    def _current(self) -> Pages:
+        with self._lock:
+            unchanged = self._pages.snapshot.is_still and self._stamp == _stamp()
+            if not unchanged and time.monotonic() >= self._rested:
+                self._read()
+            return self._pages
+
     def _read(self) -> Snapshot:
         began, stamp = time.monotonic(), _stamp()
-        pages = Pages(Snapshot(), live=True)
+        pages = Pages(Snapshot(), self._working, live=True)
         pages.sections()
         self._pages, self._stamp = pages, stamp
         self._rested = time.monotonic() + _REST * (time.monotonic() - began)

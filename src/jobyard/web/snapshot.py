@@ -12,6 +12,7 @@ from jobyard.control.accounting import Account, RuleAccount, account, summarise
 from jobyard.control.explain import describe_flight, describe_wait
 from jobyard.control.view import View
 from jobyard.model.records import IN_FLIGHT, Attempt, JobRecord, Result, State
+from jobyard.model.units import format_size
 
 
 class _Lean(JobRecord):
@@ -97,8 +98,11 @@ class Snapshot:
             return describe_flight(record, attempt, allocation, ended=False)
         blockers = [f"{p.id} ({p.state})" for p in self.blockers(record)]
         run = self.run if self.is_live else None
-        wait = describe_wait(record, blockers, run)
-        return wait or (run and run.site_notes.get(run.on)) or "it waits for resources or its turn"
+        if (wait := describe_wait(record, blockers, run)) or not run:
+            return wait
+        if run.disk is not None and record.turn:
+            return f"it waits for disk space, within the budget of {format_size(run.disk)}"
+        return record.reason or run.site_notes.get(run.on) or "it waits for resources or its turn"
 
     @cached_property
     def _children(self) -> dict[int, list[JobRecord]]:
