@@ -8,7 +8,7 @@ import pytest
 from support.snakefiles import assert_idle, forked
 
 _, *CASES = re.split(r"^=== ", Path(__file__).with_name("cases.txt").read_text(), flags=re.M)
-NEVER_FINISHED = {"no_outputs"}  # Snakemake runs these every time
+NEVER_FINISHED = {"no_outputs", "update_in_place"}  # Snakemake runs these every time
 
 
 def contents(folder):

@@ -1,7 +1,7 @@
 user=tbuser
 workers=8
 testbeds=(slurm ssh)
-packages=("snakemake>=9.27,<10")
+packages=("snakemake>=9.20,<10")
 
 before_up() {
     local etc=$TESTBED_DIR/slurm/etc

@@ -314,9 +314,10 @@ class Snakefile:
     def _inputs(self, job: Any) -> dict[str, bool]:
         """Each with whether it is ancient."""
         made = {
-            path: (maker, maker.output_by_path.get(path, path))
+            path: (maker, path)
             for maker, paths in self._dag.dependencies[job].items()
-            for path in paths
+            for path in maker.products()  # only the maker's spelling has the flags
+            if path in paths
         }
         inputs = {}
         for path in job.input:

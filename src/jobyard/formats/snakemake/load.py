@@ -18,7 +18,7 @@ from jobyard.model.job import Blueprint
 from jobyard.model.records import Source
 from jobyard.worker import machine
 
-OLDEST: Final = (9, 27)
+OLDEST: Final = (9, 20)
 TOO_NEW: Final = (10, 0)
 
 
