@@ -117,8 +117,9 @@ def test_two_runs_that_want_ten_times_the_pool_never_overfill_it(project, tmp_pa
                     wf.job(f"j{n}", input=f"in{size}", output=f"out/{n}", scratch=f"{size}K",
                            shell="echo > {output}; until [ -e go ]; do sleep 0.05; done")
             """)
-        runs, peak = [one.start("-j", 2) for one in (project, other)], 0
+        runs = [one.start("-j", 2) for one in (project, other)]
         until(lambda: bytes_in(path) > capacity * 0.85 and "pending" in pool.states().values())
+        peak = bytes_in(path)
         project.write("go")
         other.write("go")
         while any(run.process.poll() is None for run in runs):

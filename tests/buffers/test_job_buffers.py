@@ -26,7 +26,9 @@ def test_files_go_through_the_buffer_which_is_no_part_of_the_fingerprint(project
     project.workflow(
         body % 'scratch="1025K", stage_in={"extra/{name}.cfg": "{scratch}/etc/"},'
         + """
-        wf.job("pairs", scratch="1M/node", stage_in={"extra": "e"}, stage_out={"r": "results"},
+        import os
+        wf.job("pairs", scratch="1M/node", stage_in={"extra": "e"},
+               stage_out={"r": "results", "r/é.cfg": f"local://{os.getcwd()}/by-url/"},
                shell="stat -c %a {scratch}/.. > mode; cp -r $DW_JOB_STRIPED/e {scratch}/r")
         wf.job("fails", scratch="1M", save="*.log", output="never", success_codes=[3],
                shell="cd {scratch}; touch a.log b.tmp never; exit 4")
@@ -49,6 +51,7 @@ def test_files_go_through_the_buffer_which_is_no_part_of_the_fingerprint(project
     assert project.read("d/copy").startswith(f"words\n{pool.path}/job-")
     assert project.read("results/é.cfg") == "config\n" and project.read("mode") == "700\n"
     assert [path.name for path in project.path.glob(".jobyard/aside/*/*")] == ["a.log"]
+    assert project.read("by-url/é.cfg") == "config\n"
     assert not (project / "never").exists() and until(pool.is_empty)
     project.workflow(body % "")
     assert "Nothing to do" in project.run().text
@@ -117,6 +120,20 @@ def test_buffers_and_a_disk_budget_do_not_wait_for_each_other(project):
     """)
     project.run("--disk", "2.5M")
     assert len(os.listdir(project / "u")) == 5 and pool.is_empty()
+
+
+def test_a_run_ends_when_only_a_held_jobs_results_keep_the_rest_waiting(project):
+    pool = Pool(project, capacity="1M", commands={"start_stage_out": f"test -e mended; {COPY}"})
+    project.workflow("""
+        wf.rule("make", output="{n}.txt", scratch="1M", shell="echo >> ran; touch {output}")
+        wf.target("1.txt", "2.txt")
+    """)
+    assert "make[n=2] waits: not enough space now" in project.run(expect=1).text
+    assert project.states() == {"make[n=1]": "held", "make[n=2]": "waiting"}
+    project.write("mended")
+    project.jobyard("release", "make")
+    project.run()
+    assert len(project.lines("ran")) == 2 and pool.is_empty()
 
 
 def test_each_step_has_a_timeout_and_shows_its_commands_words(project):
