@@ -67,7 +67,7 @@ class World:
 
     def start(self, budget, cores=3, *, keep_going=True, leads=False):
         scheduler = Scheduler(Capacity(cores, places={"cluster": 3}), keep_going=keep_going)
-        scheduler.gate = DiskGate(budget, self.graph, leads=leads)
+        scheduler.dispatcher.gate = DiskGate(budget, self.graph, leads=leads)
         for job in budget.steps:
             old = self.tasks[job]
             self.tasks[job] = Task(job, old.record, old.policy, old.site, resources=old.resources)
@@ -130,7 +130,7 @@ def test_an_accepted_budget_is_never_exceeded_and_never_deadlocks(
         could_run = all(states[parent] is State.DONE for parent in job.parents)
         could_run &= job not in world.graph.pipelines  # its mate may be the one that failed
         if state is State.WAITING and could_run and keep_going:
-            assert doomed and simulation.scheduler.gate.stalled
+            assert doomed and simulation.scheduler.dispatcher.gate.stalled
 
     # The same budget does for the rest, with what the failures have left on the disk.
     world.failures = dict.fromkeys(world.failures, 0)

@@ -151,7 +151,7 @@ class World(RuleBasedStateMachine):
                 task.policy = policy
             tasks.append(task)
         scheduler.add(self.graph, tasks, {"short": 0.001, "r0": 2.0, "r1": 7.0})
-        scheduler.sweep(sorted(self.graph.temporary & self.disk))
+        scheduler.dependencies.sweep(sorted(self.graph.temporary & self.disk))
         self.turn()
 
     def new_task(self, job):
@@ -189,7 +189,7 @@ class World(RuleBasedStateMachine):
                     handlers[type(instruction)](instruction)
         else:
             raise AssertionError("the instructions never end")
-        for path in filter(self.scheduler.readers.is_spent, spent):
+        for path in filter(self.scheduler.dependencies.readers.is_spent, spent):
             assert path in self.graph.temporary and not self.readers_of(path)
             if self.records[self.graph.producers[path].id].state is State.DONE:
                 self.disk.discard(path)
@@ -220,7 +220,7 @@ class World(RuleBasedStateMachine):
             return
         absent = [self.graph.producers[path] for path in task.job.inputs if path not in self.disk]
         if absent:
-            scheduler.need(task, map(self.new_task, dict.fromkeys(absent)))
+            scheduler.dependencies.need(task, map(self.new_task, dict.fromkeys(absent)))
         elif (luck := self.random.random()) < 0.01:
             scheduler.refuse(task, "its output is protected")
         elif luck < 0.05 and not task.record.in_series:

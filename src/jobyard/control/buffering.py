@@ -68,7 +68,7 @@ class Buffering:
             return
         if want := self._want(job.id):
             if want.state is Phase.STAGED_IN:
-                scheduler.staged(task)
+                scheduler.dispatcher.staged(task)
             return
         try:
             request = not task.record.undelivered and job.rule.buffer_for(job, input_size)
@@ -77,14 +77,14 @@ class Buffering:
             scheduler.refuse(task, str(error))
             return
         if staging is None:
-            scheduler.staged(task)
+            scheduler.dispatcher.staged(task)
         elif not staging.pool.node_local:
             self._enqueue(task, staging)
         elif refusal := refusal_by(staging.pool, staging.entry):
             scheduler.stop(task, State.HELD, f"it {refusal}", by_user=False)
         else:
             self._ready[job.id] = staging
-            scheduler.staged(task)
+            scheduler.dispatcher.staged(task)
 
     def repeats_copy(self, task: Task) -> bool:
         """An earlier attempt's results are in its buffer. They count, unless they are stale."""

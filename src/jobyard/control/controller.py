@@ -88,7 +88,7 @@ class Controller:
         self.site_tables: dict[str, dict[str, Any]] = {}
         self._closing = contextlib.ExitStack()
         self.sites: dict[str, Site] = {}
-        self.scheduler.stages = True
+        self.scheduler.dispatcher.stages = True
         self.buffering: Buffering | None = None
         self.books.stage_out = lambda *ending: self.buffers().verdict(*ending)
         self._lease = lease
@@ -232,7 +232,7 @@ class Controller:
                 for site in self.sites.values():
                     site.discard(path)
             self.scheduler.discarded(path)
-        if self.dispatches and self.scheduler.has_room_to_give:
+        if self.dispatches and self.scheduler.dispatcher.has_room_to_give:
             self.wakeups.wake()  # the room can be used at once
         return True
 

@@ -166,7 +166,7 @@ class DiskPlan:
             name, turn = budget.new_turns.popitem()
             record = books.records[name]
             record.turn, books.store.jobs[record.row] = turn, record
-        gate = books.scheduler.gate
+        gate = books.scheduler.dispatcher.gate
         stalled = bool(gate and gate.stalled)
         if stalled and not self._told_of_stall:
             problem = "the disk budget has no room left beside the jobs that failed or are held"

@@ -106,7 +106,9 @@ class Execution:
         self.record_plan()
         if tasks := self._tasks(self.plan.graph.jobs):
             self._typical = ranking.typical_times(self._books.records.values())
-        self._scheduler.gate = disk.gate_for(self.plan) if (disk := self._books.disk) else None
+        self._scheduler.dispatcher.gate = (
+            disk.gate_for(self.plan) if (disk := self._books.disk) else None
+        )
         self._scheduler.add(self.plan.graph, tasks, self._typical)
         self._guard(self.plan.graph.jobs)
         self.sweep()
@@ -118,7 +120,7 @@ class Execution:
 
     def sweep(self) -> None:
         inventory = self.plan.inventory
-        self._scheduler.sweep(
+        self._scheduler.dependencies.sweep(
             (self.plan.graph.temporary & inventory.made.keys()) - inventory.absent
         )
 
@@ -152,7 +154,7 @@ class Execution:
                 size = freed = 0.0
                 for path in job.inputs:
                     size += (one := inventory.size_and_time(path)[0])
-                    freed += one * scheduler.readers.share(path)
+                    freed += one * scheduler.dependencies.readers.share(path)
                 declared = partial(job.rule.resources_for, job, int(size))
                 scheduler.ready(task, declared, int(freed), int(size))
         except JobyardError as error:
@@ -252,7 +254,11 @@ class Execution:
     def discard(self, path: str) -> bool:
         inventory, scheduler = self.plan.inventory, self._scheduler
         record = self._books.records[self.plan.graph.producers[path].id]
-        if self._keeps(path) or path in inventory.absent or not scheduler.readers.is_spent(path):
+        if (
+            self._keeps(path)
+            or path in inventory.absent
+            or not scheduler.dependencies.readers.is_spent(path)
+        ):
             return False
         if record.state is not State.DONE or not record.result or not record.result.token:
             return False
@@ -269,7 +275,7 @@ class Execution:
 
     def _needed_again(self, task: Task) -> list[Job]:
         """The makers of its deleted inputs, and the finished jobs of its pipeline."""
-        job, is_unfinished = task.job, self._scheduler.is_unfinished
+        job, is_unfinished = task.job, self._scheduler.dependencies.is_unfinished
         band = task.band.members if task.band else ()
         jobs = *self.plan.inventory.absent_producers(job), *self.plan.graph.pipelines.get(job, ())
         coming = {one for one in jobs if one in band and is_unfinished(one)}
@@ -281,7 +287,7 @@ class Execution:
         deleted = f"{task.job.id} needs its temporary output, which was deleted"
         self._revived.update(jobs)
         tasks = [self._task(job, piped if job in pipeline else deleted) for job in jobs]
-        self._scheduler.need(task, tasks)
+        self._scheduler.dependencies.need(task, tasks)
 
     def _takes_withheld(self, task: Task) -> bool:
         """A release says that a person has seen to the data that the scheduler left behind."""
@@ -300,7 +306,7 @@ class Execution:
         if not plan.growth.unfold(job):
             self._revive(task, plan.growth.lacking(job))
             return
-        jobs = plan.growth.plan_again(job, plan.assessor, scheduler.is_unfinished)
+        jobs = plan.growth.plan_again(job, plan.assessor, scheduler.dependencies.is_unfinished)
         *new, _ = jobs = [*planning.add_builds(plan, self._books, jobs), *jobs]
         self.on_found(jobs)
         self._record(jobs, growing=job)
@@ -313,11 +319,13 @@ class Execution:
         fresh = self._task(job, task.reason)  # its rule may be another now
         task.policy, task.site, task.resources = fresh.policy, fresh.site, fresh.resources
         task.priority = task.priority if job.rule.priority is None else job.rule.priority
-        scheduler.grow(task, new, tasks, self._typical)
+        scheduler.dependencies.grow(task, new, tasks, self._typical)
         self._guard(new)
         inventory = plan.inventory
         outputs = (path for one in new for path in one.outputs)
-        scheduler.sweep(p for p in outputs if p in inventory.made and p not in inventory.absent)
+        scheduler.dependencies.sweep(
+            p for p in outputs if p in inventory.made and p not in inventory.absent
+        )
 
     def _tasks(self, jobs: Sequence[Job]) -> list[Task]:
         """For those that may have to run."""

@@ -66,11 +66,11 @@ class Guardians:
             if task and task.record.state not in FINAL and not task.blockers:
                 self._blocked[name] = height, index
                 return False
-        unfinished = list(filter(self._scheduler.is_unfinished, guardian.job.awaited))
+        unfinished = list(filter(self._scheduler.dependencies.is_unfinished, guardian.job.awaited))
         if not set(wards).issuperset(unfinished):
             return False
         guardian.reason = guardian.reason or "a job that it answers for did not succeed"
-        self._scheduler.unblock(guardian, [tasks[job.id] for job in unfinished])
+        self._scheduler.dependencies.unblock(guardian, [tasks[job.id] for job in unfinished])
         return True
 
     def _retry(self, guardian: Task) -> None:
@@ -85,10 +85,10 @@ class Guardians:
                 known = self._scheduler.tasks.get(job.id)
                 again[job] = task = known if known and not known.stray else self._task_for(job, "")
                 task.reason = f"{guardian.job.id} is being retried"
-        self._scheduler.redo(guardian, list(again.values()))
+        self._scheduler.dependencies.redo(guardian, list(again.values()))
 
     def _absolve(self, name: str) -> None:
-        for job in filter(self._scheduler.is_unfinished, self._in_order(name)):
+        for job in filter(self._scheduler.dependencies.is_unfinished, self._in_order(name)):
             task = self._scheduler.tasks[job.id]
             task.record.result = None
             self._scheduler.concede(task)

@@ -136,7 +136,7 @@ class PoolQueue:
                 if want.state is Phase.STAGING_IN:
                     want.state = Phase.STAGED_IN
                     self._explain(task, "it is staged in")
-                    self._scheduler.staged(task)
+                    self._scheduler.dispatcher.staged(task)
             elif want.state is Phase.STAGED_IN or (entry and entry.state is Phase.TEARDOWN):
                 self._explain(task, "its buffer was revoked for a more urgent job")
                 self._requeue(want, 0)

@@ -205,7 +205,7 @@ class _Run:
         fit_rules(Blueprint(jobs=new), self._options)
         for name in {name for job in new for name, _ in job.rule.resources.named}:
             if name in self._options.resources:
-                self._scheduler.offer(name, self._options.resources[name])
+                self._scheduler.dispatcher.add_resource(name, self._options.resources[name])
 
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
         if self._controller.execution and self._graph.resolver:

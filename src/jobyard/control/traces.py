@@ -129,7 +129,7 @@ def replay(trace: Trace, options: Options) -> Prediction:
         budget.plan(graph, graph.jobs, ())
         if options.disk is not None and budget.needed > options.disk:
             raise refusal(budget)
-        scheduler.gate = DiskGate(budget, graph, leads=options.order == "disk")
+        scheduler.dispatcher.gate = DiskGate(budget, graph, leads=options.order == "disk")
     tasks = []
     for row, job in enumerate(graph.jobs):
         record = JobRecord(row, job.id, job.rule.name, seconds=trace.seconds[job])

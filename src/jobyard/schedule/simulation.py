@@ -68,7 +68,7 @@ class Simulation:
         self._running: dict[Task, _Batch] = {}
         self._endings: list[tuple[float, int, _Batch]] = []
         self._serials = count()
-        scheduler.sends_ahead = False  # that hides a delay which there is not here
+        scheduler.dispatcher.sends_ahead = False  # that hides a delay which there is not here
 
     def run(self) -> float:
         """Until nothing more happens. Returns the time."""
@@ -81,7 +81,7 @@ class Simulation:
         scheduler, endings = self.scheduler, self._endings
         self._obey()
         scheduler.dispatch()
-        while self._obey() or scheduler.has_room_to_give:
+        while self._obey() or scheduler.dispatcher.has_room_to_give:
             scheduler.dispatch()
         while endings and not self._is_running(endings[0][2]):
             heappop(endings)  # it was stopped
@@ -96,7 +96,7 @@ class Simulation:
 
     def check(self, task: Task) -> None:
         """Every job is out of date, and has all its inputs."""
-        sizes, readers = self.disk.sizes, self.scheduler.readers
+        sizes, readers = self.disk.sizes, self.scheduler.dependencies.readers
         size = sum([sizes.get(path, 0) for path in task.job.inputs])
         freed = sum([sizes.get(path, 0) * readers.share(path) for path in task.job.inputs])
         declared = task.declared or task.resources
@@ -121,7 +121,7 @@ class Simulation:
         elif type(instruction) is Stop and (batch := self._running.get(instruction.task)):
             self._stop(instruction.task, batch)
         elif type(instruction) is Discard:
-            if scheduler.readers.is_spent(instruction.path):
+            if scheduler.dependencies.readers.is_spent(instruction.path):
                 self.disk.delete(instruction.path)
             scheduler.discarded(instruction.path)
 
@@ -141,7 +141,7 @@ class Simulation:
     def _stop(self, task: Task, batch: _Batch) -> None:
         """With its pipeline. The rest of a group's stage goes on."""
         scheduler = self.scheduler
-        jobs = scheduler.bundles.pipelines.get(task.job, (task.job,))
+        jobs = scheduler.dispatcher.bundles.pipelines.get(task.job, (task.job,))
         for job in jobs:
             stopped = Outcome(Cause.CANCELLED, wall=scheduler.now - task.began)
             batch.outcomes[scheduler.tasks[job.id]] = stopped
@@ -152,7 +152,7 @@ class Simulation:
         return self._running.get(next(iter(batch.outcomes))) is batch
 
     def _end(self, batch: _Batch) -> None:
-        scheduler, pipelines = self.scheduler, self.scheduler.bundles.pipelines
+        scheduler, pipelines = self.scheduler, self.scheduler.dispatcher.bundles.pipelines
         units = defaultdict(list)
         for task, outcome in batch.outcomes.items():
             del self._running[task]
