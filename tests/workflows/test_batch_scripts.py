@@ -132,6 +132,7 @@ def test_several_scripts_each_with_its_interpreter_and_dialect(project):
     assert project.read("sub/" + os.popen("id -un").read().strip()) == "__main__\n"
     assert sorted(project.lines("sweep.out")) == ["1:a b:2", "2:d:2"]
     assert sorted(project.jobyard("logs", "c").stdout.splitlines()) == ["rank 0", "rank 1"]
+    assert "get no arguments" in project.run("a.slurm", "c", expect=2).stderr
     assert "sub/b[task=2]" in project.jobyard("graph").stdout
 
 

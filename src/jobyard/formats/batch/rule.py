@@ -205,6 +205,9 @@ def load(source: Source) -> Blueprint:
             problem = f"its jobs would have the same names as those of {other.place}"
             raise JobyardError(problem, "Rename one.", path)
     jobs = [job for rule in rules.values() for job in rule.jobs()]
+    for word in set(source.targets).difference(job.id for job in jobs) if source.targets else ():
+        remedy = "Scripts get no arguments here. Pass values with #SBATCH --export=ALL,NAME=VALUE."
+        raise JobyardError(f"'{word}' is neither a script nor the id of one of its jobs", remedy)
     limits = {name: most for rule in rules.values() for name, most in rule.limits.items()}
     return Blueprint(jobs=jobs, default_jobs=jobs, place=source.file, limits=limits)
 
