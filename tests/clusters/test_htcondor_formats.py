@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.htcondor_cases import CASES, results, run_case
+from support.htcondor_cases import CASES, assert_as_here, results, run_case
 from support.project import Project, until
 from support.site_runs import on
 
@@ -82,12 +82,8 @@ def test_every_case_ends_as_under_htcondor(tmp_path):
         ("one_fails", {"transfer_files": "false"}, "off"),
     ],
 )
-def test_on_the_pool_as_on_this_machine(project, tmp_path, name, options, pilots):
-    (tmp_path / "here").mkdir()
-    here = Project(tmp_path / "here")
-    status = run_case(CASES[name], here).status
-    reply = run_case(CASES[name], project, *on("htcondor", poll=5, **options), "--pilots", pilots)
-    assert (reply.status, results(project.path)) == (status, results(here.path)), reply.text
+def test_on_the_pool_as_on_this_machine(project, name, options, pilots):
+    assert_as_here(name, project, *on("htcondor", poll=5, **options), "--pilots", pilots)
 
 
 def test_other_commands_reach_the_pool(project, tmp_path):

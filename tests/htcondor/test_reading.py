@@ -158,6 +158,7 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
 
 def test_the_content_decides_where_the_name_misleads():
     assert [job.id for job in jobs_of("submit", ECHO + "Queue 2")] == ["submit[0]", "submit[1]"]
+    assert [job.id for job in jobs_of("flow.submit", NOOP)] == ["A"]
     (job,) = jobs_of("job.sub", "#!/bin/sh\n#SBATCH -c 3\ntrue")
     assert job.rule.resources.cores == 3
 

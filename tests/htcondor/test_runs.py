@@ -1,11 +1,17 @@
 """What a run of these files has that HTCondor has not, or keeps elsewhere than in its results."""
 
 import os
+import subprocess
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from threading import Thread
 
 import pytest
 from support.htcondor_cases import CASES, results, run_case
 from support.project import Project, until
 from support.servers import MailServer
+
+from jobyard.formats.htcondor.starter import LIBRARY
 
 os.environ.setdefault("CONDOR_CONFIG", os.devnull)
 htcondor = pytest.importorskip("htcondor2")
@@ -150,3 +156,36 @@ def test_awkward_names_stay_text(tmp_path):
         f"{name}.copy",
         f"{name}.out",
     }
+
+
+def test_commands_that_the_test_pool_cannot_check(project):
+    """It is too old for some of them, and fetches no URLs."""
+    project.write("served/data", "fetched\n")
+    project.env["no_proxy"] = "127.0.0.1"
+    handler = partial(SimpleHTTPRequestHandler, directory=project / "served")
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        project.write(
+            "job.sub",
+            f"transfer_input_files = http://127.0.0.1:{server.server_port}/data\n"
+            "shell = cp data copy.$(Process); exit $(code)\n"
+            "output_directory = kept\nsuccess_exit_code = 3\nmax_retries = 0\n"
+            "when_to_transfer_output = ON_SUCCESS\nqueue code in 3 0\nnoop_job = true\nqueue",
+        )
+        try:
+            project.run("job.sub", expect=1)
+        finally:
+            server.shutdown()
+    assert project.states() == {"job[0]": "done", "job[1]": "failed", "job[2]": "done"}
+    assert results(project / "kept") == {"copy.0": "fetched\n"}
+
+
+def test_the_starter_needs_no_bash(project):
+    CASES["new_files_return"].write(project.path)
+    (job,) = project.json("run", "job.sub", "-n")["jobs"]
+    project.write(job["command"].split("\n")[1][2:], LIBRARY.decode())
+    variables = {f"JOBYARD_{name}": "1" for name in ("TOKEN", "CORES", "MEMORY_MB")}
+    subprocess.run(
+        ["sh", "-euc", job["command"]], cwd=project.path, env=project.env | variables, check=True
+    )
+    assert project.read("results/deep/renamed") == "1\n" and not (project / "same").exists()

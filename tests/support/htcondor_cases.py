@@ -10,6 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from support.project import Project
+
 # What each runner keeps for itself. A user log has times and addresses in it.
 _NOT_RESULTS = re.compile(r"\.jobyard/.*|.*\.dag\..*|.*\.log")
 
@@ -66,3 +68,12 @@ def run_case(case, project, *arguments):
     case.write(project.path)
     project.env |= case.environment(project.path)
     return project.run(case.main, "-q", *arguments, expect=None)
+
+
+def assert_as_here(name, project, *arguments):
+    """The case ends with these arguments as it does on this machine."""
+    (root := project.path.parent / "here").mkdir()
+    here = Project(root)
+    status = run_case(CASES[name], here).status
+    reply = run_case(CASES[name], project, *arguments)
+    assert (reply.status, results(project.path)) == (status, results(here.path)), reply.text

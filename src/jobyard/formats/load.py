@@ -37,10 +37,6 @@ def load(source: Source) -> Blueprint:
         from jobyard.formats.batch import rule
 
         return rule.load(source)
-    if name.endswith(HTCONDOR):
-        from jobyard.formats.htcondor import dag, submit
-
-        return dag.load(source.file) if name.endswith(".dag") else submit.load(source.file)
     if name.endswith(_OTHER_KINDS):
         raise JobyardError(
             "Jobyard cannot run this kind of file",
@@ -48,7 +44,11 @@ def load(source: Source) -> Blueprint:
             f"line is a job of its own, use `jobyard run - < {shlex.quote(source.file)}`.",
             source.file,
         )
-    if _has_lines(source, r"executable[ \t]*=", r"queue\b"):
+    if name.endswith(".dag") or _has_lines(source, r"(?-i:JOB)[ \t]+[^\s=]+[ \t]+\S"):
+        from jobyard.formats.htcondor import dag
+
+        return dag.load(source.file)
+    if name.endswith(HTCONDOR) or _has_lines(source, r"executable[ \t]*=", r"queue\b"):
         from jobyard.formats.htcondor import submit
 
         return submit.load(source.file)

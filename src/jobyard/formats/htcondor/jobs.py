@@ -71,7 +71,8 @@ class ProcessRule(Rule):
             self.is_noop = commands.switch("noop_job")
             self._allows_crlf = commands.switch("allow_crlf_script")
             policy = JobPolicy(commands, self._facts, program.success, remove_when)
-            self.policy, self.ends_itself = policy.fields, policy.ends_itself
+            self.policy = NOTHING if self.is_noop else policy.fields
+            self.ends_itself = policy.ends_itself
             self.priority = commands.number("priority")
             self.audience = _audience(commands, program, process)
             self.most_at_once = commands.number("max_materialize")

@@ -17,7 +17,7 @@ from jobyard.formats.htcondor.jobs import ProcessRule, rule_name, rules_of
 from jobyard.formats.htcondor.macros import Definition
 from jobyard.formats.htcondor.reading import Missing, Reader, placed
 from jobyard.formats.htcondor.scripts import Records, Step, ending, is_done, script_command
-from jobyard.formats.htcondor.submit_file import Context, Description, Process
+from jobyard.formats.htcondor.submit_file import Context, Description, Process, made_up_number
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.job import Job, Rule
 from jobyard.model.records import State
@@ -202,6 +202,7 @@ class NodeJobs:
     def _describe(self, reader: Reader) -> Description:
         node, name = self.node, self.node.name
         own = [Definition(key, name, node.place) for key in ("JOB", "DAG_NODE_NAME", "NODE_NAME")]
+        own.append(Definition("DAGManJobId", str(made_up_number(self.dag.identity)), node.place))
         unplaced = ([], node.unplaced) if self.dag.appends_vars else (node.unplaced, [])
         before, after = (
             tuple(Definition(d.name, _OWN_NAME.sub(lambda _: name, d.text), d.place) for d in some)

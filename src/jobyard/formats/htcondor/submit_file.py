@@ -34,6 +34,10 @@ VOLATILE: Final = dict.fromkeys(
 )
 
 
+def made_up_number(identity: str) -> int:
+    return 100_000_000 + zlib.crc32(identity.encode()) % 800_000_000
+
+
 class Context(Struct, frozen=True):
     """What a description gets from outside."""
 
@@ -52,9 +56,8 @@ class Process(Struct, frozen=True, gc=False):
     place: str
 
     def cluster_id(self, retry: str = "0") -> int:
-        """Made up, but the same in every run, and different for each file, node and retry."""
-        seed = zlib.crc32(f"{self.context.identity} {retry}".encode())
-        return 100_000_000 + seed % 800_000_000 + self.cluster
+        """The same in every run, and different for each file, node and retry."""
+        return made_up_number(f"{self.context.identity} {retry}") + self.cluster
 
     def macros(self, reader: Reader, moment: Mapping[str, str] = VOLATILE) -> Macros:
         cluster, number = str(self.cluster_id(moment["retry"])), str(self.number)
