@@ -85,6 +85,7 @@ def test_folders_give_every_status_in_every_format(project):
         ({"a.sub": "", "b.sub": ""}, "exactly one .sub file or one batch script"),
         ({"notes": ""}, "this has none"),
         ({"a.sub": "executable = /bin/true\nwhat\nqueue\n"}, "tests/zz/a.sub:2"),
+        ({"a.sub": "executable = /bin/true\nrequest_cpus = 9999\nqueue\n"}, "can never start"),
     ],
 )
 def test_a_malformed_test_stops_all_before_any_runs(project, files, words):

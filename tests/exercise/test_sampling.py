@@ -10,6 +10,7 @@ import pytest
 
 from jobyard.backends import htcondor_submit
 from jobyard.backends.base import Node, Refused, Submission
+from jobyard.backends.slurm_listing import read_sinfo
 from jobyard.exercise import history, sampling
 from jobyard.exercise.records import Cell, Result, Sample, Status
 from jobyard.model.resources import Pin, Resources
@@ -66,3 +67,11 @@ def test_the_benchmarks_simulation_reports_every_machine(project):
     command = [sys.executable, simulator, "30"]
     printed = subprocess.check_output(command, cwd=project.path, env=project.env, text=True)
     assert printed.count("<testcase ") == 7 * 30
+
+
+def test_a_slurm_node_outside_the_default_partition_is_swept_but_is_no_refuge():
+    rows = "a|idle|8|100|gpu|gpu:2|x,y", "a|idle|8|100|main*|gpu:2|x,y", "b|drained|8|1|gpu||(null)"
+    nodes = read_sinfo("\n".join(rows))
+    assert [(node.name, node.on_request) for node in nodes] == [("a", False), ("b", True)]
+    resources = sampling.resources_of(nodes, "Partition", "")
+    assert {name: len(members) for name, members in resources.items()} == {"gpu": 2, "main": 1}

@@ -106,7 +106,7 @@ def test_evidence_ages_out_and_decisions_stand():
 
 def test_enough_nodes_are_spared_and_never_one_that_a_person_excluded():
     shunned = Shunned(("a",), ("b",), ("c",))
-    assert shunned.sparing("abcde", own=("d", "e")) == ("a", "b", "c", "d")
+    assert shunned.sparing("abcde", own=("d", "e")) == ("a", "b", "d", "e")
     assert shunned.sparing("abcd", needed=2) == ("a", "b")
     assert shunned.sparing("ab") == ("a", "c")
     assert shunned.sparing("a") == ("a", "b", "c")

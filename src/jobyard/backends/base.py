@@ -92,6 +92,7 @@ class Node(Struct, frozen=True):
     memory: int = 0
     gpus: int = 0
     attributes: tuple[tuple[str, str], ...] = ()  # such as each partition that it is in
+    on_request: bool = False  # only a job that asks for it, or for its partition, goes there
 
     def holds(self, wanted: Resources) -> bool:
         """A size of 0 is one that the system does not give."""

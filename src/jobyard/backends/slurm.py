@@ -63,7 +63,6 @@ _FILTERS = {
 # From 22.05 on, srun does not take this over from sbatch.
 _SHARE_CORES = 'export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"'
 _NAME_NODE = 'export JOBYARD_NODE="$SLURMD_NODENAME"'
-_OWN_EXCLUSIONS = re.compile(r"(?:^| )(?:--exclude[= ]|-x ?)(\S+)")
 _CLOCK_MARGIN = 3600  # seconds by which Slurm's clock may lag ours
 _MOST_PARENTS = 5000  # in one argument
 
@@ -190,7 +189,11 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
         return Survey(tuple(nodes), states.count("PENDING"), states.count("RUNNING"))
 
     def nodes_for(self, options: SlurmOptions, attribute: str = "") -> Sequence[Node]:
-        nodes = self._nodes(*([f"--partition={options.partition}"] if options.partition else []))
+        partition = _given(options, "partition", "p") or options.partition
+        filters = {"partition": partition, "nodes": _given(options, "nodelist", "w")}
+        nodes = self._nodes(*(f"--{name}={value}" for name, value in filters.items() if value))
+        if partition:
+            nodes = [replace(node, on_request=False) for node in nodes]
         if not re.fullmatch(r"[\w.&,-]+", options.constraint):  # Slurm alone reads the others
             return nodes
         wanted = {("feature", name) for name in re.split("[&,]", options.constraint)}
@@ -238,9 +241,14 @@ def _ending_with(options: SlurmOptions, argument: str) -> SlurmOptions:
 
 def _excluded(submission: Submission[SlurmOptions]) -> str:
     """Slurm takes only the last list, so ours must include the user's."""
-    options = submission.options
-    own = _OWN_EXCLUSIONS.findall(" ".join(chain(options.extra, *options.component_extra[:1])))
-    return ",".join([*own[-1:], *submission.avoid])
+    return ",".join(filter(None, [_given(submission.options, "exclude", "x"), *submission.avoid]))
+
+
+def _given(options: SlurmOptions, name: str, letter: str) -> str:
+    """The value that `extra` has for an option of sbatch."""
+    words = " ".join(chain(options.extra, *options.component_extra[:1]))
+    values = re.findall(rf"(?:^| )(?:--{name}[= ]|-{letter} ?)(\S+)", words)
+    return str(values[-1]) if values else ""
 
 
 def _arguments(submission: Submission[SlurmOptions]) -> list[str]:

@@ -108,7 +108,9 @@ def read_sinfo(text: str) -> list[Node]:
             named = [("feature", one) for one in features.split(",") if one not in ("", "(null)")]
             known = nodes[name].attributes if name in nodes else named
             attributes = *known, ("partition", partition.removesuffix("*"))
-            nodes[name] = Node(name, state, usable, int(cores), int(memory) * MIB, gpus, attributes)
+            on_request = nodes[name].on_request if name in nodes else not partition.endswith("*")
+            size = int(cores), int(memory) * MIB, gpus
+            nodes[name] = Node(name, state, usable, *size, attributes, on_request)
     return list(nodes.values())
 
 

@@ -47,9 +47,8 @@ class Avoidance:
                 pool.shun(structs.replace(shunned, suspect=resting).sparing(nodes))
             return
         if shunned != self._shunned:
-            pool.shun(
-                pool.shunned | set(shunned.all).difference(self._shunned.all)
-            )  # until reviewed
+            new = set(shunned.all).difference(self._shunned.all)
+            pool.shun(pool.shunned | new)  # a pause, until the review says which can be spared
             self._shunned = shunned
         is_due = now >= self._next_review and bool(self._avoiding or shunned.all)
         if (is_due or shunned != self._applied) and not self._is_reviewing:
@@ -118,10 +117,8 @@ class Avoidance:
         """The nodes that pilots must leave, and the submissions that have to be made again."""
         backend, stuck = self._site.backend, []
         for submission, tickets in waiting if backend.has_queue else ():
-            avoid, before = (
-                self._spare(submission, shunned),
-                self._avoiding.get(submission.token, ()),
-            )
+            avoid = self._spare(submission, shunned)
+            before = self._avoiding.get(submission.token, ())
             if avoid != before and not submission.resources.pin:
                 self._avoiding[submission.token] = avoid
                 moved = backend.redirect(tickets, structs.replace(submission, avoid=avoid))
@@ -140,8 +137,8 @@ class Avoidance:
         return tuple(name for name in avoid if name in known)
 
     def _able(self, submission: Submission[Any]) -> set[str]:
-        nodes = self._nodes(submission.options)
-        return {node.name for node in nodes if node.usable and node.holds(submission.resources)}
+        nodes = (n for n in self._nodes(submission.options) if n.usable and not n.on_request)
+        return {node.name for node in nodes if node.holds(submission.resources)}
 
     def _nodes(self, options: Any) -> Sequence[Node]:
         key, now = repr(options), time.monotonic()

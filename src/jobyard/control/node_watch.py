@@ -45,9 +45,11 @@ class NodeWatch:
         self._books.watches[site.name] = self
 
     def ended(self, task: Task, node: str, outcome: Outcome, verdict: Verdict) -> Verdict:
-        """The verdict, unless the node takes the blame. A sweep judges its pinned jobs itself."""
+        """The verdict, unless the node takes the blame. A sweep judges its pinned jobs itself,
+        and a job on several nodes says nothing of any one."""
         record, health, now = task.record, self._health, time.time()
-        if not node or not self._is_automatic or (task.declared and task.declared.pin):
+        asked = task.declared or task.resources  # without the pin of a probe
+        if not node or not self._is_automatic or asked.pin or asked.nodes > 1 or asked.components:
             return verdict
         is_failure = verdict.spends_retry or verdict.state in (State.FAILED, State.HELD)
         if verdict.state is State.DONE:

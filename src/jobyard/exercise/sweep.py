@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import shutil
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -104,14 +106,26 @@ class Sweep:
         manner, plan = self._manner, self._plan
         with contextlib.chdir(self.folder):
             prober = Prober(manner.site, manner.limits, manner.overridden)
-            self.probes = prober.probes(self._tests, plan.targets)
+            with contextlib.redirect_stderr(io.StringIO()) as warnings:  # each sample has the same
+                self.probes = prober.probes(self._tests, plan.targets)
+            sys.stderr.writelines(dict.fromkeys(warnings.getvalue().splitlines(keepends=True)))
             write_document(PLAN, structs.replace(plan, owner=str(ProcessId.of(os.getpid()))))
             with open(RESOURCE_LIST, "w", encoding="utf-8") as file:
                 resources = dict.fromkeys(target.resource for target in plan.targets)
                 file.writelines(f"{one_line(name, 1000)}\n" for name in resources)
 
     def run(self, reporter: Reporter) -> int:
-        """The run's exit status."""
+        """The run's exit status. One that is refused outright leaves nothing to resume."""
+        try:
+            return self._run(reporter)
+        except JobyardError:
+            with contextlib.chdir(self.folder), View.open() as view:
+                has_begun = view.run or view.controller
+            if not has_begun:
+                shutil.rmtree(self.folder, ignore_errors=True)
+            raise
+
+    def _run(self, reporter: Reporter) -> int:
         site = self._manner.site
         with contextlib.chdir(self.folder):
             over = _already_failed()

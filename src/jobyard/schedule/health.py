@@ -39,7 +39,7 @@ class Shunned(Struct, frozen=True):
         chosen = dict.fromkeys(self.excluded)
         left = set(able) - chosen.keys()
         is_credible = len(self.doubted) == 1 or 2 * len(self.doubted) < len(left)
-        for node in (*self.suspect, *(self.doubted if is_credible else ()), *own):
+        for node in (*self.suspect, *own, *(self.doubted if is_credible else ())):
             if node not in left or len(left) > needed:
                 chosen[node] = None
                 left.discard(node)
