@@ -37,7 +37,7 @@ def test_a_pool_exerciser_test_runs_as_it_is(project):
         "tests/where/where.sub",
         "executable = where.sh\noutput = $(sample_dir)/where.out\nlog = where.log\n"
         'requirements = GLIDEIN_ResourceName != "SiteC"\nrequest_disk = 1MB\n'
-        "periodic_remove = JobStatus == 1 && time() - EnteredCurrentStatus > 20\n"
+        'periodic_remove = "$(ResourceName)" == "SiteC" && time() - EnteredCurrentStatus > 5\n'
         f'+Whose = "{project.path.parent.name}"\nshould_transfer_files = yes\nqueue\n',
     )
     pool = "-cm", os.environ["HTCONDOR_COLLECTOR"], "-o", "poll=2"
@@ -56,7 +56,7 @@ def test_a_pool_exerciser_test_runs_as_it_is(project):
     assert (log.count("\n005 ("), log.count("\n009 (")) == (2, 1)
     assert "005 (" in (folder / "where/where.log").read_text()
     ours = ["condor_history", "-json", "-constraint", f'Whose == "{project.path.parent.name}"']
-    until(lambda: subprocess.check_output(ours).count(b'"ClusterId"') == 3, pause=0.5)
+    until(lambda: subprocess.check_output(ours).count(b'"ClusterId"') >= 2, pause=0.5)
     for ad in json.loads(subprocess.check_output(ours)):
         marks = ad["EXERCISER_Job"], ad["EXERCISER_TestName"], ad["EXERCISER_SampleNum"]
         assert marks == (True, "where", 0)

@@ -42,6 +42,9 @@ class NodeWatch:
         self._complaints: set[str] = set()
         self.avoidance = Avoidance(site, self._health, self._shunned())
         self.probes = Probes(site, self._health)
+        self._proven: set[str] = set()  # nodes whose latest job succeeded
+        if self._is_automatic and self._can_choose:  # a bad one would eat all that it was sent
+            site.fleet.pool.proven = self._proven
         self._books.watches[site.name] = self
 
     def ended(self, task: Task, node: str, outcome: Outcome, verdict: Verdict) -> Verdict:
@@ -54,7 +57,9 @@ class NodeWatch:
         is_failure = verdict.spends_retry or verdict.state in (State.FAILED, State.HELD)
         if verdict.state is State.DONE:
             health.succeeded(record.id, record.rule, node, now - outcome.wall, now)
+            self._proven.add(node)
         elif is_failure and outcome.cause in _TELLING and not record.intent:
+            self._proven.discard(node)
             is_free = health.failed(record.id, record.rule, node, str(outcome), now)
             if self._can_choose and not self.avoidance.is_one_node:
                 task.avoid, task.rank = health.failed_on(record.id), math.inf  # proof is urgent

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from typing import Final
 
@@ -86,6 +86,7 @@ class PilotPool:
         self.finds_gpus = True  # false once a pilot has found fewer than were asked for
         self.longest: dict[str, float] = {}  # by rule, how long a job is known to have run
         self.shunned: frozenset[str] = frozenset()  # nodes whose pilots get no jobs
+        self.proven: Container[str] | None = None  # if set, only these nodes get jobs ahead
         self.spurned: Task | None = None  # it is wanted for a submission of its own
         self.tally = Tally()
         self._main = main
@@ -226,7 +227,8 @@ class PilotPool:
                 fed.append(pilot)
                 yield from self._feed(pilot, named, now, ahead=False)
         for pilot in fed:
-            if pilot.free[CORES] <= 0 and not pilot.jammed:
+            is_proven = self.proven is None or pilot.node in self.proven
+            if pilot.free[CORES] <= 0 and not pilot.jammed and is_proven:
                 yield from self._feed(pilot, named, now, ahead=True)
 
     def _feed(self, pilot: Pilot, named: set[str], now: float, *, ahead: bool) -> Iterator[Task]:
