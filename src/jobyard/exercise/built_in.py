@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
 from shlex import join
 from typing import Final
@@ -20,7 +21,6 @@ from jobyard.model.outcome import Cause
 from jobyard.model.records import Attempt
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB, format_duration
-from jobyard.worker.mailbox import cksum
 
 USUAL_SOFTWARE: Final = ("bash", "tar")
 NOT_SHARED: Final = "it shares no files with us"  # the words of checks.sh
@@ -75,7 +75,7 @@ class BuiltIn(Test):
     def _arguments(self) -> Sequence[str]:
         match self.name:
             case "transfer":
-                return _PAYLOAD, f"{cksum(self._payload)} {len(self._payload)}"
+                return _PAYLOAD, sha256(self._payload).hexdigest()[:16]
             case "shared":
                 return os.path.abspath(_MARKER), Path(_MARKER).read_text()
             case "clock":

@@ -2,6 +2,7 @@
 # One that fails gives its reason in its last line.
 fail() { echo "$*"; exit 1; }
 needs() { for tool; do command -v "$tool" >/dev/null || fail "there is no $tool"; done; }
+digest() { if command -v sha256sum >/dev/null; then sha256sum; else shasum -a 256; fi | cut -c 1-16; }
 
 # DOUBLINGS: 16 bytes, that many times doubled, all in memory at once
 pattern() {
@@ -9,31 +10,30 @@ pattern() {
 }
 
 case $1 in
-cpu) # A million steps of the Park-Miller generator, and as many square roots.
+cpu) # A million steps of the Park-Miller generator, and as many divisions.
     needs awk
     got=$(awk 'BEGIN {
         x = 1
-        for (i = 1; i <= 1000000; i++) { x = x * 16807 % 2147483647; sum += sqrt(i * i) }
+        for (i = 1; i <= 1000000; i++) { x = x * 16807 % 2147483647; sum += i * i / 8 / i * 8 }
         printf "%.0f %.0f", x, sum
     }')
     [ "$got" = "1227283347 500000500000" ] || fail "a calculation gave the wrong result: $got" ;;
 memory)
-    needs awk cksum
-    got=$(pattern 22 | cksum)
-    [ "$got" = "50807129 67108864" ] || fail "64M did not come back from memory intact: $got" ;;
+    needs awk
+    got=$(pattern 22 | digest)
+    [ "$got" = ec5a5dc01a35621b ] || fail "64M did not come back from memory intact: $got" ;;
 scratch)
-    needs awk cksum
+    needs awk
     folder=${TMPDIR:-/tmp}
     file=$(mktemp "$folder/jobyard-scratch.XXXXXX") || fail "it cannot make a file in $folder"
     trap 'rm -f "$file"' EXIT
     pattern 19 | dd of="$file" bs=65536 conv=fsync 2>/dev/null || fail "it cannot write 8M to $folder"
-    [ "$(cksum <"$file")" = "4178412625 8388608" ] || fail "a file in $folder read back wrong" ;;
+    [ "$(digest <"$file")" = e00530ade070d48c ] || fail "a file in $folder read back wrong" ;;
 shared) # FILE TEXT
     [ "$(cat "$2")" = "$3" ] || fail "it shares no files with us: it cannot read $2"
     file=$(mktemp "$2.XXXXXX") && echo "$3" >"$file" && rm "$file" || fail "it cannot write beside $2" ;;
-transfer) # FILE CHECKSUM COPY
-    needs cksum
-    [ "$(cksum <"$2")" = "$3" ] || fail "its input arrived damaged"
+transfer) # FILE DIGEST COPY
+    [ "$(digest <"$2")" = "$3" ] || fail "its input arrived damaged"
     cp "$2" "$4" || fail "it cannot write its output" ;;
 clock) # TOLERANCE. The file server stamps a new file by its own clock.
     before=$(date +%s)
