@@ -126,6 +126,7 @@ def test_a_worker_that_shares_no_files_gets_the_snakefile(project, tmp_path):
         ("rule a:\n    outptu: 'a'\n", [], "Snakefile:2: syntax error"),
         ("x = 1\nrule a:\n    input: y\n", [], "Snakefile:3: NameError"),
         ("\nrule a:\n    input: 'absent'\n", [], "Snakefile:2: MissingInputException"),
+        ("rule a:\n    shell: 'echo {typo}'\n", ["-n"], "Snakefile:2: NameError: The name 'typo'"),
         ("", ["--snakemake=--report r.html"], "cannot honour Snakemake's option --report"),
         ("", ["--snakemake=--executor touch"], "Choose the site with --on"),
         ("", ["--config", "depth=3"], "write --set depth=3"),
@@ -136,7 +137,7 @@ def test_a_worker_that_shares_no_files_gets_the_snakefile(project, tmp_path):
             "Snakefile:4: Jobyard cannot honour service()",
         ),
     ],
-    ids=["syntax", "name", "input", "option", "executor", "config", "unknown", "service"],
+    ids=["syntax", "name", "input", "command", "option", "executor", "config", "unknown", "service"],
 )
 def test_a_refusal_names_its_cause_and_starts_nothing(project, text, arguments, message):
     project.write("Snakefile", text + "\n")

@@ -529,6 +529,8 @@ class Snakefile:
                 local.run_wrapper(*arguments)
             except _Intercepted as stop:
                 (command,), keywords = stop.args
+            except exceptions.RuleException as error:  # its text would be a traceback
+                raise (error.__context__ or error) from None
         return keywords.get("executable"), command
 
     @property
