@@ -137,7 +137,17 @@ def test_a_worker_that_shares_no_files_gets_the_snakefile(project, tmp_path):
             "Snakefile:4: Jobyard cannot honour service()",
         ),
     ],
-    ids=["syntax", "name", "input", "command", "option", "executor", "config", "unknown", "service"],
+    ids=[
+        "syntax",
+        "name",
+        "input",
+        "command",
+        "option",
+        "executor",
+        "config",
+        "unknown",
+        "service",
+    ],
 )
 def test_a_refusal_names_its_cause_and_starts_nothing(project, text, arguments, message):
     project.write("Snakefile", text + "\n")

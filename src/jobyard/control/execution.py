@@ -224,6 +224,7 @@ class Execution:
             directives=rule.directives(job),
             cargo=cargo and load_cargo(cargo),
             preload=call.preload if call else "",
+            environment=rule.environment(setting),
         )
         if rule.software and not (lodging and lodging.staging.repeats):
             from jobyard.control.software.layers import wrap

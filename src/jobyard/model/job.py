@@ -129,6 +129,10 @@ class Rule:
         """The shell command; for a function, a description."""
         return ""
 
+    def environment(self, setting: Setting) -> dict[str, str]:
+        """More variables. Unlike an `export`, these let a plain command run with no shell."""
+        return {}
+
     def call(self, job: Job, setting: Setting) -> Call | None:
         return None
 

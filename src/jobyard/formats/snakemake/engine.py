@@ -302,6 +302,7 @@ class Snakefile:
             rule.restart_times or 0,
             str(group) if group and not _awaited(job) else "",
             self._is_local(rule),
+            job.pipe_group is not None,
             rule.norun,
             (not outputs and not rule.norun)
             or workflow.rerun_triggers != RerunTrigger.all()
@@ -494,7 +495,7 @@ class Snakefile:
         return Shell(
             "" if executable == _bash() else executable or "sh",
             command,
-            self._variables | {"GOTO_NUM_THREADS": str(job.threads)},
+            self._variables,
             self._workdir.path or "",
             "" if temporary == tempfile.gettempdir() else str(temporary),
             list(map(str, job.log)),

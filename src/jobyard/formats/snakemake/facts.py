@@ -34,6 +34,7 @@ class Step(Struct, eq=False):
     retries: int
     group: str
     local: bool
+    piped: bool
     idle: bool  # it has no body
     defers: bool  # only Snakemake can tell whether it is up to date
     decides: bool  # it is a checkpoint

@@ -63,7 +63,7 @@ class Budget:
         self._memory = self.offered.get("memory") or machine.memory()
         self._local_cores = local_cores
 
-    def request(self, values: Mapping[str, Any], *, on_site: bool) -> Resources:
+    def request(self, values: Mapping[str, Any], *, on_site: bool, piped: bool) -> Resources:
         """This machine grants no more than it has, and sets no time limit."""
         cores = max(values["_cores"], 1)
         memory = (_first(values, "mem_mb_per_cpu") * cores or _first(values, "mem_mb")) * MEGABYTE
@@ -71,6 +71,8 @@ class Budget:
         named = tuple((name, n) for name in self._named if (n := _first(values, name)))
         if on_site:
             return Resources(cores, memory, gpus, _first(values, "runtime") * 60.0 or None, named)
+        if piped and "memory" not in self.offered:  # Snakemake starts them whatever their sum
+            memory = 0
         gpus = min(gpus, self.offered.get("gpus", 0))
         return Resources(
             min(cores, self._local_cores), min(memory, self._memory), gpus, None, named

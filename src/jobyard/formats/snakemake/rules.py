@@ -11,7 +11,7 @@ from jobyard.formats.snakemake import node
 from jobyard.formats.snakemake.engine import Snakefile
 from jobyard.formats.snakemake.facts import Invocation, Step
 from jobyard.formats.snakemake.resources import Budget, is_for_slurm, slurm_options
-from jobyard.formats.snakemake.shell import script
+from jobyard.formats.snakemake.shell import environment, script
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import LOCAL, Call, Job, Rule, Setting
 from jobyard.model.resources import Resources
@@ -29,7 +29,7 @@ class Pipeline:
         self._groups: dict[str, list[str]] = {}  # for each job, the ids of those in its group
 
     def jobs(self, steps: Sequence[Step]) -> list[Job]:
-        self._connect([step for step in steps if step.group and not step.provisional])
+        self._connect([step for step in steps if step.group])
         return [self._job(step) for step in steps]
 
     def group_of(self, step: Step) -> str:
@@ -57,8 +57,8 @@ class Pipeline:
                     groups.update(dict.fromkeys(small, large))
 
     def _job(self, step: Step) -> Job:
-        grouped = bool(step.group)
-        kind = step.rule, step.marks, step.ancient, step.after, step.priority, step.defers, grouped
+        traits = step.marks, step.ancient, step.after, step.priority, step.defers, step.piped
+        kind = step.rule, bool(step.group), traits
         if (rule := self._rules.get(kind)) is None:
             rule = self._rules[kind] = _Rule(self, step)
         return Job(
@@ -136,6 +136,9 @@ class _Rule(Rule):
             return command
         return f"{self._snakefile.body(job.details)}  # through Snakemake, {self.place}"
 
+    def environment(self, setting: Setting) -> dict[str, str]:
+        return environment(setting.resources.cores, on_site=self._on_site)
+
     def call(self, job: Job, setting: Setting) -> Call | None:
         self._latest = None
         if self._script(job, setting):
@@ -147,10 +150,10 @@ class _Rule(Rule):
         """An order asks for its call and then for its command, and the two must agree."""
         if not self._latest or self._latest[0] is not job or self._latest[1] is not setting:
             shell = self._snakefile.shell(job.details, setting.attempt, setting.resources.cores)
-            self._latest = job, setting, script(shell) if shell else None
+            self._latest = job, setting, script(shell, on_site=self._on_site) if shell else None
         return self._latest[2]
 
     def _request(self, step: Step, attempt: int) -> Resources:
         values = self._snakefile.resources(step, attempt)
         self._pipeline.declared[self.name].check(values)
-        return self._pipeline.budget.request(values, on_site=self._on_site)
+        return self._pipeline.budget.request(values, on_site=self._on_site, piped=step.piped)

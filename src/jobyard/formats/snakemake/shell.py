@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from shlex import join, quote
 from typing import Final
 
@@ -10,15 +11,16 @@ from jobyard.formats.snakemake.facts import TIMESTAMP, Shell
 from jobyard.worker.spawn import THREAD_VARIABLES
 
 _STRICT: Final = "set -euo pipefail; "  # every job's shell is so already
+_TEMPORARY: Final = ("TMPDIR", "TMP", "TEMPDIR", "TEMP")
 
 
-def script(shell: Shell) -> str:
+def script(shell: Shell, *, on_site: bool) -> str:
     before: list[str] = []
     after: list[str] = []
     if shell.folder:
         before.append(f"cd {quote(os.path.join('.', shell.folder))}")
     if shell.command:
-        before += _environment(shell)
+        before += _exports(shell, on_site)
     if shell.logs:
         before += _fresh_logs(shell.logs)
     if shell.touched:
@@ -29,15 +31,23 @@ def script(shell: Shell) -> str:
     return "\n".join(filter(None, ("; ".join(before), body, "; ".join(after)))) or ":"
 
 
-def _environment(shell: Shell) -> list[str]:
-    values = (
+def environment(threads: int, *, on_site: bool) -> dict[str, str]:
+    """Snakemake's variables that a worker does not set, as far as they are known here."""
+    temporary = {} if on_site else dict.fromkeys(_TEMPORARY, tempfile.gettempdir())
+    return {"GOTO_NUM_THREADS": str(threads), **temporary}
+
+
+def _exports(shell: Shell, on_site: bool) -> list[str]:
+    values = [
         f"{name}={quote(value)}"
         for name, value in shell.variables.items()
         if name not in THREAD_VARIABLES and name.isidentifier()
-    )
+    ]
     folder = quote(shell.temporary_folder) if shell.temporary_folder else '"${TMPDIR:-/tmp}"'
-    export = f"export {' '.join(values)} {{TMPDIR,TMP,TEMPDIR,TEMP}}={folder}"
-    return [f"mkdir -p -- {folder}", export] if shell.temporary_folder else [export]
+    if shell.temporary_folder or on_site:
+        values.append(f"{{{','.join(_TEMPORARY)}}}={folder}")
+    steps = [f"mkdir -p -- {folder}"] if shell.temporary_folder else []
+    return [*steps, f"export {' '.join(values)}"] if values else []
 
 
 def _fresh_logs(logs: list[str]) -> list[str]:
