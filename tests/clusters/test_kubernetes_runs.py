@@ -19,6 +19,7 @@ from support.site_runs import (
     gated,
     ran_once,
 )
+from support.sweeps import SCRIPT, statuses, sweep
 
 STORAGE = {
     "storage": f"s3://{os.environ['TESTBED_S3_BUCKET']}/runs",
@@ -29,7 +30,7 @@ ROLE = {
     "pods": "list,watch",
     "secrets": "create,patch,deletecollection",
 }
-STAGED = {**STORAGE, "staging_image": IMAGE, "staging_volumes": JOBYARD}
+STAGED = {**STORAGE, "user": 1234, "staging_image": IMAGE, "staging_volumes": JOBYARD}
 
 
 @pytest.fixture
@@ -54,6 +55,7 @@ def test_word_count_is_the_same_here_on_a_volume_and_through_s3(tmp_path, namesp
         project = projects[name] = Project(tmp_path / name)
         for book, text in BOOKS.items():
             project.write(f"books/{book}.txt", text)
+        project.write("scripts/unused.sh")
     here, volume, s3 = projects.values()
     mounted = [str(volume.path)]
     sites = {
@@ -118,7 +120,7 @@ def test_each_fault_gets_its_cause(project, namespace, options):
         wf.job("slow", shell="echo began; sleep 600", time="2s", max_time="2s")
         wf.job("unpulled", shell="true", container="docker://localhost/absent:1")
     """)
-    options = options | {"volumes": [str(project.path)], "pull_timeout": "1s"}
+    options = options | {"volumes": [str(project.path)], "user": os.getuid(), "pull_timeout": "1s"}
     run = project.start(*configure(project, namespace, **options), "-k")
     await_events(project, "start deleted", "start cancelled")
     deleted, cancelled = (await_job(project, n)["native_id"] for n in ("deleted", "cancelled"))
@@ -135,6 +137,22 @@ def test_each_fault_gets_its_cause(project, namespace, options):
         "unpulled": ("failed", ["missed_start"]),
     }
     assert project.jobyard("logs", "slow").stdout.startswith("began\n")
+    assert_cleaned_up(namespace)
+
+
+@pytest.mark.parametrize("options", [{}, STAGED], ids=["volume", "s3"])
+def test_a_sweep_tests_the_node(project, namespace, options):
+    project.write("mine/own/run.sh", SCRIPT)
+    project.write("mine/own/greeting", "hello")
+    volumes = PYTHON if options else [*PYTHON, str(project.path)]
+    site = configure(project, namespace, volumes=volumes, **options)[:2]
+    tests = ["scratch", "transfer", "software", "own", *([] if options else ["shared"])]
+    flags = "-t", "mine", "--by", "kubernetes.io/os", "--require", "absent"
+    report = sweep(project, *tests, *site, *flags, expect=1)
+    expected = {("linux", test): "fail" if test == "software" else "pass" for test in tests}
+    assert statuses(report) == expected, report
+    (own,) = (cell for cell in report["results"] if cell["test"] == "own")
+    assert f"hello from {NODE}, as linux 0" in own["output"]
     assert_cleaned_up(namespace)
 
 

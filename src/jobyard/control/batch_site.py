@@ -330,10 +330,9 @@ class BatchSite(Site):
         if cause is None and printed:  # the preamble failed, most likely
             outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {printed}")
         elif cause is None and unborn and report.phase is Phase.ENDED and not allocation.carried:
-            detail = (
-                f"{self.name} ended it ({words}) before its script ran; "
-                "`jobyard doctor` checks that the nodes can see this folder"
-            )
+            detail = f"{self.name} ended it ({words}) before its script ran"
+            if not self.staging.storage:
+                detail += "; `jobyard doctor` checks that the nodes can see this folder"
             outcome = Outcome(Cause.EXIT_CODE, 126, detail=detail)
         else:
             outcome = Outcome(cause or Cause.NODE_LOST, detail=words)

@@ -22,11 +22,12 @@ import msgspec
 from jobyard.backends import containers
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError
-from jobyard.model.files import FileState
+from jobyard.model.files import STATE_FOLDER, FileState, folders_above
 from jobyard.model.layout import Spool
 from jobyard.storage import messages, objects
 from jobyard.storage.messages import Delivery, Member, Task
 from jobyard.storage.objects import Storage, StorageError
+from jobyard.worker import outputs
 
 T = TypeVar("T")
 
@@ -73,8 +74,13 @@ class _Stager:
         Path(self._spool.stand_in).write_text(task.stand_in, encoding="utf-8")
         if task.source:
             self._storage.get({layout.SOURCE: task.source})
-            shutil.copytree(layout.SOURCE, ".", dirs_exist_ok=True, copy_function=shutil.copy)
-        self._storage.get(member.inputs)
+            for name in set(os.listdir(layout.SOURCE)) - {STATE_FOLDER}:
+                outputs.remove(name)  # of an earlier try
+                os.rename(f"{layout.SOURCE}/{name}", name)
+        inputs = member.inputs
+        self._storage.get(
+            {p: inputs[p] for p in inputs if inputs.keys().isdisjoint(folders_above(p))}
+        )
         for parent, _, _ in os.walk(".") if self._has_guest else ():
             with contextlib.suppress(OSError):
                 os.chmod(parent, 0o777)
