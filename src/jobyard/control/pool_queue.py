@@ -52,7 +52,7 @@ class PoolQueue:
         self._again: dict[Task, tuple[tuple[float, ...], int]] = {}
         self._arrivals = count()
         self._renewed = self._next_look = 0.0
-        self._behind_held = False
+        self._behind_held = False  # those set aside wait for a held job's release
 
     @property
     def is_busy(self) -> bool:
@@ -120,6 +120,8 @@ class PoolQueue:
         for key in [key for key in self._spent if not self._mover.is_moving(key)]:
             Note.take(key)
             self._mover.run(Step.TEARDOWN, self._spent.pop(key))
+        if self._scheduler.in_flight or not self._mover.is_idle:
+            self._behind_held = False  # that may change, so the run must look once more
 
     def _push(self, want: Want) -> None:
         heappush(self._heap, (want.urgency, next(self._arrivals), want))
