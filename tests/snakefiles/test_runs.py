@@ -171,3 +171,10 @@ def test_slurms_resources_become_options_or_are_refused():
     assert slurm_options(values, site) == expected
     with pytest.raises(JobyardError, match="slurm_requeue"):
         slurm_options({"slurm_requeue": 1}, site)
+
+
+def test_a_list_of_commands_still_runs_beside_a_snakefile(project):
+    project.write("Snakefile", 'rule a:\n    output: "made"\n    shell: "touch made"\n')
+    project.write("list.txt", "touch listed\n")
+    assert "as a list of commands" in project.run("list.txt").text
+    assert (project / "listed").exists() and not (project / "made").exists()

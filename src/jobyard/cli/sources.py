@@ -15,7 +15,7 @@ from jobyard.cli import console
 from jobyard.control.options import Options
 from jobyard.formats import command_list
 from jobyard.formats.load import HTCONDOR, SCRIPTS, load
-from jobyard.formats.snakemake import find_snakefile
+from jobyard.formats.snakemake import UnknownTarget, find_snakefile
 from jobyard.formats.text import check_name, read_stream
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import folders_above, normal_path
@@ -54,30 +54,38 @@ def from_arguments(
     """The first argument is the file, unless it is something that workflow.py makes or reads."""
     for text in (*arguments, *settings, *config_files):
         check_name(text)
-    if found := find_snakefile(arguments, has_other_default=os.path.exists(DEFAULT_FILE)):
+    first = arguments[0] if arguments else ""
+    is_file = os.path.isfile(first)
+    is_stream = first == "-" or (os.path.exists(first) and stat.S_ISFIFO(os.stat(first).st_mode))
+    surely_a_file = first.lower().endswith(".py") or (
+        is_file and os.path.splitext(os.path.basename(first))[0] == "commands"
+    )
+    is_other = is_stream or (is_file and surely_a_file) or os.path.exists(DEFAULT_FILE)
+    is_other |= is_file and first.lower().endswith((*SCRIPTS, *HTCONDOR))
+    if found := find_snakefile(arguments, by_default=not is_other):
         source = Source(*found, settings, config_files, tool_options=snakemake)
         if options:
             source.offer, source.remote = _offer(options), options.on != LOCAL
-        return source, load(source)
+        try:
+            return source, load(source)
+        except UnknownTarget:
+            if not is_file or first == source.file:
+                raise
+        console.warn(f"Taking {first} as a list of commands, not as a target of {source.file}.")
     if snakemake:
         raise JobyardError("--snakemake is for a Snakefile, and this is none", "Leave it out.")
     default = Source(DEFAULT_FILE, tuple(arguments), settings, config_files)
     if not arguments:
         return default, load(default)
-    first = arguments[0]
     named = Source(first, tuple(arguments[1:]), settings, config_files)
     if is_script := first.lower().endswith(SCRIPTS):
         named.more_files = tuple(word for word in named.targets if word.lower().endswith(SCRIPTS))
         named.targets = tuple(word for word in named.targets if word not in named.more_files)
     if first == "-":
         return _from_stream(named, sys.stdin.buffer)
-    if os.path.exists(first) and stat.S_ISFIFO(os.stat(first).st_mode):  # as in <(command)
+    if is_stream:  # as in <(command)
         with open(first, "rb") as pipe:
             return _from_stream(named, pipe)
-    is_file = os.path.isfile(first)
-    surely_a_file = first.lower().endswith(".py") or (
-        is_file and os.path.splitext(os.path.basename(first))[0] == "commands"
-    )
     if surely_a_file or not os.path.exists(DEFAULT_FILE):
         return named, load(named)
     blueprint = load(default)

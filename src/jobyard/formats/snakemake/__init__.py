@@ -6,34 +6,24 @@ import os
 from collections.abc import Sequence
 from typing import Final
 
+from jobyard.model.errors import JobyardError
+
 _DEFAULT_FILES: Final = ("Snakefile", "snakefile", "workflow/Snakefile", "workflow/snakefile")
-_OTHER_WORKFLOWS: Final = (
-    ".py",
-    ".sub",
-    ".submit",
-    ".condor",
-    ".dag",
-    ".sbatch",
-    ".slurm",
-    ".oar",
-    ".sh",
-)
+
+
+class UnknownTarget(JobyardError):
+    """No rule of the Snakefile makes it, or there is no Snakemake to ask."""
 
 
 def find_snakefile(
-    arguments: Sequence[str], *, has_other_default: bool
+    arguments: Sequence[str], *, by_default: bool
 ) -> tuple[str, tuple[str, ...]] | None:
-    """The Snakefile that a command line means, if any, and the targets."""
+    """The Snakefile that a command line names, or else means `by_default`; and the targets."""
     first = arguments[0] if arguments else ""
     if is_snakefile(first):
         return first, tuple(arguments[1:])
-    is_list = os.path.splitext(os.path.basename(first))[0] == "commands" or first.startswith(
-        "/dev/"
-    )
-    is_other = os.path.exists(first) and (is_list or first.lower().endswith(_OTHER_WORKFLOWS))
-    if has_other_default or is_other or first == "-":
-        return None
-    return next(((file, tuple(arguments)) for file in _DEFAULT_FILES if os.path.isfile(file)), None)
+    files = filter(os.path.isfile, _DEFAULT_FILES if by_default else ())
+    return next(((file, tuple(arguments)) for file in files), None)
 
 
 def is_snakefile(path: str) -> bool:

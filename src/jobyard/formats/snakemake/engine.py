@@ -27,6 +27,7 @@ from snakemake.logging import logger
 from snakemake.resources import Resources
 from snakemake.settings.types import DeploymentMethod, RerunTrigger
 
+from jobyard.formats.snakemake import UnknownTarget
 from jobyard.formats.snakemake.facts import TIMESTAMP, Invocation, Shell, Step, Ticket
 from jobyard.formats.snakemake.options import refuse_unhonoured
 from jobyard.formats.snakemake.workdir import Workdir, turn
@@ -188,9 +189,9 @@ class Snakefile:
             plain = blame(error, place)
             return JobyardError(plain.problem, plain.remedy, place)
         text = f"{type(error).__name__}: {str(error).strip()}".replace("\n", "\n  ")
-        is_target = isinstance(error, exceptions.MissingRuleException)
-        remedy = "Name a rule or an output. For a list of commands, use `jobyard run - < FILE`."
-        return JobyardError(text, remedy * is_target, place)
+        if isinstance(error, exceptions.MissingRuleException):
+            return UnknownTarget(text, "Name a rule or an output.", place)
+        return JobyardError(text, "", place)
 
     # The graph
 

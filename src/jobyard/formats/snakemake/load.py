@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any, Final
 
 from jobyard.formats.config import split_setting
+from jobyard.formats.snakemake import UnknownTarget
 from jobyard.formats.snakemake.facts import Invocation
 from jobyard.formats.snakemake.resources import MEGABYTE, Budget
 from jobyard.formats.text import warn
@@ -66,7 +67,7 @@ def _check_version(place: str) -> None:
     try:
         found = metadata.version("snakemake")
     except metadata.PackageNotFoundError:
-        raise JobyardError("a Snakefile needs Snakemake to read it", remedy, place) from None
+        raise UnknownTarget("a Snakefile needs Snakemake to read it", remedy, place) from None
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", found)[:2])) < TOO_NEW:
         raise JobyardError(f"Jobyard does not work with Snakemake {found}", remedy, place)
 
