@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jobyard.storage.objects import FILES, Storage, StorageError
+from jobyard.storage.objects import FILES, Storage
 from jobyard.worker import copying
+from jobyard.worker.store_faults import StorageError
 
 BUCKET = f"s3://{os.environ['TESTBED_S3_BUCKET']}"
 SITE = [

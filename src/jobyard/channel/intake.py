@@ -103,7 +103,9 @@ class Intake:
     def _accept(self, order: Order, receipt: Receipt) -> None:
         if self._token not in (None, order.token):
             raise Breach("it sent files without their receipt")
-        if not {state.path for state in receipt.outputs or ()} <= set(order.outputs):
+        if not {state.path for state in (*(receipt.outputs or ()), *receipt.delivered)} <= set(
+            order.outputs
+        ):
             raise Breach("its receipt names a file that its order does not declare")
         if receipt.log:
             self._keep_log(order.token, receipt.log)

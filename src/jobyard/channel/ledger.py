@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from jobyard.channel import mirror
+from jobyard.model.files import is_url
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Message, Order, Orders, Receipt, Returned
 
@@ -52,7 +53,8 @@ def ended_by(entry: Message | None) -> list[int]:
 
 def is_inside(path: str) -> bool:
     """Only such paths are copied. Others are taken to be the same on every machine."""
-    return path not in ("", ".") and not path.startswith("/") and ".." not in path.split("/")
+    is_here = path not in ("", ".") and not path.startswith("/") and not is_url(path)
+    return is_here and ".." not in path.split("/")
 
 
 def needs(order: Order) -> dict[str, str]:

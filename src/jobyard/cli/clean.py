@@ -65,6 +65,8 @@ def clean(
             stored = find.stored_outputs_of(records)
             if spared:
                 console.warn(f"Kept as adopted, edited or protected: {abridge(spared)}.")
+            if urls := find.urls_of(records):
+                console.warn(f"Kept, as clean deletes no URL: {abridge(urls)}.")
         if paths or stored:
             _delete(paths, stored, dry_run)
         elif not notices:

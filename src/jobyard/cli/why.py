@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import click
 
 from jobyard.cli import console, sources
@@ -18,6 +16,7 @@ from jobyard.model.files import normal_path
 from jobyard.model.job import Blueprint, Job
 from jobyard.plan.graph import Graph
 from jobyard.plan.resolve import resolve
+from jobyard.worker.observe import exists
 
 
 @click.command()
@@ -64,4 +63,6 @@ def _find(name: str, blueprint: Blueprint, view: View, plan: Plan) -> tuple[Plan
             own = resolve(blueprint, [name])
         except JobyardError as error:
             raise (error if error.place else unknown) from None
-    return (plan, []) if not own.jobs and os.path.exists(name) else (view.plan(own), among(own))
+    return (
+        (plan, []) if not own.jobs and exists(normal_path(name)) else (view.plan(own), among(own))
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 from collections.abc import Callable
@@ -9,20 +10,31 @@ from collections.abc import Callable
 import msgspec
 
 from jobyard.control.accounting import Account, account
-from jobyard.model.files import STREAMED, TEMP, FileState, mirrored
+from jobyard.model.errors import JobyardError
+from jobyard.model.files import STREAMED, TEMP, FileState, is_url, mirrored
 from jobyard.model.layout import ASIDE
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause
 from jobyard.model.records import FINAL, Attempt, State
 from jobyard.schedule.task import Moved
 from jobyard.worker import outputs
-from jobyard.worker.observe import measure
+from jobyard.worker.observe import catalogue, measure, observe
 
 
 def are_visible(made: tuple[FileState, ...]) -> bool:
     """Whether this machine sees what a job wrote on another."""
     files = (state for state in made if not state.digest.startswith(STREAMED))
-    return all((measure(state.path) or (-1,))[0] == state.size for state in files)
+    return all(is_url(one.path) or (measure(one.path) or (-1,))[0] == one.size for one in files)
+
+
+def sent_from_buffer(order: Order) -> list[FileState]:
+    """Its outputs that are URLs, as far as their store shows them."""
+    found = []
+    for url in filter(is_url, order.outputs):
+        catalogue().forget(url)
+        with contextlib.suppress(JobyardError):
+            found.append(observe(url))
+    return list(filter(None, found))
 
 
 def tidy(attempt: Attempt, *, drops_temporary: bool = False) -> None:

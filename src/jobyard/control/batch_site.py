@@ -29,6 +29,7 @@ from jobyard.control.staging import Parcel, Staging, is_inside
 from jobyard.control.submitter import Submitter
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
+from jobyard.model.files import is_url
 from jobyard.model.messages import Order, Terms
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import State
@@ -103,7 +104,7 @@ class BatchSite(Site):
     def place_together(self, task: Task, orders: list[Order], resources: Resources) -> Link:
         pilot = task.holder.name if isinstance(task.holder, Pilot) else ""
         if self.copies_files(task):
-            for path in filterfalse(is_inside, (path for one in orders for path in one.outputs)):
+            for path in filterfalse(is_inside, (path for one in orders for path in one.files)):
                 problem = f"its output {path} is outside the folder, so it cannot be copied back"
                 raise JobyardError(problem, "Write it inside, or run the rule with local=True.")
         if pilot:
@@ -179,7 +180,8 @@ class BatchSite(Site):
         )
 
     def discard(self, path: str) -> None:
-        self.spools.discard(path)
+        if not is_url(path):
+            self.spools.discard(path)
 
     def close(self) -> None:
         self.driver.close()

@@ -327,9 +327,12 @@ class Books:
     def _outputs(self, attempt: Attempt, ending: _Ending) -> tuple[FileState, ...] | None:
         seen, allocation = ending.receipt.outputs, self.links[attempt.allocation].allocation
         if seen is None or allocation.staged:  # a copy has stamps of its own
+            stored = [*(state for state in seen or () if state.url), *ending.receipt.delivered]
+            if not attempt.order.urls:
+                stored += aftermath.sent_from_buffer(attempt.order)
             return outputs.collect(
                 receipts.unprotected(attempt.order) if self.read_only else attempt.order,
-                {state.path: state for state in seen or () if state.url},
+                {state.path: state for state in stored},
             )
         elsewhere = allocation.site != LOCAL
         if elsewhere and attempt.run == self.run and not aftermath.are_visible(seen):

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 
 from jobyard.model import layout
+from jobyard.model.files import is_url
 from jobyard.model.layout import Spool
 from jobyard.model.records import Allocation, JobRecord
 from jobyard.worker import outputs
@@ -39,6 +40,11 @@ def stored_outputs_of(records: Iterable[JobRecord]) -> dict[str, int]:
 
     listed = {url for root in set(map(root_of, sizes)) for url in stored_files(root)}
     return {url: size for url, size in sizes.items() if url in listed}
+
+
+def urls_of(records: Iterable[JobRecord]) -> list[str]:
+    states = (state for record in records if record.result for state in record.result.outputs)
+    return sorted(state.path for state in states if is_url(state.path))
 
 
 def outputs_of(records: Iterable[JobRecord]) -> tuple[list[str], list[str]]:

@@ -17,7 +17,7 @@ from jobyard.control.guardians import Guardians
 from jobyard.control.planning import Plan
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError
-from jobyard.model.files import STREAMED
+from jobyard.model.files import STREAMED, is_url
 from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.messages import Order, Parent
 from jobyard.model.outcome import Cause
@@ -27,7 +27,7 @@ from jobyard.schedule import ranking
 from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.task import Task
 from jobyard.worker import outputs
-from jobyard.worker.observe import is_unchanged
+from jobyard.worker.observe import catalogue, is_unchanged
 
 if TYPE_CHECKING:
     from jobyard.control.buffer_layout import Lodging
@@ -197,6 +197,11 @@ class Execution:
             setting = msgspec.structs.replace(
                 setting, scratch=scratch_there, buffers=lodging.buffers
             )
+        urls, paths = "", () if lodging and lodging.staging.repeats else seen.inputs + seen.outputs
+        if "://" in "".join(paths) and any(map(is_url, paths)):
+            from jobyard.control import urls as url_jobs
+
+            urls, seen = url_jobs.localised(seen, task)
         call = rule.call(seen, setting)
         order = Order(
             token,
@@ -226,6 +231,8 @@ class Execution:
             preload=call.preload if call else "",
             environment=rule.environment(setting),
         )
+        if urls:
+            order.urls, order.success_codes = urls, policy.success_codes
         if rule.software and not (lodging and lodging.staging.repeats):
             from jobyard.control.software.layers import wrap
 
@@ -264,12 +271,13 @@ class Execution:
         if record.state is not State.DONE or not record.result or not record.result.token:
             return False
         states = (state for state in record.result.outputs if state.path == path)
-        if not any(is_unchanged(s) or (s.url and not os.path.lexists(path)) for s in states):
-            return False
         try:
-            outputs.remove(path)
-        except OSError as error:
-            self._books.notice(f"Could not delete the temporary {path}: {error.strerror}.")
+            if not any(is_unchanged(s) or (s.url and not os.path.lexists(path)) for s in states):
+                return False
+            catalogue().remove(path) if is_url(path) else outputs.remove(path)
+        except (OSError, JobyardError) as error:
+            words = getattr(error, "strerror", None) or getattr(error, "problem", error)
+            self._books.notice(f"Could not delete the temporary {path}: {words}.")
             return False
         inventory.absent.add(path)
         return True

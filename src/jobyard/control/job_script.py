@@ -16,6 +16,7 @@ import jobyard
 from jobyard.control.site_settings import PerRule
 from jobyard.control.staging import Parcel
 from jobyard.model import layout
+from jobyard.model.files import is_url
 from jobyard.model.layout import Spool
 from jobyard.model.messages import FORMAT, Order
 from jobyard.worker.observe import is_unchanged
@@ -277,13 +278,14 @@ def _steps(order: Order, sandbox: bool, grace: float | None) -> list[str]:
         steps.append(f"needs {journal} {parent.token}")
     if order.awaited and order.fingerprint:
         steps += (f"[ -e {quote(path)} ] || give_back" for path in order.fingerprint.inputs)
-    ours = {old.path for old in order.replaces if is_unchanged(old)}
+    ours = {old.path for old in order.replaces if not is_url(old.path) and is_unchanged(old)}
     for path in order.files:
         steps.append(f"make_room {quote(path)} {'ours' if sandbox or path in ours else 'theirs'}")
     if folders := list(filter(None, (order.checkpoint_folder, order.scratch))):
         steps.append(f"scratch={quote(order.scratch)}; mkdir -p {join(folders)}")
-    if order.on_node:
-        problem = "a node-local buffer needs Jobyard, and no Python on this node has it"
+    if order.on_node or order.urls:
+        needy = "a URL" if order.urls else "a node-local buffer"
+        problem = f"{needy} needs Jobyard, and no Python on this node has it"
         return [*steps, f"run sh -c 'echo {problem}; exit 126'"]
     content, start = order.command, "shell"
     if order.function:

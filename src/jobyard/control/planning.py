@@ -12,7 +12,7 @@ from jobyard.control.books import Books
 from jobyard.control.choosing import choose
 from jobyard.control.options import Options
 from jobyard.model.errors import JobyardError, abridge, count
-from jobyard.model.files import PROTECTED, FileState, folders_above
+from jobyard.model.files import PROTECTED, FileState, folders_above, is_url
 from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.records import State
 from jobyard.model.resources import Resources
@@ -23,6 +23,7 @@ from jobyard.plan.staleness import Assessment, Assessor
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.task import Task
 from jobyard.worker import machine, outputs
+from jobyard.worker.observe import forget_urls
 
 if TYPE_CHECKING:
     from jobyard.control.disk import DiskPlan
@@ -64,6 +65,7 @@ def make_plan(
         for job in choose(force, jobs, _names, lambda job: job.outputs, strict=strict):
             given.setdefault(job.id, FORCED)
 
+    forget_urls()  # jobs may have ended since the graph was resolved
     force_among(graph.jobs, strict=not graph.resolver)
     sources = {state.path: state for state in books.store.read("sources", FileState)}
     inventory = Inventory(graph, books.records, sources, books.store.sources)
@@ -165,6 +167,10 @@ def check_plan(plan: Plan, options: Options) -> None:
             rule.command(job, Setting(resources))
         if rule not in checked:
             rule.call(job, Setting(resources))
+        if rule not in checked and any(map(is_url, job.outputs)):
+            from jobyard.control.urls import check_outputs
+
+            check_outputs(job)
         if rule.buffer and rule not in checked:
             from jobyard.control.buffer_layout import check_buffer
 

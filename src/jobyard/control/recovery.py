@@ -8,6 +8,7 @@ from jobyard.control.books import Books
 from jobyard.control.link import Link
 from jobyard.model import messages
 from jobyard.model.errors import count
+from jobyard.model.files import is_url
 from jobyard.model.fingerprint import Fingerprint
 from jobyard.model.job import LOCAL
 from jobyard.model.messages import Order
@@ -118,7 +119,9 @@ def _distrust_outputs(books: Books, attempt: Attempt) -> None:
     """The note of its start may be lost, so what lies in its outputs' place may be partial."""
     order = attempt.order
     if attempt.started is None:
-        whole = {state.path for state in order.replaces if is_unchanged(state)}
+        whole = {
+            state.path for state in order.replaces if not is_url(state.path) and is_unchanged(state)
+        }
         if any(path not in whole and os.path.exists(path) for path in order.outputs):
             record = books.records[order.job]
             record.node, record.result = record.node or "", None

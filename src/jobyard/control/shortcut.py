@@ -18,6 +18,7 @@ import msgspec
 
 from jobyard import __version__
 from jobyard.model import layout
+from jobyard.model.files import is_url
 from jobyard.model.job import Job
 from jobyard.model.records import Source
 from jobyard.plan.graph import Graph
@@ -32,7 +33,7 @@ _FOLDER: Final = (-2, 0, 0)
 
 
 def evidence(graph: Graph, source: Source) -> str:
-    """Nothing if stamps cannot speak for the files: for folders, and for a brand-new source.
+    """Nothing if stamps cannot speak for the files: for folders, URLs and for a brand-new source.
     Nor do they speak for a graph that grows."""
     if graph.resolver:
         return ""
@@ -83,7 +84,7 @@ def _stamp(path: str) -> tuple[int, int, int]:
     try:
         status = os.stat(path)
     except OSError:
-        return _ABSENT
+        return _FOLDER if is_url(path) else _ABSENT
     if S_ISDIR(status.st_mode):
         return _FOLDER
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns

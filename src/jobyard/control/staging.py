@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Final
 import msgspec
 
 from jobyard.backends import ssh_archive
-from jobyard.model.files import STATE_FOLDER
+from jobyard.model.files import STATE_FOLDER, is_url
 from jobyard.model.layout import Spool
 from jobyard.worker.claim import fence
 from jobyard.worker.observe import observe
@@ -203,7 +203,7 @@ class RemoteStaging(Staging):
 
 def is_inside(path: str) -> bool:
     """Only such paths can be copied. Others are taken to exist on the nodes."""
-    return not path.startswith("/") and path != "." and ".." not in path.split("/")
+    return not (path.startswith("/") or path == "." or ".." in path.split("/") or is_url(path))
 
 
 def _unpack(parcel: Parcel) -> None:

@@ -19,10 +19,11 @@ from jobyard.model.messages import Receipt
 from jobyard.model.outcome import Cause
 from jobyard.storage import messages, objects, source
 from jobyard.storage.messages import Delivery, Member, Task
-from jobyard.storage.objects import FILES, Lost, Storage, StorageError
+from jobyard.storage.objects import FILES, Storage
 from jobyard.worker.claim import VOID
 from jobyard.worker.mailbox import cksum, frame
 from jobyard.worker.outputs import remove_quietly
+from jobyard.worker.store_faults import Lost, StorageError
 
 
 class StorageStaging(Staging):

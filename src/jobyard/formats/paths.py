@@ -11,9 +11,10 @@ from typing import Any, Never
 from jobyard.formats.text import check_name, warn
 from jobyard.formats.user_code import caller
 from jobyard.model.errors import JobyardError, suggest
-from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, TEMP, normal_path
+from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, TEMP, is_url, normal_path
 from jobyard.model.pattern import Pattern, escape_braces
 from jobyard.model.units import parse_size
+from jobyard.worker.observe import ask_catalogue
 
 PathLike = str | os.PathLike[str]
 MOST_EXPANDED = 20_000_000
@@ -98,9 +99,11 @@ def glob_wildcards(pattern: PathLike) -> Found:
     match = parsed.regex({}).fullmatch
     root = parsed.literals[0].rpartition("/")[0] or "/" * parsed.text.startswith("/")
     dotted = "/." in "/" + parsed.text[len(root) :]
-    if root and not os.path.isdir(root):
+    remote = is_url(parsed.text)
+    paths = sorted((_urls_below if remote else _paths_below)(root, dotted))
+    if root and not paths and not os.path.isdir(root):
         warn(caller(), f"there is no folder '{root}', so nothing matches '{parsed.text}'.")
-    matches = list(filter(None, map(match, sorted(_paths_below(root, dotted)))))
+    matches = list(filter(None, map(match, paths)))
     values = {name: [check_name(one[name]) for one in matches] for name in parsed.names}
     found = Found(values.values())
     vars(found).update(values)
@@ -144,6 +147,13 @@ def _mark(path: object, marks: int, size: object = None) -> Any:
 
 def _choices(value: object) -> list[str]:
     return list(map(str, flatten(list(value) if isinstance(value, Mapping) else value)))
+
+
+def _urls_below(root: str, dotted: bool) -> Iterator[str]:
+    if not is_url(root):
+        raise JobyardError("glob_wildcards() cannot search for buckets or hosts", "Name one.")
+    urls = ask_catalogue(lambda catalogue: catalogue.below(root))
+    return (url for url in urls if dotted or "/." not in url[len(root) :])
 
 
 def _paths_below(root: str, dotted: bool) -> Iterator[str]:

@@ -30,11 +30,26 @@ class FileState(Struct, array_like=True, gc=False):
     url: str = ""  # where it is, if it has stayed in a site's `storage`
 
 
+def is_url(text: str) -> bool:
+    if "://" not in text:
+        return False
+    scheme = text.partition("://")[0]
+    return scheme[:1].isalpha() and all(char.isalnum() or char in "+.-" for char in scheme)
+
+
+def stand_in_for(path: str, folder: str) -> str:
+    """What a command uses in place of a URL. Many tools give a colon a meaning."""
+    return f"{folder}/{mirrored(path.replace(':', '', 1))}" if is_url(path) else path
+
+
 def normal_path(path: str) -> str:
     """One spelling for each file. `..` stays, because it may follow a symbolic link."""
     if path.startswith("~/"):  # quoted, it would make a folder named ~
         path = os.path.expanduser(path)
     if "./" in path or "//" in path or path.endswith(("/", "/.")):
+        if is_url(path):
+            scheme, _, rest = path.partition("://")
+            return f"{scheme.lower()}://{rest.rstrip('/')}"
         root = "/" if path[0] == "/" else ""
         path = root + "/".join(part for part in path.split("/") if part not in ("", ".")) or "."
     if path.startswith("/"):

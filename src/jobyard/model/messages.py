@@ -11,7 +11,7 @@ from typing import Final
 from msgspec import Struct
 
 from jobyard.model.cargo import Cargo
-from jobyard.model.files import PIPE, FileState
+from jobyard.model.files import PIPE, FileState, is_url
 from jobyard.model.fingerprint import UNDECIDED, Fingerprint
 from jobyard.model.outcome import Outcome
 from jobyard.model.policy import Checkpoint
@@ -63,6 +63,8 @@ class Order(Struct, omit_defaults=True, gc=False):
     on_node: bool = False  # the worker stages it
     step: str = ""  # of that staging, which runs in place of `command`
     directives: tuple[tuple[str, ...], ...] = ()  # see `Rule.directives`
+    urls: str = ""  # the folder in which the worker stages those among its inputs and outputs
+    success_codes: frozenset[int] = frozenset()  # given with `urls`
     preload: str = ""  # see `Call`
     stage: int = 0  # in an allocation that is shared; it starts when the earlier ones have ended
     mates: tuple[int, ...] = ()  # the tokens of all that pipes connect it to, with its own
@@ -80,9 +82,9 @@ class Order(Struct, omit_defaults=True, gc=False):
 
     @property
     def files(self) -> tuple[str, ...]:
-        """The outputs that last, which pipes do not."""
+        """The outputs that last here, which pipes and URLs do not."""
         pipes = self.pipes
-        return tuple(path for path in self.outputs if path not in pipes)
+        return tuple(path for path in self.outputs if path not in pipes and not is_url(path))
 
     @property
     def pipes(self) -> list[str]:
@@ -186,6 +188,7 @@ class Receipt(Message):
     outputs: tuple[FileState, ...] | None = None  # None unless all were seen after a success
     log: LogSpan | None = None
     vouched: bool = False  # the kernel says that it killed none of the job's processes
+    delivered: tuple[FileState, ...] = ()  # the outputs that are URLs
 
 
 class Returned(Message):

@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable, Container, Mapping, MutableMapping
 from typing import Final
 
-from jobyard.model.files import FileState
+from jobyard.model.files import FileState, is_url
 from jobyard.model.fingerprint import UNDECIDED, Fingerprint
 from jobyard.model.job import Job
 from jobyard.model.records import JobRecord, Result
 from jobyard.plan.graph import Graph, output_holding
-from jobyard.worker.observe import measure, observe
+from jobyard.worker.observe import catalogue, measure, observe
 
 NEVER_SEEN: Final = "never seen"  # in place of a digest
 _MISSING: Final = "missing"
@@ -47,6 +47,8 @@ class Inventory:
         for state in outputs:
             self.made[state.path] = state
             self.absent.discard(state.path)
+            if is_url(state.path):
+                catalogue().forget(state.path)
 
     def accept(self, job: Job, outputs: tuple[FileState, ...], token: int) -> None:
         """Give a job a result without running it."""

@@ -16,10 +16,12 @@ from jobyard.plan.graph import Graph, output_holding
 from jobyard.plan.pipes import link_pipes
 from jobyard.plan.prerequisites import found_too_late, link_prerequisites
 from jobyard.plan.search import Finder
+from jobyard.worker.observe import forget_urls
 
 
 def resolve(blueprint: Blueprint, targets: Sequence[str] = ()) -> Graph:
     """A target is a path, a job's id or a rule's name. With none, the workflow's own are used."""
+    forget_urls()
     return Resolver(blueprint, () if targets == blueprint.made_for else targets).graph()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Generator, Iterable, Sequence
 from typing import Final
@@ -13,6 +12,7 @@ from jobyard.model.job import Blueprint, Job, Rule
 from jobyard.plan import faults
 from jobyard.plan.faults import DeadEnd
 from jobyard.plan.graph import Graph
+from jobyard.worker.observe import exists
 
 MOST_JOBS: Final = 20_000_000
 DEEPEST_RECURSION: Final = 200_000  # jobs of wildcard rules in one chain
@@ -201,7 +201,7 @@ class Finder:
         return job
 
     def _source(self, path: str) -> DeadEnd | None:
-        if not os.access(path, os.F_OK):
+        if not exists(path):
             return DeadEnd(path)
         self.known[path] = None
         return None

@@ -18,7 +18,7 @@ from jobyard.plan.inventory import Inventory, never_seen
 from jobyard.plan.pipes import pipes_of
 from jobyard.plan.touch import take_as_done
 from jobyard.plan.wards import is_absolved, why_repeated
-from jobyard.worker.observe import measure, observe
+from jobyard.worker.observe import exists, measure, observe
 
 NEVER_RUN: Final = "it has never run"
 MAYBE: Final = ""  # in place of a reason: it reruns only if a job that it needs has a new result
@@ -177,7 +177,7 @@ class Assessor:
         pending, first = self.found.pending, job.outputs[0]
         if job.parents and any(pending.get(parent) for parent in job.parents):
             return NEVER_RUN
-        if first not in self._graph.temporary and not os.access(first, os.F_OK):
+        if first not in self._graph.temporary and not exists(first):
             return NEVER_RUN
         if record and not self._may_adopt:
             return "the last run was cut short before it had recorded this job"

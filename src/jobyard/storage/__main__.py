@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import shutil
 import signal
@@ -12,10 +11,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import Final
 
 import msgspec
 
@@ -26,13 +24,10 @@ from jobyard.model.files import STATE_FOLDER, FileState, folders_above
 from jobyard.model.layout import Spool
 from jobyard.storage import messages, objects
 from jobyard.storage.messages import Delivery, Member, Task
-from jobyard.storage.objects import Storage, StorageError
+from jobyard.storage.objects import Storage
 from jobyard.worker import outputs
+from jobyard.worker.store_faults import PATIENCE, insist, say
 
-T = TypeVar("T")
-
-_PATIENCE: Final = 300.0  # seconds for the first answer, as the address may be wrong
-_LONGEST_PAUSE: Final = 15.0
 _LOOK: Final = 0.2
 
 
@@ -46,9 +41,9 @@ class _Stager:
 
     def run(self) -> None:
         storage, claim = self._storage, messages.member_key(self._allocation, "claim")
-        if not _insist(partial(storage.claim, claim, os.urandom(8).hex().encode()), _PATIENCE):
+        if not insist(partial(storage.claim, claim, os.urandom(8).hex().encode()), PATIENCE):
             return
-        data = _insist(partial(storage.read, messages.task_key(self._spool.token)))
+        data = insist(partial(storage.read, messages.task_key(self._spool.token)))
         if data is None:  # it was given up, and cleared away with the claim that said so
             storage.remove([claim])
             return
@@ -57,7 +52,7 @@ class _Stager:
         folder = "." if self._has_guest else tempfile.mkdtemp(prefix="jobyard-", dir=_scratch())
         with contextlib.chdir(folder):
             try:
-                _insist(partial(self._stage_in, task, member))
+                insist(partial(self._stage_in, task, member))
             except OSError as error:
                 self._deliver(Delivery("", f"its inputs could not be fetched: {error}", []))
                 raise
@@ -111,7 +106,7 @@ class _Stager:
             journal = _text(self._spool.journal).partition('{"type":"receipt"')[0]
             if '"type":"started"' in (journal := journal[: journal.rfind("\n") + 1]):
                 key = messages.member_key(self._allocation, "journal")
-                _insist(partial(self._storage.write, key, journal.encode()), saves_work=True)
+                insist(partial(self._storage.write, key, journal.encode()), saves_work=True)
                 return
 
     def _stage_out(self, member: Member) -> None:
@@ -122,11 +117,11 @@ class _Stager:
         problem = ""
         wanted = {path: folder for path, folder in folders.items() if os.path.exists(path)}
         try:
-            files += _insist(partial(self._storage.put, wanted), saves_work=True)
+            files += insist(partial(self._storage.put, wanted), saves_work=True)
         except OSError:  # one of them cannot be read, and the rest must not be lost with it
             for path, folder in wanted.items():
                 try:
-                    files += _insist(partial(self._storage.put, {path: folder}), saves_work=True)
+                    files += insist(partial(self._storage.put, {path: folder}), saves_work=True)
                 except OSError as error:
                     problem = f"cannot store {path}: {error}"
         journal, printed = _text(self._spool.journal), _text(self._spool.out)[-8192:]
@@ -134,7 +129,7 @@ class _Stager:
 
     def _deliver(self, delivery: Delivery) -> None:
         key = messages.member_key(self._allocation, "result")
-        _insist(partial(self._storage.write, key, msgspec.json.encode(delivery)), saves_work=True)
+        insist(partial(self._storage.write, key, msgspec.json.encode(delivery)), saves_work=True)
 
 
 def _wait_for_guest() -> None:
@@ -143,20 +138,6 @@ def _wait_for_guest() -> None:
     with open(os.open(containers.GATE, os.O_RDONLY | os.O_NONBLOCK), "rb") as gate:
         os.set_blocking(gate.fileno(), True)
         gate.read()
-
-
-def _insist(step: Callable[[], T], patience: float = math.inf, *, saves_work: bool = False) -> T:
-    """Wait out an outage. For a step that `saves_work`, a refusal too: someone may yet mend it."""
-    deadline, pause = time.monotonic() + patience, 0.5
-    while True:
-        try:
-            return step()
-        except StorageError as error:
-            if time.monotonic() > deadline or (error.remedy and not saves_work):
-                raise
-            _say(f"{error}; trying again")
-        time.sleep(pause)
-        pause = min(pause * 2, _LONGEST_PAUSE)
 
 
 def _scratch() -> str | None:
@@ -171,15 +152,11 @@ def _text(path: str) -> str:
         return ""
 
 
-def _say(text: str) -> None:
-    print(f"jobyard: {text}", file=sys.stderr, flush=True)
-
-
 def main(url: str, allocation: str) -> int:
     try:
         _Stager(url, allocation).run()
     except (OSError, JobyardError) as error:
-        _say(str(error))
+        say(str(error))
         return 1
     return 0
 

@@ -7,12 +7,11 @@ other contents. A folder is one tar archive, which keeps its modes and appears a
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import groupby
 from pathlib import Path, PurePosixPath
 from typing import Any, Final
@@ -21,48 +20,23 @@ from urllib.parse import quote, unquote
 from msgspec import structs
 
 from jobyard.backends import ssh_archive
-from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER, FileState
 from jobyard.worker import outputs
-from jobyard.worker.copying import Copy, CopyError
 from jobyard.worker.observe import observe, walk
+from jobyard.worker.store_faults import OPTIONS, Lost, StorageError, copy, explained
 
 FILES: Final = "@files"
 _FOLDER, _PROGRAM = ".tar", ".x"
-# Callers decide what to repeat. botocore's own retries take most of a minute.
-_OPTIONS: Final = {
-    "s3": {"use_listings_cache": False, "config_kwargs": {"retries": {"max_attempts": 1}}}
-}
-_RIGHTS: Final = "The credentials must be valid, and allowed to list, read, write and delete there."
-_NO_CREDENTIALS: Final = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
-
-
-class StorageError(OSError):
-    """The store failed. With no `remedy`, that may well pass."""
-
-    def __init__(self, problem: str, remedy: str = "") -> None:
-        super().__init__(problem)
-        self.remedy = remedy
-
-    def for_user(self) -> JobyardError:
-        return JobyardError(str(self), self.remedy or "Check that it is up, and try again.")
-
-
-class Lost(StorageError):
-    """An object is missing or damaged."""
-
-    def __init__(self, problem: str) -> None:
-        super().__init__(problem, "Delete it from the storage, so that it is made again.")
 
 
 class Storage:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._protocol = url.partition("://")[0]
-        with self._faults():
+        with explained(self.url):
             import fsspec
 
-            options = _OPTIONS.get(self._protocol, {})
+            options = OPTIONS.get(self._protocol, {})
             options = {"auto_mkdir": True} if self._protocol == "file" else options
             self._system: Any
             self._system, self._root = fsspec.core.url_to_fs(self.url, **options)
@@ -81,7 +55,7 @@ class Storage:
 
     def keys(self, folder: str) -> list[str]:
         """One request for each thousand."""
-        with self._faults():
+        with explained(self.url):
             self._system.invalidate_cache()
             found = self._system.find(self._path(folder))  # an empty folder may list itself
         return [
@@ -89,18 +63,18 @@ class Storage:
         ]
 
     def read(self, key: str) -> bytes | None:
-        with self._faults(), contextlib.suppress(FileNotFoundError):
+        with explained(self.url), contextlib.suppress(FileNotFoundError):
             return bytes(self._system.cat_file(self._path(key)))
         return None
 
     def write(self, key: str, data: bytes) -> None:
-        with self._faults():
+        with explained(self.url):
             self._system.pipe_file(self._path(key), data)
 
     def claim(self, key: str, owner: bytes) -> bool:
         """Whether `owner` is the first to write it. It may be repeated if the answer is lost."""
         try:
-            with self._faults():
+            with explained(self.url):
                 self._system.pipe_file(self._path(key), owner, mode="create")
         except StorageError:  # each store has its own way of saying that it exists
             if (first := self.read(key)) is None:
@@ -110,7 +84,7 @@ class Storage:
 
     def remove(self, keys: Collection[str]) -> None:
         if keys:
-            with self._faults(), contextlib.suppress(FileNotFoundError):
+            with explained(self.url), contextlib.suppress(FileNotFoundError):
                 self._system.rm(list(map(self._path, keys)))
 
     def put(self, folders: Mapping[str, str]) -> list[FileState]:
@@ -131,7 +105,7 @@ class Storage:
                 url = f"{self.url}/{folder}/{_quoted(path)}@{_quoted(state.digest)}{kind}"
                 pairs.append((f"./{source}", url))
                 states.append(structs.replace(state, url=url))
-            self._copy(pairs)
+            copy(pairs)
         if changed := [state for state in states if observe(state.path, state) is not state]:
             self.remove([self.key_of(state.url) for state in changed])
             raise OSError(f"{changed[0].path} changed while it was being stored")
@@ -141,7 +115,7 @@ class Storage:
         """Each path gets its name only when all have arrived whole."""
         drafts = {path: _draft_folder(path) for path in urls}
         try:
-            self._copy([(url, f"./{drafts[path]}/object") for path, url in urls.items()])
+            copy([(url, f"./{drafts[path]}/object") for path, url in urls.items()])
             whole = {path: _restore(path, url, drafts[path]) for path, url in urls.items()}
             for path, draft in drafts.items():
                 ssh_archive.move_into_place(whole[path], Path(path), draft)
@@ -152,45 +126,8 @@ class Storage:
     def key_of(self, url: str) -> str:
         return url.removeprefix(f"{self.url}/")
 
-    def _copy(self, pairs: list[tuple[str, str]]) -> None:
-        try:
-            Copy(pairs, _OPTIONS, new_objects=True).run()
-        except CopyError as error:
-            cause = error.__cause__
-            if isinstance(cause, FileNotFoundError):
-                raise Lost(str(error)) from None
-            full = getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            remedy = "Make room." if full else _RIGHTS if isinstance(cause, PermissionError) else ""
-            raise StorageError(str(error), remedy) from None
-
     def _path(self, key: str) -> str:
         return f"{self._root}/{key}"
-
-    @contextlib.contextmanager
-    def _faults(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # each file system has errors of its own
-            raise self._explain(error) from None
-
-    def _explain(self, error: Exception) -> StorageError:
-        url, words = self.url, str(error).rstrip(".") or type(error).__name__
-        if isinstance(error, ImportError):
-            package = "'jobyard[s3]'" if self._protocol == "s3" else f"fsspec ({words})"
-            problem = f"the package for {self._protocol}:// is not installed"
-            return StorageError(problem, f"Install it with: pip install {package}")
-        if type(error).__name__ in _NO_CREDENTIALS:
-            remedy = "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
-            return StorageError(f"there are no credentials for {url}: {words}", remedy)
-        if isinstance(error, FileNotFoundError):
-            bucket = url.split("/")[2]
-            remedy = "Create it, or correct the site's `storage`."
-            return StorageError(f"the bucket '{bucket}' does not exist", remedy)
-        if isinstance(error, PermissionError):
-            return StorageError(f"{url} denies access: {words}", _RIGHTS)
-        if type(error).__name__ in ("ValueError", "ParamValidationError"):
-            return StorageError(f"cannot use {url}: {words}", "Write s3://BUCKET/PREFIX.")
-        return StorageError(f"{url} does not answer: {words}")
 
 
 def stored_files(root: str) -> set[str]:

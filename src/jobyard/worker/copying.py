@@ -31,8 +31,8 @@ class CopyError(Exception):
 class Copy:
     """Looks at the sources when it is made, so that `size` is known before anything is written.
 
-    `options` holds fsspec's storage options, by protocol. With `new_objects`, the sources are
-    files, and an object store needs no drafts for them: an object appears whole or not at all.
+    `options` holds fsspec's storage options, by protocol. With `new_objects`, an object store
+    gets no drafts: each object appears whole or not at all, though a folder's come one by one.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ def fork_function(order: Order, output: int, environment: dict[bytes, bytes]) ->
     import jobyard.model.context  # noqa: F401
 
     if order.preload:
-        _preload(order.preload)
+        preload(order.preload)
     return fork_job(lambda: run_call(order.function, order.argument), output, environment)
 
 
@@ -46,7 +46,7 @@ def fork_job(body: Callable[[], int], output: int, environment: dict[bytes, byte
 
 
 @cache
-def _preload(module: str) -> None:
+def preload(module: str) -> None:
     with contextlib.suppress(Exception):  # the job meets the same error, and reports it
         importlib.import_module(module)
     gc.freeze()  # or each job's first collection would copy every page

@@ -10,6 +10,7 @@ import select
 import signal
 import time
 from collections import deque
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Final
 
@@ -28,6 +29,7 @@ from jobyard.worker.spawn import Spawner
 
 if TYPE_CHECKING:
     from jobyard.buffers.on_node import Course
+    from jobyard.model.files import FileState
 
 _TICK: Final = 0.5
 _FREEZE: Final = 2 * _TICK  # oversleeping by this much, then SIGCONT, means we were suspended
@@ -60,7 +62,8 @@ class Worker:
         self._controller: ProcessId | None = None
         self._queue: deque[Order] = deque()
         self._running: dict[int, Running] = {}
-        self._courses: dict[int, tuple[Order, Course]] = {}  # of attempts with a buffer here
+        self._courses: dict[int, tuple[Order, Course]] = {}  # of attempts that are staged here
+        self._delivered: dict[int, tuple[FileState, ...]] = {}  # see `Receipt`
         self._pipelines: dict[tuple[int, ...], Pipeline] = {}  # that have begun
         self._succeeded: set[int] = set()  # the tokens, in an allocation that is no pilot's
         self._cores = self._memory = 0  # in use
@@ -243,10 +246,8 @@ class Worker:
             kept = outputs.make_room(order)
             self._journal.add(Started(order.token, round(time.time(), 3), slot, kept, order.job))
             self._journal.flush()  # nothing runs unless it is known to have started
-            if order.on_node:
-                from jobyard.buffers.on_node import course
-
-                self._courses[order.token] = order, course(order, self._journal, self._flush)
+            if order.on_node or order.urls:
+                self._courses[order.token] = order, self._course(order)
                 self._follow_course(order.token, slot, None)
                 return
             now = time.monotonic()
@@ -257,6 +258,16 @@ class Worker:
             self._finish(order, slot, Outcome(Cause.EXIT_CODE, _COULD_NOT_START, detail=detail))
         else:
             self._running[pid] = Running(order, pid, slot, self._terms, self._running, now)
+
+    def _course(self, order: Order) -> Course:
+        if order.urls:
+            from jobyard.worker import url_staging
+
+            deliver = partial(self._delivered.__setitem__, order.token)
+            return url_staging.course(order, deliver, self._terms.sandbox)
+        from jobyard.buffers import on_node
+
+        return on_node.course(order, self._journal, self._flush)
 
     def _follow_course(self, token: int, slot: int, last: Outcome | None) -> None:
         """Start the attempt's next process; or end it, and then tear its buffer down."""
@@ -288,7 +299,9 @@ class Worker:
         vouched = self._terms.direct and self._oom_kills is not None and _has_own_control_group()
         if self._was_killed_for_memory(outcome, alone=vouched):
             outcome.cause, outcome.detail = Cause.OUT_OF_MEMORY, "the kernel killed a process"
-        made = outputs.collect(order) if outcome.cause is Cause.SUCCESS else None
+        delivered = self._delivered.pop(order.token, ())
+        stored = {state.path: state for state in delivered} if delivered else None
+        made = outputs.collect(order, stored) if outcome.cause is Cause.SUCCESS else None
         if made is not None and self._terms.direct:
             self._succeeded.add(order.token)
         pipeline = self._pipelines.get(order.mates)
@@ -302,7 +315,7 @@ class Worker:
             self._flush()
             self._failed_at = self._journal.size
             self._give_back_queue()
-        self._journal.add(Receipt(order.token, outcome, made, log, vouched))
+        self._journal.add(Receipt(order.token, outcome, made, log, vouched, delivered))
         if order.scratch and os.path.lexists(order.scratch):
             self._flush()
             outputs.remove_quietly(order.scratch)

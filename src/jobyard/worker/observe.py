@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from hashlib import sha256
 from stat import S_ISDIR, S_ISREG
-from typing import Final
+from typing import TYPE_CHECKING, Final, TypeVar
 
-from jobyard.model.files import STATE_FOLDER, FileState
+from jobyard.model.files import STATE_FOLDER, FileState, is_url
+
+if TYPE_CHECKING:
+    from jobyard.worker.catalogue import Catalogue
+
+T = TypeVar("T")
 
 LARGEST_HASHED: Final = 128 << 20  # above this, size and modification time stand for the contents
 _EMPTY: Final = sha256().hexdigest()[:32]
@@ -20,7 +26,7 @@ def observe(path: str, known: FileState | None = None) -> FileState | None:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
-        return None
+        return _observe_url(path, known) if is_url(path) else None
     if S_ISDIR(status.st_mode):
         return _observe_folder(path, status.st_ino, known)
     size, mtime, ctime = status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -35,10 +41,37 @@ def measure(path: str) -> tuple[int, int] | None:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
-        return None
+        found = _observe_url(path, None) if is_url(path) else None
+        return (found.size, found.mtime) if found else None
     if S_ISDIR(status.st_mode):
         return _totals(list(walk(path)))
     return status.st_size, status.st_mtime_ns
+
+
+def exists(path: str) -> bool:
+    return os.access(path, os.F_OK) or (is_url(path) and bool(_observe_url(path, None)))
+
+
+@cache
+def catalogue() -> Catalogue:
+    """What this process has learnt of URLs, which stands until `forget_urls`."""
+    from jobyard.worker.catalogue import Catalogue
+
+    return Catalogue()
+
+
+def forget_urls() -> None:
+    catalogue.cache_clear()
+
+
+def ask_catalogue(question: Callable[[Catalogue], T]) -> T:
+    """A store that fails raises `JobyardError`: its silence does not mean that a file is gone."""
+    from jobyard.worker.store_faults import StorageError
+
+    try:
+        return question(catalogue())
+    except StorageError as error:
+        raise error.for_user() from None
 
 
 def is_unchanged(known: FileState) -> bool:
@@ -56,6 +89,11 @@ def walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
                 yield path, os.stat(path)
             except OSError:
                 continue
+
+
+def _observe_url(url: str, known: FileState | None) -> FileState | None:
+    found = ask_catalogue(lambda catalogue: catalogue.state(url))
+    return known if found and known and found.digest == known.digest else found
 
 
 def _digest(path: str, status: os.stat_result, read: bool) -> str:

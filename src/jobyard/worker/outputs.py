@@ -8,7 +8,7 @@ import stat
 import time
 from collections.abc import Mapping
 
-from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, STREAMED, FileState
+from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, STREAMED, FileState, is_url
 from jobyard.model.messages import Order
 from jobyard.worker.observe import is_unchanged, observe, walk
 
@@ -20,6 +20,8 @@ def make_room(order: Order) -> tuple[tuple[str, str], ...]:
     for path in pipes:
         remove_pipe(path)
     for path in order.outputs:
+        if "://" in path and is_url(path):
+            continue
         if os.access(path, os.F_OK, follow_symlinks=False):
             if any(old.path == path and is_unchanged(old) for old in order.replaces):
                 remove(path)
@@ -54,7 +56,7 @@ def collect(
         if stored and path in stored:
             states.append(stored[path])
             continue
-        state = observe(path)
+        state = None if "://" in path and is_url(path) else observe(path)
         if state is None or os.access(path + "/", os.F_OK) != bool(mark & DIRECTORY):
             return None
         states.append(state)

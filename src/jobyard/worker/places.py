@@ -27,17 +27,13 @@ class Listing(NamedTuple):
         return sorted({name.partition("/")[0] for name in names if name})
 
 
-def is_url(text: str) -> bool:
-    return bool(_URL.match(text))
-
-
 def place_of(text: str, options: Mapping[str, Mapping[str, Any]] | None = None) -> Place:
     if not (match := _URL.match(text)) or match[1] == "file":
         return Place(text.removeprefix("file://").rstrip("/") or "/")
     try:
         import fsspec
     except ImportError:
-        raise OSError("URLs need fsspec: pip install fsspec") from None
+        raise ImportError("URLs need fsspec: pip install fsspec") from None
     system, path = fsspec.core.url_to_fs(text, **(options or {}).get(match[1], {}))
     return _Remote(path.rstrip("/"), system)
 
@@ -205,5 +201,12 @@ class _Remote(Place):
             self._system.rm_file(self.path)
 
     def remove(self) -> None:
-        if self.exists():
+        if not self.exists():
+            return
+        if not self.is_folder():
+            self._system.rm_file(self.path)
+        elif not re.search(r"[*?\[]", self.path):
             self._system.rm(self.path, recursive=True)
+        else:  # that would take it for a pattern
+            for name in self.listing().files:
+                self._system.rm_file((self / name).path)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from itertools import islice
 
+from jobyard.model.files import is_url
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Entry, Left, Order, Parent, Receipt
 from jobyard.model.outcome import Cause
@@ -25,7 +26,7 @@ def may_start(order: Order, patience: float) -> bool:
         if False in verdicts.values():
             return False
         parents = [parent for parent in parents if not verdicts[parent]]
-        inputs = [path for path in inputs if not is_visible(path)]
+        inputs = [path for path in inputs if not is_url(path) and not is_visible(path)]
         if not (parents or inputs) or time.monotonic() > deadline:
             # Without parents, a missing input is for the command to complain of.
             return not (parents or (inputs and submitted_ahead))

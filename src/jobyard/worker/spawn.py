@@ -55,9 +55,14 @@ class Spawner:
         if order.launcher and not order.step:
             return _launch(order, output, environment, script_path)
         if order.step:
-            from jobyard.buffers.steps import run_step
-            from jobyard.worker.function import fork_job
+            from jobyard.worker.function import fork_job, preload
 
+            if order.urls:
+                from jobyard.worker.url_staging import run_step
+            else:
+                from jobyard.buffers.steps import run_step
+            if order.preload:
+                preload(order.preload)
             return fork_job(lambda: run_step(order), output, environment)
         if order.function:
             from jobyard.worker.function import fork_function
