@@ -11,6 +11,7 @@ from jobyard.model.errors import JobyardError, suggest
 
 _BUILT_IN = {
     "allocation": "jobyard.backends.workers:AllocationBackend",
+    "aws-batch": "jobyard.backends.aws_batch:AwsBatchBackend",
     "cluster": "jobyard.backends.cluster:ClusterBackend",
     "drmaa": "jobyard.backends.drmaa:DrmaaBackend",
     "htcondor": "jobyard.backends.htcondor:HTCondorBackend",
@@ -19,6 +20,7 @@ _BUILT_IN = {
     "oar": "jobyard.backends.oar:OarBackend",
     "slurm": "jobyard.backends.slurm:SlurmBackend",
     "ssh": "jobyard.backends.ssh:SshBackend",
+    "tibanna": "jobyard.backends.tibanna:TibannaBackend",
     "workers": "jobyard.backends.workers:WorkersBackend",
 }
 _TELLTALES = {"slurm": "sbatch", "htcondor": "condor_submit", "oar": "oarsub"}

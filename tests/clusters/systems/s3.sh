@@ -1,5 +1,5 @@
 user=storagetest
-packages=(s3fs)
+packages=(s3fs "boto3<1.43.118" "aiobotocore<3.11") # as in the extra `boto3`
 id $user &>/dev/null || useradd -m $user
 
 # The server names its sockets in /tmp after its port, and /tmp is common to all namespaces.
