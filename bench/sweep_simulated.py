@@ -6,6 +6,7 @@ The pool and the jobs' endings are made up. All else is what `jobyard exercise` 
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import time
 
@@ -55,5 +56,6 @@ def _ending(row: int, job: Job) -> tuple[JobRecord, Attempt]:
 
 
 if __name__ == "__main__":
+    os.environ["XDG_STATE_HOME"] = os.path.abspath("state")  # made-up nodes stay out of the user's
     with without_collection():
         main(int(sys.argv[1]))

@@ -69,7 +69,9 @@ def _decide(verb: str, words: tuple[str, ...], on: str | None, reason: str) -> s
     if not names:
         raise JobyardError("no node is named", f"Write `jobyard nodes {verb} NODE --on SITE`.")
     site, (finding, said) = on or _usual_site(names), _DECISIONS[verb]
-    if finding is Finding.EXCLUDED:
+    if finding is Finding.EXCLUDED and site == LOCAL:
+        said = "Sweeps leave out {}. Local runs have no other node, so they still use it."
+    elif finding is Finding.EXCLUDED:
         _check_exclusion(site, names)
     node_standing.record(site, [Fact(name, finding, time.time(), detail=reason) for name in names])
     console.warn(said.format(f"{abridge(names)} of {site}"))
@@ -118,7 +120,7 @@ def _print(found: list[NodeStanding]) -> None:
     )
     console.print_table(("site", "node", "standing", "since", "reason"), rows)
     for one in found:
-        if one.evidence:
+        if any(node_standing.describe(fact) != one.reason for fact in one.evidence):
             console.say(f"\nEvidence against {one.node}:")
-        for fact in one.evidence:
-            console.say(f"  {moment(fact.time)}  {node_standing.describe(fact)}")
+            for fact in one.evidence:
+                console.say(f"  {moment(fact.time)}  {node_standing.describe(fact)}")

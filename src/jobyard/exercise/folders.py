@@ -37,7 +37,12 @@ def sweep_folders(working: str) -> list[str]:
 
 def new_folder(working: str) -> str:
     stamp = time.strftime(_STAMP)
-    os.makedirs(working, exist_ok=True)
+    try:
+        os.makedirs(working, exist_ok=True)
+    except OSError as error:
+        raise JobyardError(
+            f"cannot make {working}: {error.strerror}", "Name another with -w."
+        ) from None
     # After the highest number, since a flush may have freed a lower one.
     matches = (_NAME.fullmatch(os.path.basename(path)) for path in sweep_folders(working))
     taken = (int(match[2] or 1) for match in matches if match and match[1] == stamp)
