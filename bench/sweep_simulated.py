@@ -13,8 +13,8 @@ import time
 from jobyard.backends.base import Node
 from jobyard.cli import exercise_report
 from jobyard.cli.launch import without_collection
-from jobyard.control.site_settings import SiteSettings
-from jobyard.control.view import View
+from jobyard.control.queries.view import View
+from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.exercise import history, sampling
 from jobyard.exercise.pool import Pool
 from jobyard.exercise.records import Request

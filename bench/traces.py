@@ -18,7 +18,7 @@ from statistics import fmean, geometric_mean
 from bench.harness import Figure, Row, require
 from bench.shapes import SHAPES, generate
 from jobyard.control.options import Options
-from jobyard.control.traces import replay
+from jobyard.control.queries.traces import replay
 from jobyard.formats import wfformat
 from jobyard.formats.wfformat import Trace
 from jobyard.model.errors import JobyardError

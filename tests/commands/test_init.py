@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from jobyard.control.site_settings import SiteSettings
+from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.formats.settings import read_settings
 
 

@@ -14,8 +14,8 @@ from jobyard.buffers import upkeep
 from jobyard.buffers.site_commands import FAILURES, run_command, time_limit, words_of
 from jobyard.cli import console
 from jobyard.cli.common import folder_option, json_option
-from jobyard.control import pools
-from jobyard.control.pools import BufferReport, PoolReport
+from jobyard.control.buffers import pools
+from jobyard.control.buffers.pools import BufferReport, PoolReport
 from jobyard.formats.pool_settings import choose_pool, read_pools
 from jobyard.model.buffer import Persistent, check_buffer_name, parse_amount
 from jobyard.model.errors import JobyardError, count, suggest

@@ -10,8 +10,8 @@ import click
 from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option
 from jobyard.control import clean as find
-from jobyard.control.choosing import choose_records
-from jobyard.control.view import View
+from jobyard.control.queries.choosing import choose_records
+from jobyard.control.queries.view import View
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.event import Notice
 from jobyard.model.files import STATE_FOLDER

@@ -17,7 +17,7 @@ def _change_folder(context: click.Context, _: click.Parameter, folder: str | Non
 
 
 def complete_jobs(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from jobyard.control.view import View
+    from jobyard.control.queries.view import View
 
     with View.open() as view:
         names = {name for job in view.statuses() for name in (job.id, job.rule)}

@@ -13,8 +13,8 @@ from jobyard.control import planning
 from jobyard.control.books import Books
 from jobyard.control.options import Options
 from jobyard.control.planning import Plan
+from jobyard.control.queries.view import View
 from jobyard.control.together import check_fit
-from jobyard.control.view import View
 from jobyard.model.errors import abridge, count
 from jobyard.model.job import Job, Rule, Setting
 from jobyard.model.records import IN_FLIGHT, State

@@ -19,7 +19,7 @@ from jobyard.model.units import parse_duration
 from jobyard.schedule.task import Moved
 
 if TYPE_CHECKING:
-    from jobyard.control.site_settings import SiteSettings
+    from jobyard.control.sites.site_settings import SiteSettings
     from jobyard.exercise.probes import Limits
     from jobyard.exercise.records import Request
     from jobyard.exercise.sweep import Manner
@@ -130,7 +130,7 @@ def _sweep(request: Request, manner: Manner, working: str, form: str, *, quiet: 
 
 def _site(name: str, site_options: dict[str, object]) -> SiteSettings | None:
     from jobyard.control.options import Options
-    from jobyard.control.run_sites import sites_of
+    from jobyard.control.sites.run_sites import sites_of
     from jobyard.formats.settings import read_settings
 
     options = Options(on=name, pilots="off", site_options=site_options)

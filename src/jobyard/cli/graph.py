@@ -10,7 +10,7 @@ import click
 from jobyard.cli import console, sources
 from jobyard.cli.common import folder_option, json_option
 from jobyard.cli.launch import without_collection
-from jobyard.control.view import View
+from jobyard.control.queries.view import View
 from jobyard.plan.resolve import resolve
 
 Edges = list[tuple[int, int]]

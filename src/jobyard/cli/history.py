@@ -16,9 +16,9 @@ from msgspec import Struct, structs
 
 from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option, json_option
-from jobyard.control.accounting import Account, RuleAccount, account, summarise
-from jobyard.control.choosing import choose
-from jobyard.control.view import View
+from jobyard.control.queries.accounting import Account, RuleAccount, account, summarise
+from jobyard.control.queries.choosing import choose
+from jobyard.control.queries.view import View
 from jobyard.formats.policy_settings import read_moment
 from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
@@ -83,7 +83,7 @@ def history(
     ]
     rules = summarise(accounts) if summary else []
     if wfformat:
-        from jobyard.control.traces import export
+        from jobyard.control.queries.traces import export
 
         chosen = {(one.job, one.started) for one in accounts}
         console.print_json(export([r for r in results if (r[1].id, r[0].started) in chosen]))

@@ -15,7 +15,7 @@ from msgspec import structs
 from jobyard.cli import console
 from jobyard.cli.progress import Lines
 from jobyard.control.options import Options, Summary
-from jobyard.control.run_sites import fit_rules, sites_of, unknown_rules
+from jobyard.control.sites.run_sites import fit_rules, sites_of, unknown_rules
 from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.resource_settings import memory_size, whole_number
 from jobyard.formats.settings import Settings, read_settings

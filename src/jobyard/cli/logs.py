@@ -10,9 +10,9 @@ import click
 
 from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option, json_option
-from jobyard.control.choosing import choose_records
-from jobyard.control.logs import read_log
-from jobyard.control.view import View
+from jobyard.control.queries.choosing import choose_records
+from jobyard.control.queries.logs import read_log
+from jobyard.control.queries.view import View
 from jobyard.model.errors import JobyardError
 from jobyard.model.records import IN_FLIGHT, Attempt, JobRecord, State
 

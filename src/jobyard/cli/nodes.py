@@ -9,9 +9,9 @@ import click
 
 from jobyard.cli import console
 from jobyard.cli.common import folder_option, json_option
-from jobyard.control import node_standing
-from jobyard.control.node_standing import NodeStanding
-from jobyard.control.site_settings import site_table
+from jobyard.control.nodes import node_standing
+from jobyard.control.nodes.node_standing import NodeStanding
+from jobyard.control.sites.site_settings import site_table
 from jobyard.formats.settings import read_settings
 from jobyard.model.errors import JobyardError, abridge, suggest
 from jobyard.model.job import LOCAL
@@ -100,7 +100,7 @@ def _names(site: str) -> list[str]:
 
 def _usual_site(names: tuple[str, ...]) -> str:
     """The one that has a record of these nodes; else that of the last run in this folder."""
-    from jobyard.control.view import View
+    from jobyard.control.queries.view import View
 
     sites = {one.site for one in node_standing.standings() if one.node in names}
     if len(sites) == 1:

@@ -9,8 +9,8 @@ from msgspec import structs
 
 from jobyard.cli import console, launch, sources
 from jobyard.cli.common import disk_options, folder_option, json_option
-from jobyard.control import traces
-from jobyard.control.view import View
+from jobyard.control.queries import traces
+from jobyard.control.queries.view import View
 from jobyard.formats import wfformat
 from jobyard.formats.config import split_setting
 from jobyard.model.errors import count

@@ -9,8 +9,8 @@ import click
 
 from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option, json_option
-from jobyard.control.choosing import choose
-from jobyard.control.view import JobStatus, View
+from jobyard.control.queries.choosing import choose
+from jobyard.control.queries.view import JobStatus, View
 from jobyard.model.errors import count
 from jobyard.model.records import IN_FLIGHT, State
 

@@ -11,9 +11,9 @@ from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option
 from jobyard.cli.progress import Lines
 from jobyard.control import steering
-from jobyard.control.choosing import choose_records
+from jobyard.control.queries.choosing import choose_records
+from jobyard.control.queries.view import View
 from jobyard.control.requests import Action, Request
-from jobyard.control.view import View
 from jobyard.model.errors import abridge, count
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -7,8 +7,8 @@ import signal
 from typing import Final
 
 from jobyard.cli import console
-from jobyard.control import logs
 from jobyard.control.options import Summary
+from jobyard.control.queries import logs
 from jobyard.model.errors import abridge, count
 from jobyard.model.records import Attempt, JobRecord, State
 from jobyard.model.units import format_duration

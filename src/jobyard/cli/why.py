@@ -7,10 +7,10 @@ import click
 from jobyard.cli import console, sources
 from jobyard.cli.common import complete_jobs, folder_option, json_option
 from jobyard.cli.launch import without_collection
-from jobyard.control.choosing import choose
-from jobyard.control.explain import Explainer
 from jobyard.control.planning import Plan
-from jobyard.control.view import View
+from jobyard.control.queries.choosing import choose
+from jobyard.control.queries.explain import Explainer
+from jobyard.control.queries.view import View
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import normal_path
 from jobyard.model.job import Blueprint, Job

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from jobyard.control.accounting import Account, account
+from jobyard.control.queries.accounting import Account, account
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STREAMED, TEMP, FileState, is_url, mirrored
 from jobyard.model.layout import ASIDE

@@ -6,8 +6,8 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from jobyard.control import logs
 from jobyard.control.link import Link
+from jobyard.control.queries import logs
 from jobyard.model import messages
 from jobyard.model.messages import LogSpan, Receipt
 from jobyard.model.records import Allocation, Attempt

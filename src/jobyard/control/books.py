@@ -11,8 +11,8 @@ from msgspec import Struct, structs
 
 from jobyard.control import aftermath, receipts
 from jobyard.control.archive import Archive
-from jobyard.control.cargo import unload_cargo
 from jobyard.control.link import Link
+from jobyard.control.sites.cargo import unload_cargo
 from jobyard.model import messages
 from jobyard.model.files import FileState
 from jobyard.model.job import LOCAL, Job, Rule
@@ -28,7 +28,7 @@ from jobyard.worker import claim, outputs
 
 if TYPE_CHECKING:
     from jobyard.control.disk import DiskPlan
-    from jobyard.control.node_watch import NodeWatch
+    from jobyard.control.nodes.node_watch import NodeWatch
 
 _LOOK_AGAIN: Final = 0.2  # seconds between looks for a late output
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, Final
 from jobyard.control import aftermath, recovery
 from jobyard.control.books import Books
 from jobyard.control.execution import Execution
-from jobyard.control.local_site import LocalSite
 from jobyard.control.notices import Notices
 from jobyard.control.options import Options, Reporter
 from jobyard.control.requests import Request, Tray
-from jobyard.control.site import Site
+from jobyard.control.sites.local_site import LocalSite
+from jobyard.control.sites.site import Site
 from jobyard.control.wakeups import Wakeups
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER
@@ -45,7 +45,7 @@ from jobyard.store.store import Store, StoreError
 from jobyard.worker.identity import ProcessId
 
 if TYPE_CHECKING:
-    from jobyard.control.buffering import Buffering
+    from jobyard.control.buffers.buffering import Buffering
     from jobyard.notify.courier import Courier
 
 INTERRUPTED: Final = 130
@@ -145,9 +145,9 @@ class Controller:
         self.sites[LOCAL] = LocalSite(self.books, wake, self._terms)
         inherited = {link.allocation.site for link in self.books.links.values()} - {LOCAL}
         if (options.sites or inherited) and not options.offline:
-            from jobyard.control.batch_site import BatchSite
-            from jobyard.control.connection import Connection, with_inherited
-            from jobyard.control.pilot_channel import PilotChannel
+            from jobyard.control.pilots.pilot_channel import PilotChannel
+            from jobyard.control.sites.batch_site import BatchSite
+            from jobyard.control.sites.connection import Connection, with_inherited
 
             channel = PilotChannel(wake, self.reporter.notice, options.on)
             self._closing.callback(lambda: channel.close(for_good=not self.books.links))
@@ -159,7 +159,7 @@ class Controller:
 
     def buffers(self) -> Buffering:
         if self.buffering is None:
-            from jobyard.control.buffering import Buffering
+            from jobyard.control.buffers.buffering import Buffering
 
             self.buffering = Buffering(self)
             self._closing.callback(self.buffering.close)

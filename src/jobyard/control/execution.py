@@ -12,9 +12,9 @@ import msgspec
 
 from jobyard.control import planning
 from jobyard.control.books import Books
-from jobyard.control.cargo import load_cargo
 from jobyard.control.guardians import Guardians
 from jobyard.control.planning import Plan
+from jobyard.control.sites.cargo import load_cargo
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STREAMED, is_url
@@ -30,8 +30,8 @@ from jobyard.worker import outputs
 from jobyard.worker.observe import catalogue, is_unchanged
 
 if TYPE_CHECKING:
-    from jobyard.control.buffer_layout import Lodging
-    from jobyard.control.intermediates import Intermediates
+    from jobyard.control.buffers.buffer_layout import Lodging
+    from jobyard.control.sites.intermediates import Intermediates
 
 
 class Execution:
@@ -65,7 +65,7 @@ class Execution:
     def intermediates(self) -> Intermediates | None:
         """None unless some storage is involved, which a growing graph may show only later."""
         if not self._intermediates and (self._books.storages or self.plan.inventory.listings):
-            from jobyard.control.intermediates import Intermediates
+            from jobyard.control.sites.intermediates import Intermediates
 
             self._intermediates = Intermediates(self.plan, self._books, self._on)
         return self._intermediates

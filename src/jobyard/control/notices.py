@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Final
 
-from jobyard.control import logs
 from jobyard.control.books import Books
+from jobyard.control.queries import logs
 from jobyard.model.errors import JobyardError
 from jobyard.model.event import Event, EventKind, Notice
 from jobyard.model.outcome import Cause, Outcome

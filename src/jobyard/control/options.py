@@ -11,7 +11,7 @@ from jobyard.model.job import LOCAL
 from jobyard.model.records import Attempt, JobRecord, State
 
 if TYPE_CHECKING:
-    from jobyard.control.site_settings import SiteSettings
+    from jobyard.control.sites.site_settings import SiteSettings
     from jobyard.schedule.scheduler import Scheduler
     from jobyard.schedule.task import Moved
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from jobyard.control.books import Books
-from jobyard.control.choosing import choose
 from jobyard.control.options import Options
+from jobyard.control.queries.choosing import choose
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.files import PROTECTED, FileState, folders_above, is_url
 from jobyard.model.job import LOCAL, Job, Rule, Setting
@@ -172,7 +172,7 @@ def check_plan(plan: Plan, options: Options) -> None:
 
             check_outputs(job)
         if rule.buffer and rule not in checked:
-            from jobyard.control.buffer_layout import check_buffer
+            from jobyard.control.buffers.buffer_layout import check_buffer
 
             check_buffer(job, resources)
         checked[rule] = job

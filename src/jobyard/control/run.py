@@ -14,7 +14,7 @@ from jobyard.control.hooks import run_hooks
 from jobyard.control.notices import courier_for
 from jobyard.control.options import Options, Reporter, Summary
 from jobyard.control.planning import Plan
-from jobyard.control.run_sites import fit_rules
+from jobyard.control.sites.run_sites import fit_rules
 from jobyard.control.together import check_fit
 from jobyard.formats.settings import Settings
 from jobyard.model.event import EventKind
@@ -105,7 +105,7 @@ class _Run:
     def go(self) -> Summary:
         controller, options = self._controller, self._options
         if options.submit_all:
-            from jobyard.control import hand_over
+            from jobyard.control.sites import hand_over
 
             hand_over.check_site(controller, options.on)
         execution = self._open()

@@ -12,7 +12,7 @@ from pathlib import Path
 from shlex import join
 from typing import Final
 
-from jobyard.control.doctor import TOLERATED_SKEW, clock_skew
+from jobyard.control.sites.doctor import TOLERATED_SKEW, clock_skew
 from jobyard.exercise.records import Sample, Status, Target
 from jobyard.exercise.sampling import sample_folder
 from jobyard.exercise.tests import Test

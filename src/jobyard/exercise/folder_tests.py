@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from shlex import join, quote
 
-from jobyard.control.logs import tail_of_file
+from jobyard.control.queries.logs import tail_of_file
 from jobyard.exercise.records import Sample, Status, Target
 from jobyard.exercise.sampling import harmless, sample_folder
 from jobyard.exercise.tests import Test, main_file

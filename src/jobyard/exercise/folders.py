@@ -13,7 +13,7 @@ from typing import Final
 
 import msgspec
 
-from jobyard.control.view import View
+from jobyard.control.queries.view import View
 from jobyard.exercise.records import PLAN, RESOURCE_LIST, RESULT, SHARED_LOG, Plan, Request
 from jobyard.model.errors import JobyardError
 from jobyard.store.documents import read_document

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from typing import Final
 
-from jobyard.control import logs
+from jobyard.control.queries import logs
 from jobyard.exercise.built_in import NOT_SHARED
 from jobyard.exercise.probes import Probe
 from jobyard.exercise.records import Cell, Sample, Status, worst_of

@@ -9,8 +9,8 @@ from msgspec import Struct
 from jobyard.backends.base import Node, Unavailable
 from jobyard.backends.local import LocalBackend, LocalOptions
 from jobyard.backends.transport import LocalTransport, NoAnswer
-from jobyard.control.connection import Connection
-from jobyard.control.site_settings import SiteSettings
+from jobyard.control.sites.connection import Connection
+from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.exercise.sampling import BY_NODE, resources_of
 from jobyard.model.errors import JobyardError
 

@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from msgspec import Struct, structs
 
-from jobyard.control.site_settings import SiteSettings
+from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.exercise.records import Target
 from jobyard.exercise.sampling import harmless
 from jobyard.exercise.tests import Test

@@ -13,11 +13,11 @@ from fractions import Fraction
 
 from msgspec import Struct, structs
 
-from jobyard.control import node_standing
+from jobyard.control.nodes import node_standing
 from jobyard.control.options import Options, Reporter
+from jobyard.control.queries.view import View
 from jobyard.control.run import run
-from jobyard.control.site_settings import SiteSettings
-from jobyard.control.view import View
+from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.exercise import folders, history, judging, sampling
 from jobyard.exercise.built_in import BuiltIn
 from jobyard.exercise.folder_tests import FolderTest

@@ -19,11 +19,12 @@ from markupsafe import Markup
 from msgspec import structs
 
 from jobyard import __version__
-from jobyard.control import logs, steering
-from jobyard.control.accounting import account
-from jobyard.control.node_standing import NodeStanding, standings
-from jobyard.control.pools import pool_reports
-from jobyard.control.view import View
+from jobyard.control import steering
+from jobyard.control.buffers.pools import pool_reports
+from jobyard.control.nodes.node_standing import NodeStanding, standings
+from jobyard.control.queries import logs
+from jobyard.control.queries.accounting import account
+from jobyard.control.queries.view import View
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.printable import printable
 from jobyard.model.records import Attempt, JobRecord

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from msgspec import field
 
-from jobyard.control.accounting import Account, RuleAccount, account, summarise
-from jobyard.control.explain import describe_flight, describe_wait
-from jobyard.control.view import View
+from jobyard.control.queries.accounting import Account, RuleAccount, account, summarise
+from jobyard.control.queries.explain import describe_flight, describe_wait
+from jobyard.control.queries.view import View
 from jobyard.model.records import IN_FLIGHT, Attempt, JobRecord, Result, State
 from jobyard.model.units import format_size
 

@@ -20,7 +20,7 @@ from jobyard.model.tables import Table
 from jobyard.plan.graph import Graph
 
 if TYPE_CHECKING:
-    from jobyard.control.site_settings import SiteSettings
+    from jobyard.control.sites.site_settings import SiteSettings
 
 RULE: Final = "software"
 _RUNTIMES: Final = ("apptainer", "singularity", "podman", "docker")

@@ -10,7 +10,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Final
 
-from jobyard.control import job_script
+from jobyard.control.runtime import CALL, PYTHON, runtime
 from jobyard.model.job import Job, Rule
 from jobyard.model.layout import FUNCTIONS
 from jobyard.model.messages import Order
@@ -40,9 +40,9 @@ def wrap(order: Order, job: Job, software: Software) -> None:
         place = "conda"
     words += f"{folder}/start.sh", *map("=".join, software.variables.items())
     if order.function:
-        runtime = rule.attach("runtime.zip", job_script.runtime())
+        archive = rule.attach("runtime.zip", runtime())
         ours = "" if software.container else sys.executable
-        words += "call", place, ours, job_script.PYTHON, job_script.CALL, runtime, order.function
+        words += "call", place, ours, PYTHON, CALL, archive, order.function
     else:
         words.append("shell")
     order.launcher = tuple(words)

@@ -15,12 +15,12 @@ from msgspec import structs
 
 from jobyard.backends.base import Report
 from jobyard.backends.workers import native_id_of
-from jobyard.control import job_script
 from jobyard.control.link import Link
-from jobyard.control.logs import tail_of_file
-from jobyard.control.pilot_channel import PilotChannel
-from jobyard.control.pilot_post import PilotPost
-from jobyard.control.pilot_supply import Submissions, Volunteers
+from jobyard.control.pilots.pilot_channel import PilotChannel
+from jobyard.control.pilots.pilot_post import PilotPost
+from jobyard.control.pilots.pilot_supply import Submissions, Volunteers
+from jobyard.control.queries.logs import tail_of_file
+from jobyard.control.sites import job_script
 from jobyard.model import layout, messages
 from jobyard.model.messages import Offer, Order, PilotSettings, Terms
 from jobyard.model.outcome import EXPIRED, Cause, Outcome
@@ -30,7 +30,7 @@ from jobyard.schedule.pilot_sizing import Sizer
 from jobyard.schedule.pilots import PilotPool, PilotRules
 
 if TYPE_CHECKING:
-    from jobyard.control.batch_site import BatchSite
+    from jobyard.control.sites.batch_site import BatchSite
 
 _ADVICE_GAP: Final = 0.1
 _HEARTBEAT: Final = 5.0

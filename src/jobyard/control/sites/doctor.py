@@ -13,11 +13,11 @@ from typing import Final, Literal
 
 from msgspec import Struct, structs
 
-from jobyard.control import logs
 from jobyard.control.options import Options, Reporter
+from jobyard.control.queries import logs
+from jobyard.control.queries.view import View
 from jobyard.control.run import run
-from jobyard.control.site_settings import SiteSettings
-from jobyard.control.view import View
+from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.formats import command_list
 from jobyard.formats.policy_settings import read_policy
 from jobyard.formats.settings import Settings

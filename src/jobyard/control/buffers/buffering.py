@@ -13,12 +13,12 @@ from msgspec import structs
 
 from jobyard.buffers.folder import Folder, root_of
 from jobyard.buffers.staging import Note, Staging, Step
-from jobyard.control import buffer_layout
-from jobyard.control.buffer_layout import Lodging
-from jobyard.control.mover import Mover
+from jobyard.control.buffers import buffer_layout
+from jobyard.control.buffers.buffer_layout import Lodging
+from jobyard.control.buffers.mover import Mover
+from jobyard.control.buffers.pool_queue import PoolQueue, Want
+from jobyard.control.buffers.stage_out import StageOut
 from jobyard.control.planning import FORCED
-from jobyard.control.pool_queue import PoolQueue, Want
-from jobyard.control.stage_out import StageOut
 from jobyard.formats.pool_settings import read_pools
 from jobyard.model.buffer import BufferRequest
 from jobyard.model.errors import JobyardError

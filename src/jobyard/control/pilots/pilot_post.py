@@ -7,7 +7,7 @@ from collections.abc import Set
 from typing import Final
 
 from jobyard.control.link import Link
-from jobyard.control.pilot_channel import PilotChannel
+from jobyard.control.pilots.pilot_channel import PilotChannel
 from jobyard.model import messages
 from jobyard.model.messages import Order
 

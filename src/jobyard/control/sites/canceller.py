@@ -11,7 +11,7 @@ from jobyard.control.link import Link
 from jobyard.model.outcome import Cause, Outcome
 
 if TYPE_CHECKING:
-    from jobyard.control.batch_site import BatchSite
+    from jobyard.control.sites.batch_site import BatchSite
 
 _LONGEST_GAP: Final = 15.0
 

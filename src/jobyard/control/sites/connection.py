@@ -10,8 +10,8 @@ from typing import Any
 from jobyard.backends.base import Backend, Unavailable
 from jobyard.backends.commands import safe_name
 from jobyard.backends.transport import LocalTransport, NoAnswer, Transport
-from jobyard.control.site_settings import SiteSettings, site_table
-from jobyard.control.staging import RemoteStaging, Staging
+from jobyard.control.sites.site_settings import SiteSettings, site_table
+from jobyard.control.sites.staging import RemoteStaging, Staging
 from jobyard.formats.settings import read_settings
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER
@@ -85,7 +85,7 @@ class Connection:
             os.unlink(probe)
 
     def _storage_staging(self) -> Staging:
-        from jobyard.control.storage_staging import StorageStaging
+        from jobyard.control.sites.storage_staging import StorageStaging
 
         if self.backend.carries_files:
             raise JobyardError("it copies files itself", "Leave out storage, or turn that off.")

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Final
 from msgspec import structs
 
 from jobyard.control.link import Link
-from jobyard.control.logs import tail_of_file
-from jobyard.control.pilot_channel import PilotChannel
+from jobyard.control.pilots.pilot_channel import PilotChannel
+from jobyard.control.queries.logs import tail_of_file
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError, count
 from jobyard.model.resources import Resources
 from jobyard.schedule.pilots import CORES, PilotPool
 
 if TYPE_CHECKING:
-    from jobyard.control.batch_site import BatchSite
+    from jobyard.control.sites.batch_site import BatchSite
 
 MOST_FAILURES: Final = 3
 _SHORTEST_PILOT: Final = 600.0

@@ -16,17 +16,17 @@ from jobyard.backends.local import LocalOptions
 from jobyard.backends.transport import LocalTransport, NoAnswer
 from jobyard.backends.workers import WorkersBackend
 from jobyard.control.books import Books
-from jobyard.control.canceller import Canceller
-from jobyard.control.connection import Connection
-from jobyard.control.fleet import Fleet
 from jobyard.control.link import Link
-from jobyard.control.logs import tail_of_file
-from jobyard.control.node_watch import NodeWatch
-from jobyard.control.pilot_channel import PilotChannel
-from jobyard.control.site import Answers, Site
-from jobyard.control.spools import Spools
-from jobyard.control.staging import Parcel, Staging, is_inside
-from jobyard.control.submitter import Submitter
+from jobyard.control.nodes.node_watch import NodeWatch
+from jobyard.control.pilots.fleet import Fleet
+from jobyard.control.pilots.pilot_channel import PilotChannel
+from jobyard.control.queries.logs import tail_of_file
+from jobyard.control.sites.canceller import Canceller
+from jobyard.control.sites.connection import Connection
+from jobyard.control.sites.site import Answers, Site
+from jobyard.control.sites.spools import Spools
+from jobyard.control.sites.staging import Parcel, Staging, is_inside
+from jobyard.control.sites.submitter import Submitter
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import is_url

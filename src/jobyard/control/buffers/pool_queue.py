@@ -15,7 +15,7 @@ from jobyard.buffers.folder import Folder, root_of
 from jobyard.buffers.ledger_file import LedgerFile
 from jobyard.buffers.staging import Note, Staging, Step
 from jobyard.control.books import Books
-from jobyard.control.mover import Mover
+from jobyard.control.buffers.mover import Mover
 from jobyard.model.job import LOCAL
 from jobyard.model.outcome import Cause
 from jobyard.model.pool import Pool

@@ -10,7 +10,7 @@ from msgspec import Struct
 from jobyard.control import planning
 from jobyard.control.disk import Sizes, refusal
 from jobyard.control.options import Options
-from jobyard.control.view import View
+from jobyard.control.queries.view import View
 from jobyard.formats.wfformat import Trace, write
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.files import TEMP, folders_above

@@ -13,7 +13,7 @@ from jobyard.buffers.folder import Folder, root_of
 from jobyard.buffers.ledger_file import LedgerFile
 from jobyard.buffers.staging import Note, Staging
 from jobyard.buffers.steps import Steps
-from jobyard.control import buffer_layout
+from jobyard.control.buffers import buffer_layout
 from jobyard.formats.pool_settings import read_pools
 from jobyard.model.buffer import Persistent, Transfer
 from jobyard.model.errors import JobyardError, abridge

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from jobyard.control.batch_site import BatchSite
 from jobyard.control.controller import Controller
 from jobyard.control.execution import Execution
+from jobyard.control.sites.batch_site import BatchSite
 from jobyard.model.errors import JobyardError
 from jobyard.model.messages import Parent
 from jobyard.model.records import IN_FLIGHT, State

@@ -16,8 +16,8 @@ from jobyard.backends.local import LocalBackend, LocalOptions
 from jobyard.backends.transport import LocalTransport
 from jobyard.control.books import Books
 from jobyard.control.link import Link
-from jobyard.control.logs import tail_of_file
-from jobyard.control.site import Site
+from jobyard.control.queries.logs import tail_of_file
+from jobyard.control.sites.site import Site
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import LOCAL

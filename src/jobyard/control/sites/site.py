@@ -14,9 +14,9 @@ from msgspec import Struct
 
 from jobyard.backends.base import Backend, Node, Phase, Report, Ticket, Unavailable
 from jobyard.control.books import Books
-from jobyard.control.driver import Driver
 from jobyard.control.link import Link
-from jobyard.control.pace import Pace
+from jobyard.control.sites.driver import Driver
+from jobyard.control.sites.pace import Pace
 from jobyard.model import messages
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause, Outcome

@@ -8,7 +8,7 @@ from typing import Final
 from msgspec import Struct
 
 from jobyard.control.planning import Plan, foreseen_resources, input_size
-from jobyard.control.view import View
+from jobyard.control.queries.view import View
 from jobyard.model.errors import abridge, count
 from jobyard.model.job import LOCAL, Job
 from jobyard.model.records import IN_FLIGHT, Allocation, Attempt, JobRecord, Run, State
@@ -43,7 +43,7 @@ def describe_flight(
         text = f"attempt {record.attempts} has ended on {attempt.node}"
     stopping = f"it is being stopped ({record.reason})" if record.intent else record.reason
     if attempt.order.staging:
-        from jobyard.control.pools import describe_progress
+        from jobyard.control.buffers.pools import describe_progress
 
         stopping = describe_progress(attempt.order.staging) or stopping
     return "; ".join(filter(None, (text, stopping, allocation.reason)))
@@ -126,7 +126,7 @@ class Explainer:
         return wait or self._lack(job)
 
     def _admission(self, job: Job, record: JobRecord | None, wait: str) -> str:
-        from jobyard.control.pools import describe_admission
+        from jobyard.control.buffers.pools import describe_admission
 
         if record and record.undelivered:
             return f"{wait or self._lack(job)}; only its stage-out is left"

@@ -11,7 +11,7 @@ import msgspec
 
 from jobyard.backends.base import Unavailable
 from jobyard.backends.transport import NoAnswer
-from jobyard.control.staging import Parcel, Shipment, Staging, mirror
+from jobyard.control.sites.staging import Parcel, Shipment, Staging, mirror
 from jobyard.model import layout
 from jobyard.model.files import FileState
 from jobyard.model.layout import Spool

@@ -14,7 +14,7 @@ from jobyard.backends.base import Phase, Submission, Ticket
 from jobyard.backends.local import LocalBackend, LocalOptions
 from jobyard.backends.transport import LocalTransport
 from jobyard.buffers.staging import Staging, Step
-from jobyard.control.local_site import worker_command
+from jobyard.control.sites.local_site import worker_command
 from jobyard.model import messages
 from jobyard.model.layout import ALLOCATIONS, Spool
 from jobyard.model.resources import Resources

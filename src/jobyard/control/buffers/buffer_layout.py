@@ -25,7 +25,7 @@ from jobyard.model.pool_ledger import Entry, Owner, persistent_key
 from jobyard.model.resources import Resources
 
 if TYPE_CHECKING:
-    from jobyard.control.site_settings import SiteSettings
+    from jobyard.control.sites.site_settings import SiteSettings
 
 _VARIABLE: Final = re.compile(r"\$(?:\{([\w.-]+)\}|([\w.-]+))(?:/+|$)")
 

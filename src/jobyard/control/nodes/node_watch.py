@@ -6,8 +6,8 @@ import math
 import time
 from typing import TYPE_CHECKING, Final
 
-from jobyard.control.node_avoidance import Avoidance
-from jobyard.control.node_probes import Probes
+from jobyard.control.nodes.node_avoidance import Avoidance
+from jobyard.control.nodes.node_probes import Probes
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import State
@@ -18,7 +18,7 @@ from jobyard.schedule.task import Task
 from jobyard.store.node_facts import NodeFacts
 
 if TYPE_CHECKING:
-    from jobyard.control.batch_site import BatchSite
+    from jobyard.control.sites.batch_site import BatchSite
 
 # Running out of memory or time is the request's fault, and a lost node costs no retry anyway.
 _TELLING: Final = (Cause.EXIT_CODE, Cause.SIGNAL, Cause.MISSING_OUTPUT)

@@ -9,8 +9,8 @@ from jobyard.buffers.folder import Folder, root_of
 from jobyard.buffers.ledger_file import LedgerFile
 from jobyard.buffers.staging import Note, Staging, Step
 from jobyard.control.books import Books
-from jobyard.control.mover import Mover
-from jobyard.control.pool_queue import MOST_TRIES
+from jobyard.control.buffers.mover import Mover
+from jobyard.control.buffers.pool_queue import MOST_TRIES
 from jobyard.model.layout import ASIDE, Spool
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Attempt, State

@@ -8,12 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from jobyard.control.link import Link
-from jobyard.control.staging import Parcel
+from jobyard.control.sites.staging import Parcel
 from jobyard.model.records import Allocation
 from jobyard.worker.outputs import remove_quietly
 
 if TYPE_CHECKING:
-    from jobyard.control.batch_site import BatchSite
+    from jobyard.control.sites.batch_site import BatchSite
 
 _SHORTEST_LOOK: Final = 0.25  # seconds between looks at the journals
 _FETCH_INTERVAL: Final = 1.0

@@ -1,42 +1,22 @@
-"""The POSIX sh that runs in an allocation: start a worker, or stand in for one."""
+"""The POSIX sh that stands in for a worker, on a node with no Jobyard."""
 
 from __future__ import annotations
 
 import base64
 import math
-import os
-import sys
 from collections.abc import Mapping
-from functools import cache
 from itertools import groupby
 from shlex import join, quote
 from typing import Final
 
-import jobyard
-from jobyard.control.site_settings import PerRule
-from jobyard.control.staging import Parcel
-from jobyard.model import layout
+from jobyard.control.runtime import CALL, PYTHON, RUNTIME
 from jobyard.model.files import is_url
 from jobyard.model.layout import Spool
 from jobyard.model.messages import FORMAT, Order
 from jobyard.worker.observe import is_unchanged
 from jobyard.worker.spawn import size_variables
 
-RUNTIME: Final = f"{layout.FUNCTIONS}/runtime-{jobyard.__version__}.zip"
-NO_PYTHON: Final = "none"
 _GRACE: Final = 5.0  # where jobs share an allocation, no system keeps the time limit of each
-PYTHON: Final = f"python{sys.version_info.major}.{sys.version_info.minor}"  # it runs our bytecode
-_PACKAGE: Final = os.path.dirname(jobyard.__file__)
-_RUNTIME_MODULES: Final = (
-    *("__init__", "model/__init__", "model/context", "model/errors", "model/units"),
-    *("formats/__init__", "formats/config", "formats/text", "worker/__init__", "worker/call"),
-    "formats/samples",
-)
-CALL: Final = (
-    "import base64, os, sys; sys.path.insert(0, sys.argv[1]); "
-    "from jobyard.worker.call import run_call; "
-    "os._exit(run_call(sys.argv[2], base64.b64decode(open(sys.argv[3]).read()), *sys.argv[4:]))"
-)
 
 # It claims, notes the start and writes the receipt as the worker does, but measures only time.
 _STAND_IN: Final = r"""
@@ -134,93 +114,6 @@ trap 'evicted=1; kill $parts 2>/dev/null' TERM
 : >"$stem.log"
 """
 
-_BEFORE_PREAMBLE: Final = """jobyard_folder=$PWD
-trap 'echo "the preamble exited with status $?" >&2' EXIT
-set -e"""
-_AFTER_PREAMBLE: Final = """cd "$jobyard_folder"
-trap - EXIT
-set +e"""
-
-_CARRY: Final = r"""
-start &
-worker=$!
-trap 'kill "$worker" 2>/dev/null' TERM
-while wait "$worker"; kill -0 "$worker" 2>/dev/null; do :; done
-for path do
-    shift
-    [ ! -e "$path" ] || set -- "$@" "./$path"
-done
-[ ! -e "$stem.journal" ] || tar -chf "$JOBYARD_INDEX.result" "$@"
-"""
-
-
-def stand_in_path(token: str) -> str:
-    return Spool(token).stand_in
-
-
-def main_script(token: str, settings: PerRule, parcels: Mapping[int, Parcel]) -> str:
-    """`parcels` are those that the back end carries."""
-    lines = [f"stem={layout.ALLOCATIONS}/{token}/$JOBYARD_INDEX", "start() {"]
-    worker = f'-P -m jobyard.worker "{token}/$JOBYARD_INDEX"'
-    for test, python in _pythons(settings):
-        lines.append(f"    if {test}; then exec {python} {worker}; fi")
-    lines += f"    stem=$stem exec sh {stand_in_path(token)}", "}"
-    if parcels:
-        lines.append("case $JOBYARD_INDEX in")
-        lines += (f"{index}) set -- {join(one.paths())} ;;" for index, one in parcels.items())
-        lines += "*) exit 0 ;;", "esac", _CARRY
-    else:
-        lines.append("start")
-    return _with_preamble(lines, settings, token)
-
-
-def storage_script(token: str, settings: PerRule, url: str) -> str:
-    """Needs no file of ours. It fetches the main script, and runs it in a folder of its own."""
-    settings = PerRule(python="" if settings.python == NO_PYTHON else settings.python)
-    stager = f'-P -m jobyard.storage {quote(url)} "{token}/$JOBYARD_INDEX"'
-    lines = [f"if {test}; then exec {python} {stager}; fi" for test, python in _pythons(settings)]
-    needed = f"jobyard[s3]=={jobyard.__version__}"
-    return "\n".join([*lines, f"echo 'storage needs {needed}, and no Python here has it'; exit 1"])
-
-
-def pilot_script(settings: PerRule, arguments: str, token: str, *, sandboxed: bool) -> str:
-    # A back end that carries files expects a result, though a pilot's go through its channel.
-    lines = [': >"$JOBYARD_INDEX.result"'] if sandboxed else []
-    for test, python in _pythons(settings):
-        lines.append(f"if {test}; then exec {python} -P -m jobyard.pilot {arguments}; fi")
-    lines.append('echo "a pilot needs Jobyard, and no Python on $(uname -n) has it"; exit 1')
-    script = _with_preamble(lines, settings, token)
-    return f"mkdir -p {layout.ALLOCATIONS}/{token}\n{script}" if sandboxed else script
-
-
-def _with_preamble(lines: list[str], settings: PerRule, token: str) -> str:
-    if not settings.preamble:
-        return "\n".join(lines)
-    # `module` and `source` need bash. The script goes through a file, as it may be long.
-    body = "\n".join([_BEFORE_PREAMBLE, *settings.preamble, _AFTER_PREAMBLE, *lines])
-    return (
-        f"script={layout.ALLOCATIONS}/{token}/$JOBYARD_INDEX.start\n"
-        f'printf "%s\\n" {quote(body)} >"$script" || exit 1\n'
-        'if command -v bash >/dev/null; then exec bash --norc "$script"; fi\n'
-        'exec sh "$script"'
-    )
-
-
-def _pythons(settings: PerRule) -> list[tuple[str, str]]:
-    """Pythons that may have this Jobyard: the test for each, and its command."""
-    if settings.python == NO_PYTHON:
-        return []
-    named = quote(settings.python or "python3")
-    same = f"import jobyard, sys; sys.exit(jobyard.__version__ != {jobyard.__version__!r})"
-    by_name = f"{named} -P -c {quote(same)} 2>/dev/null", named
-    if settings.python:
-        return [by_name]
-    ours = quote(sys.executable)
-    command = f"{ours} -E"  # the preamble's PYTHONPATH is meant for the job's programs
-    if path := os.environ.get("PYTHONPATH"):
-        command = f"env PYTHONPATH={quote(path)} {ours}"
-    return [(f"[ -x {ours} ] && [ -r {quote(_PACKAGE)}/worker/loop.py ]", command), by_name]
-
 
 def stand_in(
     orders: Mapping[int, list[Order]],
@@ -294,27 +187,3 @@ def _steps(order: Order, sandbox: bool, grace: float | None) -> list[str]:
     if order.launcher:
         start = f'"$(command -v bash || echo sh)" {join(order.launcher)} "$script"'
     return [*steps, f'printf "%s\\n" {quote(content)} >"$script"', f"run {start}"]
-
-
-def write_runtime() -> None:
-    if not os.path.exists(RUNTIME):
-        with open(RUNTIME + ".part", "wb") as file:
-            file.write(runtime())
-        os.replace(RUNTIME + ".part", RUNTIME)
-
-
-@cache
-def runtime() -> bytes:
-    """An archive of what a bare Python needs to call a job's function."""
-    import io
-    import zipfile
-
-    import cloudpickle
-
-    with zipfile.ZipFile(content := io.BytesIO(), "w", strict_timestamps=False) as archive:
-        for module in _RUNTIME_MODULES:
-            archive.write(f"{_PACKAGE}/{module}.py", f"jobyard/{module}.py")
-        for entry in os.scandir(os.path.dirname(cloudpickle.__file__)):
-            if entry.name.endswith(".py"):
-                archive.write(entry.path, f"cloudpickle/{entry.name}")
-    return content.getvalue()

@@ -13,7 +13,7 @@ from jobyard.model.job import LOCAL, NOTHING, Blueprint
 from jobyard.model.tables import Table
 
 if TYPE_CHECKING:
-    from jobyard.control.site_settings import SiteSettings
+    from jobyard.control.sites.site_settings import SiteSettings
 
 
 def sites_of(
@@ -27,7 +27,7 @@ def sites_of(
         raise JobyardError("-o sets an option of a site, and this run has none", "Add --on SITE.")
     if not wanted:
         return {}
-    from jobyard.control.site_settings import SiteSettings, site_table
+    from jobyard.control.sites.site_settings import SiteSettings, site_table
 
     sites = {}
     for name, place in wanted.items():

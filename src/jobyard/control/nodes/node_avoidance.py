@@ -17,7 +17,7 @@ from jobyard.model.resources import Resources
 from jobyard.schedule.health import Health, Shunned
 
 if TYPE_CHECKING:
-    from jobyard.control.batch_site import BatchSite
+    from jobyard.control.sites.batch_site import BatchSite
 
 _REVIEW: Final = 60.0  # seconds between reviews of the jobs that wait
 _LISTING_LIFE: Final = 300.0

@@ -16,7 +16,7 @@ from jobyard.schedule.health import Health
 from jobyard.schedule.task import Task
 
 if TYPE_CHECKING:
-    from jobyard.control.batch_site import BatchSite
+    from jobyard.control.sites.batch_site import BatchSite
 
 _SHORTEST_WAIT: Final = 60.0  # seconds for a probe to start, once no other job waits
 _LONGEST_WAIT: Final = 3600.0

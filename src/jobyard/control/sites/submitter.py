@@ -12,11 +12,14 @@ from msgspec import Struct
 
 from jobyard.backends.base import Busy, Refused, Submission, Transfer
 from jobyard.backends.transport import NoAnswer
-from jobyard.control import job_script
 from jobyard.control.link import Link
-from jobyard.control.staging import Shipment, is_inside
+from jobyard.control.runtime import RUNTIME, write_runtime
+from jobyard.control.sites import job_script
+from jobyard.control.sites.staging import Shipment, is_inside
+from jobyard.control.sites.stand_in import stand_in
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
+from jobyard.model.layout import Spool
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import State
@@ -24,7 +27,7 @@ from jobyard.model.resources import Resources
 from jobyard.schedule.capacity import place_on
 
 if TYPE_CHECKING:
-    from jobyard.control.batch_site import BatchSite
+    from jobyard.control.sites.batch_site import BatchSite
 
 _GATHERING: Final = 30.0  # seconds for which a refill may wait to grow, behind a long queue
 _LONG_QUEUE: Final = 100
@@ -160,22 +163,18 @@ class Submitter:
         for index, link in enumerate(batch.links):
             link.inbox.add(site.terms, messages.Orders(orders.get(index, []), last=True))
             link.send()
-        with open(job_script.stand_in_path(batch.token), "w", encoding="utf-8") as file:
+        with open(Spool(batch.token).stand_in, "w", encoding="utf-8") as file:
             grace = (
                 None if site.backend.limits_time and not site.staging.storage else site.terms.grace
             )
-            file.write(
-                job_script.stand_in(orders, sandbox=staged, heartbeat=site.terms.poll, grace=grace)
-            )
+            file.write(stand_in(orders, sandbox=staged, heartbeat=site.terms.poll, grace=grace))
         if any(order.function for own in orders.values() for order in own):
-            job_script.write_runtime()
+            write_runtime()
         needs = [
             _files_of(orders.get(index, [])) if staged else {} for index in range(len(batch.links))
         ]
         transfers = tuple(
-            Transfer(
-                (*files, link.spool.inbox, job_script.stand_in_path(batch.token)), f"{n}.result"
-            )
+            Transfer((*files, link.spool.inbox, Spool(batch.token).stand_in), f"{n}.result")
             for n, (link, files) in enumerate(zip(batch.links, needs, strict=True))
             if site.carries
         )
@@ -305,7 +304,7 @@ def _files_of(orders: list[Order]) -> dict[str, str]:
         files |= {path: digest for path, digest in order.inputs.items() if is_inside(path)}
         files |= dict.fromkeys(order.attachments, "fixed")
         if order.function:
-            files |= dict.fromkeys((order.function, job_script.RUNTIME), "fixed")
+            files |= dict.fromkeys((order.function, RUNTIME), "fixed")
         if order.checkpoint_folder and os.path.isdir(order.checkpoint_folder):
             files[order.checkpoint_folder] = ""
     return files

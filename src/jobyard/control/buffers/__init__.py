@@ -1,0 +1,1 @@
+"""A run's use of pools of fast storage."""

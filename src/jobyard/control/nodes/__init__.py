@@ -1,0 +1,1 @@
+"""Keep a site's work off its bad nodes."""

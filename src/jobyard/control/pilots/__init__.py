@@ -1,0 +1,1 @@
+"""A site's pilots, from the request for one to its end."""

@@ -1,0 +1,1 @@
+"""What the commands and the pages read. Nothing here writes the store."""

@@ -1,0 +1,1 @@
+"""Get jobs to the places where they run, and their results back."""
