@@ -60,3 +60,19 @@ def test_a_bad_copy_of_one_file_gives_none_its_name(tree, monkeypatch):
     with pytest.raises(CopyError, match="the copy differs"):
         Copy(pairs).run()
     assert os.listdir("out") == []
+
+
+def test_two_jobs_can_send_their_folders_to_one_new_folder_at_once(tree):
+    Path("other/deep").mkdir(parents=True)
+    Path("other/deep/theirs").write_text("two")
+    second = [Copy([("other", "results")], owner="second")]
+
+    def meanwhile(copied, total):
+        while copied == total and second:  # all is drafted, and nothing has its name
+            second.pop().run()
+
+    Copy([("tree", "results")], owner="first").run(meanwhile)
+    Copy([("tree/run", "both/run"), ("tree/deep", "both"), ("other/deep", "both")]).run()
+    assert sorted(os.listdir("results/deep")) == ["empty", "theirs", "é [1].txt"]
+    assert sorted(os.listdir("both")) == ["empty", "run", "theirs", "é [1].txt"]
+    assert sorted(os.listdir()) == ["both", "other", "results", "tree"]

@@ -249,7 +249,8 @@ class Steps:
         copier = by_command if getattr(pool.commands, f"start_{step}") else None
         try:
             with time_limit(pool, f"{step}_timeout"):
-                Copy(pairs).run(self._progress or note, threads=pool.threads, copier=copier)
+                copy = Copy(pairs, owner=f"{entry.folder}/{entry.job}")
+                copy.run(self._progress or note, threads=pool.threads, copier=copier)
         except (*FAILURES, KeyboardInterrupt):
             with contextlib.suppress(*FAILURES), time_limit(pool, "other_timeout"):
                 run_command(pool, f"stop_{step}", entry)

@@ -12,6 +12,7 @@ import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from hashlib import sha256
 from typing import IO, Any, Final
 
 from jobyard.model.files import folders_above
@@ -33,6 +34,7 @@ class Copy:
 
     `options` holds fsspec's storage options, by protocol. With `new_objects`, an object store
     gets no drafts: each object appears whole or not at all, though a folder's come one by one.
+    Copies that may have the same destination at the same time must differ in their `owner`.
     """
 
     def __init__(
@@ -41,18 +43,20 @@ class Copy:
         options: Mapping[str, Mapping[str, Any]] | None = None,
         *,
         new_objects: bool = False,
+        owner: str = "",
     ) -> None:
         self._new_objects = new_objects
         self._items: list[_Item] = []
         given = dict.fromkeys(pairs)
-        for source, destination in given:
+        for index, (source, destination) in enumerate(given):
             if any(
                 (source.removesuffix(destination[len(above) :]), above) in given
                 for above in folders_above(destination)
             ):
                 continue  # it goes with its folder
             with _blaming(source, destination):
-                self._add(place_of(source, options), place_of(destination, options))
+                ends = place_of(source, options), place_of(destination, options)
+                self._add(*ends, f"{owner}/{index}")
         self.size = sum(sum(item.listing.files.values()) for item in self._items)
         self._copied = 0
         self._lock = threading.Lock()
@@ -87,17 +91,17 @@ class Copy:
                     item.draft.remove()
             raise
 
-    def _add(self, source: Place, destination: Place) -> None:
+    def _add(self, source: Place, destination: Place, tag: str) -> None:
         listing = source.listing()
         if listing.folders and destination.is_folder():
             for name in listing.members():
                 if name in listing.links:
                     link = Listing({}, [], {"": listing.links[name]})
-                    self._items.append(_Item(source / name, destination / name, link))
+                    self._items.append(_Item(source / name, destination / name, link, tag))
                 else:
-                    self._add(source / name, destination / name)
+                    self._add(source / name, destination / name, tag)
         else:
-            self._items.append(item := _Item(source, destination, listing))
+            self._items.append(item := _Item(source, destination, listing, tag))
             if self._new_objects and destination.is_object:
                 item.draft = destination
 
@@ -174,13 +178,13 @@ class Copy:
 class _Item:
     """What gets its name by one rename."""
 
-    def __init__(self, source: Place, destination: Place, listing: Listing) -> None:
+    def __init__(self, source: Place, destination: Place, listing: Listing, tag: str) -> None:
         self.source = source
         self.destination = destination
         self.listing = listing
         # Always the same, so that a repeat clears what a killed copy left.
-        name = os.fsencode(posixpath.basename(destination.path))
-        self.draft = destination.parent / f".jobyard-{zlib.crc32(name):08x}{len(name):x}.part"
+        name = os.fsencode(f"{tag}/{posixpath.basename(destination.path)}")
+        self.draft = destination.parent / f".jobyard-{sha256(name).hexdigest()[:20]}.part"
 
     def prepare(self, *, by_us: bool) -> None:
         if self.draft is not self.destination:

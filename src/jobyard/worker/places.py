@@ -106,7 +106,15 @@ class Place:
         os.symlink(target, self.path)
 
     def rename(self, to: Place) -> None:
-        os.replace(self.path, to.path)
+        """A folder is added to one that has appeared there meanwhile."""
+        try:
+            os.replace(self.path, to.path)
+        except OSError:
+            if os.path.islink(self.path) or not (self.is_folder() and to.is_folder()):
+                raise
+            for name in os.listdir(self.path):
+                (self / name).rename(to / name)
+            os.rmdir(self.path)
 
     def remove(self) -> None:
         outputs.remove(self.path)
