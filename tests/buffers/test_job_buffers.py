@@ -268,3 +268,14 @@ def test_mistakes_are_refused_before_anything_starts(project, rule, settings, wo
     Pool(project, **settings)
     project.workflow(f'wf.job("a", shell="touch ran", {rule})')
     assert words in project.run(expect=2).stderr and not (project / "ran").exists()
+
+
+def test_an_absolute_input_and_a_relative_output_stay_apart(project, tmp_path):
+    Pool(project)
+    (source := tmp_path / "words").write_text("b\na\n")
+    project.workflow(f"""
+        wf.job("sort", input="{source}", output="{str(source)[1:]}", scratch="1M",
+               shell="sort {{input}} > {{output}}")
+    """)
+    project.run()
+    assert project.read(str(source)[1:]) == "a\nb\n"

@@ -114,7 +114,7 @@ def entry_for_creating(new: Persistent, owner: Owner) -> Entry:
 
 def staging_for(job: Job, request: BufferRequest, pool: Pool, entry: Entry) -> Staging:
     def inside(path: str) -> str:
-        return f"{entry.key}/data/{mirrored(path)}"
+        return f"{entry.key}/data/{_place_for(path)}"
 
     def named(end: str) -> str:
         return _in_pool(end, entry, request)
@@ -149,9 +149,14 @@ def lodging_for(job: Job, staging: Staging) -> Lodging:
         return Lodging(staging, job, "", buffers)
     data = Folder(root, entry.key).data if root else staging.link
     inputs, outputs = (
-        tuple(f"{data}/{mirrored(path)}" for path in paths) for paths in (job.inputs, job.outputs)
+        tuple(f"{data}/{_place_for(path)}" for path in paths) for paths in (job.inputs, job.outputs)
     )
     return Lodging(staging, structs.replace(job, inputs=inputs, outputs=outputs), data, buffers)
+
+
+def _place_for(path: str) -> str:
+    """In the buffer, where /raw/a and raw/a must still be two files."""
+    return "__root__/" * path.startswith("/") + mirrored(path)
 
 
 def _in_pool(end: str, entry: Entry, request: BufferRequest) -> str:
