@@ -166,3 +166,15 @@ def test_racing_writers_lose_nothing_and_a_torn_version_is_passed_over(tmp_path)
     newest.write_text('{"format": 2}')
     with pytest.raises(JobyardError, match="newer Jobyard"):
         file.read()
+
+
+def test_the_results_of_a_run_that_has_gone_are_named_and_stop_only_what_they_must():
+    ledger = Ledger()
+    ask(ledger, request("left", 60, folder="/old"))
+    ledger.entries["left"].state = Phase.RUNNING
+    answer = ask(ledger, large := request("large", 50, 1))
+    assert not answer.stuck and "jobs in /old use the pool too" in answer.detail
+    small = admit(ledger, POOL, request("small", 10, 2), 100, 0.0, lambda one: one.key == "left")
+    answer = admit(ledger, POOL, large, 100, 0.0, lambda one: one.key == "left")
+    assert small.reply is Reply.START
+    assert answer.stuck and "left (its run has gone; `jobyard run` in /old" in answer.detail

@@ -155,7 +155,8 @@ class Steps:
             now = time.time()
             if (known := ledger.entries.get(entry.key)) and known.state is not Phase.PENDING:
                 return Answer(Reply.START)
-            answer = ledger.answer(pool, entry, self._ledger.room(pool, ledger), now)
+            room = self._ledger.room(pool, ledger)
+            answer = ledger.answer(pool, entry, room, now, upkeep.is_abandoned)
             if answer.reply is Reply.START:
                 ledger.grant(pool, structs.replace(entry), now)
             elif not known or now - known.seen > _RENEW:

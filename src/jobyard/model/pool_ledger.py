@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import Final
 
@@ -75,6 +75,10 @@ class Entry(Struct, omit_defaults=True):
         """Only a person, or a job that says so, will free it."""
         return self.state is Phase.STAGE_OUT_FAILED or bool(self.name and self.state in _USING)
 
+    def awaits_its_run(self, user: str) -> bool:
+        """If its run has gone, no sweep by this user will free it."""
+        return self.state in (Phase.RUNNING, Phase.STAGING_OUT) or self.owner.user != user
+
 
 class Reply(StrEnum):
     START = "can start"
@@ -144,8 +148,15 @@ class Ledger(Struct):
     def need(self, pool: Pool, entry: Entry) -> int:
         return entry.size + sum(pool.rounded(new.size) for new in self._to_create(entry))
 
-    def answer(self, pool: Pool, entry: Entry, room: int, now: float) -> Answer:
+    def answer(
+        self, pool: Pool, entry: Entry, room: int, now: float, is_abandoned: Callable[[Entry], bool]
+    ) -> Answer:
         """`room` is the capacity, less what cannot be had. Earlier requests go first."""
+        lasting = [
+            one
+            for one in self.holders()
+            if one.is_lasting or (one.awaits_its_run(entry.owner.user) and is_abandoned(one))
+        ]
         ahead: list[Entry] = []
         capped: list[Entry] = []  # these hold up only their own user or account
         for other in self.entries.values():
@@ -155,20 +166,26 @@ class Ledger(Struct):
                 and (other.turn, other.key) < (entry.turn, entry.key)
                 and other.key != entry.key
             ):
-                theirs = self._answer(pool, other, room, [], [])
+                theirs = self._answer(pool, other, room, lasting, [], [])
                 if not theirs.final and not theirs.stuck:
                     (capped if theirs.reply is Reply.LIMIT else ahead).append(other)
-        return self._answer(pool, entry, room, ahead, capped)
+        return self._answer(pool, entry, room, lasting, ahead, capped)
 
     def _answer(
-        self, pool: Pool, entry: Entry, room: int, ahead: list[Entry], capped: list[Entry]
+        self,
+        pool: Pool,
+        entry: Entry,
+        room: int,
+        lasting: list[Entry],
+        ahead: list[Entry],
+        capped: list[Entry],
     ) -> Answer:
         need, holders = self.need(pool, entry), self.holders()
         if objection := refusal_by(pool, entry, need) or self._about_persistent(pool, entry):
             return objection
         if not need:
             return Answer(Reply.START)
-        needs, lasting = f"it needs {format_size(need)}", [one for one in holders if one.is_lasting]
+        needs = f"it needs {format_size(need)}"
         limited = None
         for kind, name, limit in _limits(pool, entry.owner):
             has = _total(one for one in holders if getattr(one.owner, kind) == name)
@@ -182,14 +199,16 @@ class Ledger(Struct):
         free = room - _total(holders)
         words = f"{needs}, and {pool.name} has {format_size(max(free, 0))} free"
         if need > room - _total(lasting):
-            causes = [abridge(one.title for one in lasting)] if lasting else []
+            causes = [abridge(map(_as_obstacle, lasting))] if lasting else []
             causes += ["unusable space"] if room < pool.capacity else []
             return Answer(Reply.SPACE, f"{words}, because of {' and '.join(causes)}", stuck=True)
         if limited:
             return limited
         if (short := need + sum(self.need(pool, one) for one in ahead) - free) > 0:
             behind = f"; it comes after {abridge(one.title for one in ahead)}" if ahead else ""
-            return Answer(Reply.SPACE, words + behind, short=short)
+            others = {one.folder: None for one in holders if one.folder not in ("", entry.folder)}
+            shared = f"; jobs in {abridge(others)} use the pool too" if others else ""
+            return Answer(Reply.SPACE, words + behind + shared, short=short)
         return Answer(Reply.START)
 
     def _about_persistent(self, pool: Pool, entry: Entry) -> Answer | None:
@@ -229,6 +248,12 @@ def refusal_by(pool: Pool, entry: Entry, need: int = 0) -> Answer | None:
             words = f"it needs {format_size(need)}, and {whose} {format_size(most)}"
             return Answer(Reply.LIMIT, words, final=True)
     return None
+
+
+def _as_obstacle(entry: Entry) -> str:
+    if entry.is_lasting:
+        return entry.title
+    return f"{entry.title} (its run has gone; `jobyard run` in {entry.folder} collects it)"
 
 
 def _limits(pool: Pool, owner: Owner) -> list[tuple[str, str, int]]:

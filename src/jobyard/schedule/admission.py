@@ -30,7 +30,7 @@ def admit(
     if known and known.state is not Phase.PENDING:
         return Answer(Reply.START)
     entry = structs.replace(request, seen=now)
-    answer = ledger.answer(pool, entry, room, now)
+    answer = ledger.answer(pool, entry, room, now, is_abandoned)
     if answer.reply is Reply.START:
         ledger.grant(pool, entry, now)
     elif answer.final or answer.stuck:

@@ -109,7 +109,7 @@ def describe_admission(job: Job, resources: Resources, input_size: int) -> str:
             if own.state is not Phase.PENDING:
                 return f"{Reply.START}: its buffer is {Note.read(own.key) or Note(own.state)}"
             entry = own
-    answer = ledger.answer(pool, entry, file.room(pool, ledger), now)
+    answer = ledger.answer(pool, entry, file.room(pool, ledger), now, upkeep.is_abandoned)
     return str(answer) if answer.detail else f"{answer}: {pool.name} has space for its buffer"
 
 
@@ -136,7 +136,8 @@ def create(pool: Pool, new: Persistent, account: str, sources: list[str], show: 
         if key in ledger.entries or os.path.lexists(Folder(file.root, key).path):
             problem = f"{pool.name} already has a buffer {new.name}"
             raise JobyardError(problem, "Choose another name, or destroy that one.")
-        answer = ledger.answer(pool, entry, file.room(pool, ledger), time.time())
+        room = file.room(pool, ledger)
+        answer = ledger.answer(pool, entry, room, time.time(), upkeep.is_abandoned)
         if answer.reply is Reply.START:
             ledger.grant(pool, entry, time.time())
         return answer
