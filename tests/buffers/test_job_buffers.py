@@ -68,8 +68,11 @@ def test_why_gives_each_answer_and_an_urgent_job_revokes_only_what_it_must(proje
         wf.job("large", scratch="9M", cores=2, priority=0, shell="echo large >> ran")
         wf.job("urgent", scratch="6M", cores=2, priority=5, after="parent",
                shell="echo urgent >> ran")
-        wf.job("huge", scratch="11M", priority=9, shell="true")
+        wf.job("huge", scratch=lambda job: "11M" if job.input_size else "1M", priority=9,
+               input="workflow.py", shell="true")
     """)
+    project.workflow('wf.job("vast", scratch="12M", shell="true")', "vast.py")
+    assert "vast can never start: it exceeds a limit" in project.run("vast.py", expect=2).text
     assert "exceeds a limit: it needs 11M" in wait_of(project, "huge")
     run = project.start("-j", 2)
     staged = dict.fromkeys(("soon", "later", "last"), "staged_in")

@@ -174,7 +174,7 @@ def check_plan(plan: Plan, options: Options) -> None:
         if rule.buffer and rule not in checked:
             from jobyard.control.buffers.buffer_layout import check_buffer
 
-            check_buffer(job, resources)
+            check_buffer(job, resources, sites.get(rule.site or options.on))
         checked[rule] = job
         amounts, site = capacity.amounts(), rule.site or options.on
         try:

@@ -21,7 +21,7 @@ from jobyard.model.files import mirrored
 from jobyard.model.job import Job
 from jobyard.model.messages import Order
 from jobyard.model.pool import Pool
-from jobyard.model.pool_ledger import Entry, Owner, persistent_key
+from jobyard.model.pool_ledger import Entry, Owner, persistent_key, refusal_by
 from jobyard.model.resources import Resources
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def pool_for(pools: Mapping[str, Pool], request: BufferRequest) -> Pool:
     return choose_pool(pools, request.pool)
 
 
-def check_buffer(job: Job, resources: Resources) -> None:
+def check_buffer(job: Job, resources: Resources, site: SiteSettings | None) -> None:
     """Raises for a request that no state of any pool would make right."""
     rule = job.rule
     try:
@@ -77,7 +77,11 @@ def check_buffer(job: Job, resources: Resources) -> None:
         for name in set(request.destroys) & set(request.names):
             problem = f"it needs the buffer {name}, which it destroys before it runs"
             raise JobyardError(problem, "Destroy it in a later job.")
-        staging_for(job, request, pool, entry_for(job, request, pool, resources, Owner("")))
+        entry = entry_for(job, request, pool, resources, owner_for(job, request, pool, site))
+        if refusal := refusal_by(pool, entry):
+            remedy = "Ask for less, choose another pool, or change its settings in jobyard.toml."
+            raise JobyardError(f"{job.id} can never start: it {refusal}", remedy)
+        staging_for(job, request, pool, entry)
     except JobyardError as error:
         raise error.at(rule.place_of(job)) from None
 
