@@ -149,3 +149,10 @@ def test_output_files_come_back_from_a_node_that_shares_no_files(project, tmp_pa
     worker.finish()
     for task in 1, 2:
         assert project.read(f"sub/logs/{task}.out").startswith(str(far))
+
+
+def test_reports_show_the_script_and_not_its_wrapper(project):
+    project.write("my job.sh", "#!/bin/sh\n#SBATCH -a 7\nfalse\n")
+    shown = "SLURM_ARRAY_TASK_ID=7 /bin/sh 'my job.sh'"
+    assert project.json("run", "-n", "my job.sh")["jobs"][0]["command"] == shown
+    assert f"command: {shown}\n" in project.run("my job.sh", expect=1).text

@@ -85,7 +85,9 @@ def _steps(plan: Plan, standby: dict[Job, str], books: Books) -> Iterator[Step]:
                 text = f"it is {record.state} already"
             elif record.state is State.HELD:
                 text += f", but it is held ({record.reason})"
-        yield Step(job.id, rule.name, text, bool(reason), rule.command(job, setting))
+        yield Step(
+            job.id, rule.name, text, bool(reason), rule.gist(job) or rule.command(job, setting)
+        )
 
 
 def _describe(step: Step) -> str:

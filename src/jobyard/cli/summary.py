@@ -51,7 +51,7 @@ def print_summary(summary: Summary, *, quiet: bool) -> None:
 def _trouble(record: JobRecord, attempt: Attempt | None) -> str:
     lines = [f"{record.state.upper()} {record.id}: {record.reason}"]
     if attempt:
-        command = attempt.order.command
+        command = attempt.order.gist or attempt.order.command
         command = command[:_LONGEST_COMMAND] + " ..." * (len(command) > _LONGEST_COMMAND)
         lines.append("  command: " + command.replace("\n", "\n           "))
         if attempt.outcome and attempt.outcome.cause == "missing_output":

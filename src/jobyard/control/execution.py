@@ -230,6 +230,7 @@ class Execution:
             cargo=cargo and load_cargo(cargo),
             preload=call.preload if call else "",
             environment=rule.environment(setting),
+            gist=rule.gist(job),
         )
         if urls:
             order.urls, order.success_codes = urls, policy.success_codes

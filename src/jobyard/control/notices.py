@@ -121,7 +121,8 @@ class Notices:
                 EventKind.REMOVED,
             )
         if move.outcome and (setback := self._books.setbacks.get(record.id)):
-            event.command, event.output = setback.order.command[:2000], logs.tail(setback)
+            command = setback.order.gist or setback.order.command
+            event.command, event.output = command[:2000], logs.tail(setback)
         self._owe(event)
 
     def _owe(self, event: Event) -> None:

@@ -129,6 +129,10 @@ class Rule:
         """The shell command; for a function, a description."""
         return ""
 
+    def gist(self, job: Job) -> str:
+        """What to show in place of a command that is mostly Jobyard's own wrapping."""
+        return ""
+
     def environment(self, setting: Setting) -> dict[str, str]:
         """More variables. Unlike an `export`, these let a plain command run with no shell."""
         return {}

@@ -68,6 +68,7 @@ class Order(Struct, omit_defaults=True, gc=False):
     preload: str = ""  # see `Call`
     stage: int = 0  # in an allocation that is shared; it starts when the earlier ones have ended
     mates: tuple[int, ...] = ()  # the tokens of all that pipes connect it to, with its own
+    gist: str = ""  # see `Rule.gist`
 
     @property
     def awaited(self) -> list[Parent]:

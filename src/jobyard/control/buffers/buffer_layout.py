@@ -48,7 +48,7 @@ class Lodging(Struct):
             order.scratch = ""  # it is not the worker's to delete
         if self.staging.repeats:
             order.command, order.function, order.argument = ": stage out again", "", b""
-            order.checkpoint, order.contested, order.launcher = None, False, ()
+            order.checkpoint, order.contested, order.launcher, order.gist = None, False, (), ""
 
 
 def pool_for(pools: Mapping[str, Pool], request: BufferRequest) -> Pool:

@@ -110,7 +110,7 @@ def account(attempt: Attempt) -> Account:
         wasted=round(ran - committed, 4),
         committed_core_seconds=round(committed * cores, 4),
         wasted_core_seconds=round((ran - committed) * cores, 4),
-        command=order.command,
+        command=order.gist or order.command,
     )
 
 

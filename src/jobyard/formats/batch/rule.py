@@ -123,6 +123,19 @@ class ScriptRule(Rule):
         member = self._member(job, alone=setting.alone)
         return "\n".join([*self._set_up(member, setting), *self._start(member, setting)])
 
+    def gist(self, job: Job) -> str:
+        request, task = self._request, self._member(job, alone=False).task
+        index = "SLURM_ARRAY_TASK_ID" if request.scheduler == "slurm" else "OAR_ARRAY_INDEX"
+        return f"{index}={task} " * (task is not None) + self._invocation(
+            job.details, quote(self.place)
+        )
+
+    def _invocation(self, position: int, script: str) -> str:
+        arguments = self._request.arguments[position] if self._request.arguments else ()
+        return " ".join(
+            [join(self._script.interpreter or ["bash"]), script, *map(quote, arguments)]
+        )
+
     def cargo(self, job: Job, setting: Setting) -> Cargo | None:
         places = (self._request.folder or ".",)
         return Cargo(setting.cargo, places=places) if self._outgoing() else None
@@ -173,8 +186,7 @@ class ScriptRule(Rule):
 
     def _start(self, member: Member, setting: Setting) -> Iterator[str]:
         request = self._request
-        arguments = request.arguments[member.position] if request.arguments else ()
-        words = [join(self._script.interpreter or ["bash"]), '"$script"', *map(quote, arguments)]
+        words = [self._invocation(member.position, '"$script"')]
         files = {stream: member.file_name(name) for stream, name in request.streams.items()}
         for stream in self._outgoing() if setting.cargo else ():
             files[stream] = '"$cargo"/' + files[stream]
