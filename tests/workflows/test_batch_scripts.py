@@ -156,3 +156,11 @@ def test_reports_show_the_script_and_not_its_wrapper(project):
     shown = "SLURM_ARRAY_TASK_ID=7 /bin/sh 'my job.sh'"
     assert project.json("run", "-n", "my job.sh")["jobs"][0]["command"] == shown
     assert f"command: {shown}\n" in project.run("my job.sh", expect=1).text
+
+
+def test_a_script_gets_the_warning_that_it_asks_for_and_its_programs_do_not(project, rule):
+    header = "#!/bin/bash\n#SBATCH --requeue -t 10 --signal=B:SIGUSR1@599 -o out\n"
+    project.write("job.sh", header + "trap 'kill $! && echo warned' USR1; sleep 99 & wait || :\n")
+    assert "warning" not in project.run("job.sh").text and project.read("out") == "warned\n"
+    with pytest.raises(JobyardError, match="'USR3' is not a signal"):
+        rule("#SBATCH -t 10 --signal=B:USR3")

@@ -45,6 +45,7 @@ class Request(Struct):
     folder: str = ""
     streams: dict[str, str] = {}  # patterns for input, output and error
     append: bool = False
+    warning: tuple[str, int] | None = None  # a signal for the script, and seconds before its limit
     exports: dict[str, str] = {}
     site_options: dict[str, Any] = {}  # for a site with that back end
     foreign: list[Option] = []  # those that mean nothing to another

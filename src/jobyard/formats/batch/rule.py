@@ -39,6 +39,11 @@ _NEEDS_ALLOCATION: Final = re.compile(
 )
 _NODE_FILE: Final = re.compile(r"OAR_(?:NODE_?FILE|FILE_NODES)")
 _OUTER_ARRAY: Final = "unset ${!SLURM_ARRAY_@}"  # ours, in which the job happens to travel
+_REQUEUES_ITSELF: Final = re.compile(r"^[^#\n]*\bscontrol\s+requeue", re.MULTILINE)
+_ALARM: Final = (
+    "( (SECONDS=0; until ((SECONDS > {after})); do sleep 1; kill -0 $$ || exit; done;"
+    " kill -s {signal} $$) &>/dev/null & )"
+)
 
 
 class ScriptRule(Rule):
@@ -70,6 +75,8 @@ class ScriptRule(Rule):
     def fit_site(self, backend: str, options: Mapping[str, Any]) -> Mapping[str, Any] | None:
         request, self._backend = self._request, backend
         _warn_of(request.ignored, "on every site: Jobyard does not support it")
+        if _REQUEUES_ITSELF.search(self._script.code):
+            warn(self.place, "`scontrol requeue` will fail. Exit with an error, and use --retries.")
         if backend not in _SPANS_NODES and (self.resources.nodes > 1 or self.resources.components):
             self.resources = on_one_node(self.resources)
             warn(self.place, f"here it runs on one node, with the sum: {self.resources}.")
@@ -201,10 +208,14 @@ class ScriptRule(Rule):
         for file in dict.fromkeys(filter(None, (output, error))):
             if "/" in file:
                 yield f'file={file}; mkdir -p -- "${{file%/*}}/"'
-        if not error:
+        if error:
+            words.append("2>&1" if error == output else f"2{into}{error}")
+        if request.warning and (limit := setting.resources.time):
+            name, before = request.warning
+            yield _ALARM.format(signal=name, after=max(1, round(limit - before)))
+        if request.warning or not error:  # the signal goes to this very process
             yield "exec " + " ".join(words)
             return
-        words.append("2>&1" if error == output else f"2{into}{error}")
         # The end of it goes to the log too, so that the report of a failure can show it.
         yield f"{' '.join(words)} || {{ s=$?; tail -v -n 9 -- {error} || :; exit $s; }}"
 

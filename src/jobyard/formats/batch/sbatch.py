@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import signal
 from collections.abc import Callable, Sequence
 from typing import Final, TypeVar
 
@@ -46,14 +47,15 @@ _SHAPE: Final = (
     *("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "cpus-per-gpu"),
     *("mem", "mem-per-cpu", "mem-per-gpu", "gres", "gpus", "gpus-per-node", "gpus-per-task"),
 )
-_NEEDLESS: Final = ("no-requeue", "parsable", "quiet", "wait")  # Jobyard behaves so anyway
-# With these, a job would be lost to us, would run twice, or would have its worker signalled.
-_IGNORED: Final = ("clusters", "hold", "requeue", "signal", "test-only", "wrap")
+_NEEDLESS: Final = ("requeue", "no-requeue", "parsable", "quiet", "wait")  # Jobyard sees to these
+# With these, a job would be lost to us, or would have its worker signalled.
+_IGNORED: Final = ("clusters", "hold", "signal", "test-only", "wrap")
 _KNOWN: Final = (
     *(*_SITE_OPTIONS, *_STREAMS, *_SHAPE, *_NEEDLESS, *_IGNORED),
     *("array", "chdir", "export", "job-name", "open-mode", "time"),
 )
 _GPU: Final = re.compile(r"(?:(?!\d+$)([^:,]+):?)?(\d*)")  # [TYPE:]COUNT
+_WARNING: Final = re.compile(r"R?BR?:(?:SIG)?(\w{1,9})(?:@([0-9]{1,5}))?", re.IGNORECASE | re.ASCII)
 
 
 class _Component:
@@ -148,6 +150,8 @@ def read(components: Sequence[Sequence[tuple[str, str]]]) -> Request:
     request.exports = first.take("export", _exports) or {}
     own, *further = (part.resources() for part in parts)
     request.resources = structs.replace(own, components=tuple(further))
+    if own.time and "signal" in first.left and _WARNING.fullmatch(first.left["signal"].text):
+        request.warning = first.take("signal", _warning)
     for part in parts:
         request.ignored += (part.left.pop(name) for name in _IGNORED if name in part.left)
         for name in (*_NEEDLESS, *_STREAMS, "array", "chdir", "export", "job-name", "open-mode"):
@@ -194,6 +198,16 @@ def _array(text: str) -> tuple[list[int], int]:
         ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
     check_array_size(sum(map(len, ranges)))
     return sorted(set().union(*ranges)), whole_number(at_once) if limited else 0
+
+
+def _warning(text: str) -> tuple[str, int]:
+    """By name, as the numbers differ between systems."""
+    match = _WARNING.fullmatch(text)
+    assert match
+    for one in signal.Signals:
+        if match[1].upper() in (one.name[3:], str(one.value)):
+            return one.name[3:], int(match[2] or 60)
+    raise JobyardError(f"'{match[1]}' is not a signal", "Write it like B:USR1@120.")
 
 
 def _exports(text: str) -> dict[str, str]:
