@@ -136,7 +136,7 @@ def test_decisions_nest_give_parameters_and_may_find_nothing(project):
         ('"nowhere"', "", "needs the input 'nowhere', which does not exist"),
         ("1 / 0", "", "workflow.py:4: ZeroDivisionError"),
         ('"last"', "", "the jobs form a cycle: gather needs last needs gather"),
-        ('"p/1"', 'wf.job("late", after="piece")', "whose jobs are only found during the run"),
+        ('"p/1"', 'wf.job("late", input="p/2", after="piece")', "only found during the run"),
     ],
 )
 def test_a_fault_that_shows_in_mid_run_fails_that_job_and_is_refused_next_time(
@@ -172,3 +172,14 @@ def test_a_wrong_question_is_explained(project, use, words):
     """)
     text = project.run(expect=2).text
     assert words in text and "workflow.py:4" in text
+
+
+def test_after_can_name_a_rule_whose_jobs_are_found_during_the_run(project):
+    project.workflow("""
+        wf.job("late", after="piece", shell="ls p >> seen")
+        wf.rule("split", output="list", decides=True, shell="touch {output}")
+        wf.rule("piece", output="p/{n}", shell="touch {output}")
+        wf.job("gather", input=lambda w: wf.outputs_of("split") and ["p/1", "p/2"], shell="true")
+    """)
+    project.run("late")
+    assert "Nothing to do" in project.run().text and project.lines("seen") == ["1", "2"]

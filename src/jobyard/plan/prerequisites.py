@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Final
 
 from jobyard.model.errors import JobyardError
-from jobyard.model.job import Job, Rule
+from jobyard.model.job import NOTHING, Job, Rule
 from jobyard.plan.faults import chain_of
 
 MOST_LINKS: Final = 10_000_000
 
 
-def link_prerequisites(jobs: list[Job]) -> list[Job]:
-    """Returns the jobs in a valid order."""
-    named: dict[str, list[Job]] = defaultdict(list)
+def link_prerequisites(jobs: list[Job], stand_ins: Mapping[str, list[Job]] = NOTHING) -> list[Job]:
+    """Returns the jobs in a valid order. `stand_ins` are for rules that have no jobs yet."""
+    named: dict[str, list[Job]] = defaultdict(list, stand_ins)
     for job in jobs:
         named[job.id].append(job)
         if job.wildcards:
@@ -32,6 +33,15 @@ def link_prerequisites(jobs: list[Job]) -> list[Job]:
                     job.rule.place_of(job),
                 )
     return _ordered(jobs)
+
+
+def can_wait_for_growth(jobs: list[Job], name: str) -> bool:
+    """Whether no provisional job is, or needs, one that comes after `name`. Parents are first."""
+    behind: set[Job] = set()
+    for job in jobs:
+        if name in job.rule.after or not behind.isdisjoint(job.parents):
+            behind.add(job)
+    return not any(job.provisional for job in behind)
 
 
 def found_too_late(follower: Rule, rule: Rule) -> JobyardError:

@@ -14,7 +14,7 @@ from jobyard.model.files import PIPE, TEMP, normal_path
 from jobyard.model.job import Blueprint, Job, Rule
 from jobyard.plan.graph import Graph, output_holding
 from jobyard.plan.pipes import link_pipes
-from jobyard.plan.prerequisites import found_too_late, link_prerequisites
+from jobyard.plan.prerequisites import can_wait_for_growth, found_too_late, link_prerequisites
 from jobyard.plan.search import Finder
 from jobyard.worker.observe import forget_urls
 
@@ -38,6 +38,7 @@ class Resolver:
         self._asked_for: list[Sequence[str]] = []  # kept, even if they are marked as temporary
         self._members: set[Job] = set()  # of a graph that can grow
         self._early: dict[str, list[Job]] = {}  # by rule, its jobs from before any growth
+        self._awaited: dict[str, list[Job]] = {}  # stand-ins, for rules in an `after` with no jobs
 
     def graph(self) -> Graph:
         finder, blueprint = self._finder, self._blueprint
@@ -61,6 +62,8 @@ class Resolver:
             graph.resolver, self._members = self, set(jobs)
             for job in jobs:
                 self._early.setdefault(job.rule.name, []).append(job)
+            if has_after:
+                self._await_growth(graph)
         graph.asked_for = self._asked_for
         graph.default_jobs = () if self._targets else blueprint.default_jobs
         return graph
@@ -88,7 +91,7 @@ class Resolver:
                     stack.append(parent)
         new = list(found)
         for rule in {one.rule for one in new if one.wildcards}:
-            if follower := self._followers.get(rule.name):
+            if rule.name not in self._awaited and (follower := self._followers.get(rule.name)):
                 raise found_too_late(follower, rule)
         for one in (*new, successor):
             for path in (*one.inputs, *one.outputs):
@@ -101,7 +104,18 @@ class Resolver:
         link_pipes(graph, [*new, job])
         return new
 
+    def _await_growth(self, graph: Graph) -> None:
+        """A job that is found in mid-run is done before the provisional one that needs it."""
+        provisional = [job for job in graph.jobs if job.provisional]
+        for name in self._followers.keys() & self._rules.keys() - self._early.keys():
+            if can_wait_for_growth(graph.jobs, name):
+                self._awaited[name] = provisional
+        if self._awaited:
+            graph.jobs = link_prerequisites(graph.jobs, self._awaited)
+
     def _named(self, job: Job, name: str) -> list[Job]:
+        if name in self._awaited:
+            raise found_too_late(job.rule, self._rules[name])
         if name in self._rules:
             return self._early.get(name, [])
         return self._prerequisites(job, name)
@@ -187,6 +201,9 @@ class Resolver:
                 suggest(name, self._names),
                 job.rule.place_of(job),
             )
+        if not jobs:  # they may be found during the run
+            unknown = (one.id for one in self._default_jobs if one.provisional)
+            return [one for other in unknown for one in self._want_named(other) or ()]
         return jobs
 
     def _complete(self, graph: Graph, jobs: Sequence[Job]) -> None:
