@@ -1,6 +1,7 @@
 """The copy code, in this process."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -76,3 +77,18 @@ def test_two_jobs_can_send_their_folders_to_one_new_folder_at_once(tree):
     assert sorted(os.listdir("results/deep")) == ["empty", "theirs", "é [1].txt"]
     assert sorted(os.listdir("both")) == ["empty", "run", "theirs", "é [1].txt"]
     assert sorted(os.listdir()) == ["both", "other", "results", "tree"]
+
+
+def test_links_to_folders_lead_somewhere_once_the_source_has_gone(tree):
+    Path("buffer/out/own").mkdir(parents=True)
+    Path("buffer/work").mkdir()
+    Path("buffer/work/result").write_text("dear")
+    Path("buffer/work/again").symlink_to(".")
+    Path("buffer/out/near").symlink_to(os.path.abspath("buffer/work"))
+    Path("buffer/out/inner").symlink_to(os.path.abspath("buffer/out/own"))
+    Path("buffer/out/far").symlink_to("../../tree")
+    Copy([("buffer/out", "a/b/out")], fleeting="buffer").run()
+    shutil.rmtree("buffer")
+    assert Path("a/b/out/near/result").read_text() == "dear"
+    assert os.readlink("a/b/out/inner") == "own"
+    assert os.readlink("a/b/out/far") == os.path.realpath("tree")

@@ -250,7 +250,7 @@ class Steps:
         copier = by_command if getattr(pool.commands, f"start_{step}") else None
         try:
             with time_limit(pool, f"{step}_timeout"):
-                copy = Copy(pairs, owner=f"{entry.folder}/{entry.job}")
+                copy = Copy(pairs, owner=f"{entry.folder}/{entry.job}", fleeting=self._folder.data)
                 copy.run(self._progress or note, threads=pool.threads, copier=copier)
         except (*FAILURES, KeyboardInterrupt):
             with contextlib.suppress(*FAILURES), time_limit(pool, "other_timeout"):

@@ -35,6 +35,7 @@ class Copy:
     `options` holds fsspec's storage options, by protocol. With `new_objects`, an object store
     gets no drafts: each object appears whole or not at all, though a folder's come one by one.
     Copies that may have the same destination at the same time must differ in their `owner`.
+    `fleeting` is a folder that is about to be deleted, so no link may be left to lead into it.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Copy:
         *,
         new_objects: bool = False,
         owner: str = "",
+        fleeting: str = "",
     ) -> None:
         self._new_objects = new_objects
         self._items: list[_Item] = []
@@ -56,7 +58,7 @@ class Copy:
                 continue  # it goes with its folder
             with _blaming(source, destination):
                 ends = place_of(source, options), place_of(destination, options)
-                self._add(*ends, f"{owner}/{index}")
+                self._add(*ends, ends[0].listing(fleeting), f"{owner}/{index}")
         self.size = sum(sum(item.listing.files.values()) for item in self._items)
         self._copied = 0
         self._lock = threading.Lock()
@@ -91,15 +93,10 @@ class Copy:
                     item.draft.remove()
             raise
 
-    def _add(self, source: Place, destination: Place, tag: str) -> None:
-        listing = source.listing()
+    def _add(self, source: Place, destination: Place, listing: Listing, tag: str) -> None:
         if listing.folders and destination.is_folder():
-            for name in listing.members():
-                if name in listing.links:
-                    link = Listing({}, [], {"": listing.links[name]})
-                    self._items.append(_Item(source / name, destination / name, link, tag))
-                else:
-                    self._add(source / name, destination / name, tag)
+            for name, member in listing.members().items():
+                self._add(source / name, destination / name, member, tag)
         else:
             self._items.append(item := _Item(source, destination, listing, tag))
             if self._new_objects and destination.is_object:

@@ -22,9 +22,19 @@ class Listing(NamedTuple):
     folders: list[str]
     links: dict[str, str]  # those that do not lead to a file, with their targets
 
-    def members(self) -> list[str]:
+    def members(self) -> dict[str, Listing]:
         names = *self.files, *self.folders, *self.links
-        return sorted({name.partition("/")[0] for name in names if name})
+        tops = sorted({name.partition("/")[0] for name in names if name})
+        members = {top: Listing({}, [], {}) for top in tops}
+        for name in filter(None, names):
+            top, _, rest = name.partition("/")
+            if name in self.files:
+                members[top].files[rest] = self.files[name]
+            elif name in self.links:
+                members[top].links[rest] = self.links[name]
+            else:
+                members[top].folders.append(rest)
+        return members
 
 
 def place_of(text: str, options: Mapping[str, Mapping[str, Any]] | None = None) -> Place:
@@ -67,13 +77,14 @@ class Place:
     def size(self) -> int:
         return os.path.getsize(self.path)
 
-    def listing(self) -> Listing:
-        """A link to a file counts as that file, which may not outlive the copy."""
-        found, names = Listing({}, [], {}), [""]
+    def listing(self, fleeting: str = "") -> Listing:
+        """A link to a file counts as that file, which may not outlive the copy. So does one to a
+        folder within `fleeting`. A link to any other folder still leads there from the copy."""
+        found, names, followed = Listing({}, [], {}), [""], set[str]()
         for name in names:
             path = (self / name).path
-            if name and os.path.islink(path) and not os.path.isfile(path):
-                found.links[name] = os.readlink(path)
+            if name and os.path.islink(path) and (link := self._link(name, fleeting, followed)):
+                found.links[name] = link
             elif stat.S_ISDIR((status := os.stat(path)).st_mode):
                 found.folders.append(name)
                 names += (posixpath.join(name, member) for member in os.listdir(path))
@@ -82,6 +93,18 @@ class Place:
             else:
                 raise OSError(f"{path} is neither a file nor a folder")
         return found
+
+    def _link(self, name: str, fleeting: str, followed: set[str]) -> str:
+        """The target for the copy of a link, or nothing if it is to be followed."""
+        if not os.path.isdir(path := (self / name).path):
+            return "" if os.path.isfile(path) else os.readlink(path)
+        real, top = os.path.realpath(path), os.path.realpath(self.path)
+        if _is_within(real, top):
+            return os.path.relpath(real, os.path.dirname(f"{top}/{name}"))
+        if fleeting and real not in followed and _is_within(real, os.path.realpath(fleeting)):
+            followed.add(real)
+            return ""
+        return target if os.path.isabs(target := os.readlink(path)) else real
 
     def reader(self) -> IO[bytes]:
         return open(self.path, "rb", buffering=0)
@@ -120,6 +143,10 @@ class Place:
         outputs.remove(self.path)
 
 
+def _is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
 class _Remote(Place):
     is_local = False
 
@@ -144,7 +171,7 @@ class _Remote(Place):
     def size(self) -> int:
         return int(self._system.size(self.path))
 
-    def listing(self) -> Listing:
+    def listing(self, fleeting: str = "") -> Listing:
         self._system.invalidate_cache()
         if (info := self._system.info(self.path))["type"] != "directory":
             return Listing({"": self._size_in(info)}, [], {})
