@@ -109,7 +109,7 @@ class LedgerFile:
                 if self._numbers() != numbers:
                     return self._latest()
                 continue
-            with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+            with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
                 if msgspec.json.decode(data, type=_Header).format > FORMAT:
                     problem = "this ledger is from a newer Jobyard"
                     raise JobyardError(problem, "Upgrade Jobyard to share the pool.", path)

@@ -12,6 +12,7 @@ from jobyard.cli.common import folder_option, json_option
 from jobyard.control.nodes import node_standing
 from jobyard.control.nodes.node_standing import NodeStanding
 from jobyard.control.sites.site_settings import site_table
+from jobyard.formats.node_names import read_node_names
 from jobyard.formats.settings import read_settings
 from jobyard.model.errors import JobyardError, abridge, suggest
 from jobyard.model.job import LOCAL
@@ -65,7 +66,7 @@ def nodes(
 def _decide(verb: str, words: tuple[str, ...], on: str | None, reason: str) -> str:
     if verb not in _DECISIONS:
         raise JobyardError(f"unknown decision '{verb}'", suggest(verb, _DECISIONS))
-    names = tuple(dict.fromkeys(" ".join(words).replace(",", " ").split()))
+    names = read_node_names(" ".join(words))
     if not names:
         raise JobyardError("no node is named", f"Write `jobyard nodes {verb} NODE --on SITE`.")
     site, (finding, said) = on or _usual_site(names), _DECISIONS[verb]

@@ -82,6 +82,9 @@ def report(output: str, working_dir: str) -> None:
     from jobyard.cli.launch import without_collection
     from jobyard.web import report
 
+    if output.lower().endswith((".pdf", ".zip")):
+        remedy = "Name it .html. A browser can print that as a PDF."
+        raise JobyardError(f"a report is one HTML file, so it cannot be {output}", remedy)
     with without_collection():
         page = report.report(working_dir).encode()
     if output == "-":

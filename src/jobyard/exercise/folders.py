@@ -22,7 +22,9 @@ from jobyard.worker.identity import ProcessId
 USUAL_WORKING_FOLDER: Final = "working"
 _STAMP: Final = "%Y-%m-%d_%H-%M"
 _NAME: Final = re.compile(r"(\d{4}-\d\d-\d\d_\d\d-\d\d)(?:_(\d{1,9}))?", re.ASCII)
-_PARTIAL_DATE: Final = re.compile(r"(\d{4})(?:-(\d\d?)(?:-(\d\d?)(?:_(\d\d?)(?:-(\d\d?))?)?)?)?")
+_PARTIAL_DATE: Final = re.compile(
+    r"(\d{4})(?:-(\d\d?)(?:-(\d\d?)(?:[_ T](\d\d?)(?:[-:](\d\d?))?)?)?)?"
+)
 _DAY: Final = 86400.0
 
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
-from jobyard.formats.text import read_text
+from jobyard.formats.text import read_text, retyping
 from jobyard.model.errors import JobyardError, closest
 
 LARGEST_CONFIG: Final = 64 << 20
@@ -97,9 +97,7 @@ def parse_toml(text: str, path: str) -> Any:
         problem, _, where = str(error).partition(" (at ")
         line = re.search(r"line (\d+)", where)
         number = int(line[1]) if line else text.rstrip().count("\n") + 1
-        remedy = "Correct the TOML; text needs quotes."
-        if pasted := re.search(r"[^\S \t]|[\u200b\u2018-\u201d]", text.split("\n")[number - 1]):
-            remedy = f"Retype the line with plain spaces and quotes: it has {pasted[0]!a}."
+        remedy = retyping(text.split("\n")[number - 1]) or "Correct the TOML; text needs quotes."
         raise JobyardError(problem, remedy, f"{path}:{number}") from None
 
 
@@ -149,8 +147,13 @@ def _parse_yaml(text: str, path: str) -> Any:
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error)
-        remedy = "Correct the YAML; indent with spaces."
-        raise JobyardError(problem, remedy, f"{path}:{mark.line + 1 if mark else 1}") from None
+        mark = getattr(error, "context_mark", None) if "expected ':'" in problem else mark
+        line = mark.line if mark else 0
+        remedy = retyping("".join(text.split("\n")[line : line + 1]))
+        remedy = remedy or "Correct the YAML; indent with spaces."
+        raise JobyardError(problem, remedy, f"{path}:{line + 1}") from None
+    except (LookupError, AttributeError, TypeError):  # PyYAML's answer to `!!bool maybe`
+        raise JobyardError("a value does not fit its !!tag", "Remove the tag.", path) from None
     return {} if document is None else document
 
 

@@ -12,7 +12,7 @@ from jobyard.model.units import MIB, parse_duration, parse_size
 
 def whole_number(value: object, least: int = 0) -> int:
     if isinstance(value, str) and value.strip().isdecimal() and len(value) < 19:
-        value = int(value)
+        value = int(value.strip())
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value < 1 << 62:  # type: ignore[operator]

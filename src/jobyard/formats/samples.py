@@ -6,6 +6,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, Final
 
@@ -125,7 +126,7 @@ def _delimiter(text: str, path: str) -> str:
     lines = (line for line in io.StringIO(text) if line.strip(_PADDING) and line[:2] != "# ")
     header = re.sub(r'"[^"]*"', "", next(lines, "")).rstrip("\n")
     usual = "\t" if path.lower().endswith((".tsv", ".tab")) else ","
-    if "\t" in header and (usual == "\t" or not re.search(r"[,;]\s*\t|\t\s*[,;]", header)):
+    if "\t" in header and (usual == "\t" or not re.search(r"[,;] *\t|\t *[,;]", header)):
         return "\t"
     return max((usual, ";", ","), key=header.count) if re.search("[,;]", header) else usual
 
@@ -162,4 +163,4 @@ def _row(header: list[str], cells: list[str], place: str) -> Row:
 
 
 def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.casefold())
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFC", name).casefold())

@@ -50,14 +50,14 @@ def _read_file(path: str, settings: Settings) -> None:
             continue
         if section == "pools":
             for name, options in table.items():
-                pool = lines.table(options, key, name)
-                if "commands" in pool:
-                    pool["commands"] = lines.table(pool["commands"], key, name, "commands")
+                pool = lines.named_table(options, key, name)
+                for word in [word for word in pool if word.lower() == "commands"]:
+                    pool["commands"] = lines.table(pool.pop(word), key, name, word)
                 settings.pools[name] = settings.pools.get(name, Table()).overridden_by(pool)
             continue
         if section == "sites":
             for name, options in table.items():
-                site = lines.table(options, key, name)
+                site = lines.named_table(options, key, name)
                 if isinstance(rules := site.get("rules"), Mapping):
                     site["rules"] = {
                         r: lines.table(v, key, name, "rules", r) for r, v in rules.items()
@@ -90,7 +90,7 @@ class _Lines:
         self._lines: dict[tuple[str, ...], int] = {}
         table: tuple[str, ...] = ()
         for number, line in enumerate(text.split("\n"), 1):
-            if match := re.match(r"\s*(\[+)?([^=\[\]#]+)(?(1)\]|=)", line):
+            if match := re.match(r"\s*+(\[++)?([^=\[\]#]{1,1000}+)(?(1)\]|=)", line):
                 keys = tuple(part.strip().strip("'\"") for part in match[2].split("."))
                 table = keys if match[1] else table
                 keys = keys if match[1] else table + keys
@@ -101,6 +101,13 @@ class _Lines:
         while keys and keys not in self._lines:
             keys = keys[:-1]
         return f"{self._path}:{self._lines.get(keys, 1)}"
+
+    def named_table(self, values: object, section: str, name: str) -> Table:
+        if not isinstance(values, Mapping):
+            problem = f"'{name}' is set for no {section.lower()[:-1]} in particular"
+            remedy = f"Write [{section}.NAME] above it, with a name of your own."
+            raise JobyardError(problem, remedy, self.place(section, name))
+        return self.table(values, section, name)
 
     def table(self, values: object, *keys: str) -> Table:
         if not isinstance(values, Mapping):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 import sys
 from typing import BinaryIO, Final
 
@@ -51,6 +52,12 @@ def _decode(data: bytearray, encoding: str, fallback: str) -> str:
         if not fallback or data.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE)):
             raise
         return data.decode(fallback)
+
+
+def retyping(line: str) -> str:
+    """The remedy for what was pasted from a page, and looks right."""
+    pasted = re.search(r"[^\S \t]|[\u200b\u2018-\u201d]", line)
+    return f"Retype the line with plain spaces and quotes: it has {pasted[0]!a}." if pasted else ""
 
 
 def check_name(text: str) -> str:

@@ -90,7 +90,8 @@ def read(path: str) -> Trace:
         if str(version) != VERSION:
             found = "it has no schemaVersion" if version is None else f"it is WfFormat {version}"
             raise JobyardError(found, remedy)
-        return _trace(msgspec.json.decode(text, type=_Document).workflow)
+        # Not strict, because to JSON Schema a size of 5.0 is an integer.
+        return _trace(msgspec.json.decode(text, type=_Document, strict=False).workflow)
     except (msgspec.DecodeError, RecursionError) as error:
         raise JobyardError(f"it is not a trace: {error}", remedy, path) from None
     except JobyardError as error:

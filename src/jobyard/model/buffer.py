@@ -10,7 +10,7 @@ from msgspec import Struct
 from jobyard.model.errors import JobyardError
 from jobyard.model.units import parse_size
 
-_PER_NODE: Final = re.compile(r"\s*(?:/|\sper\s)\s*node\s*$", re.IGNORECASE)
+_PER_NODE: Final = re.compile(r"(?:/|\sper\s)\s*node\s*$", re.IGNORECASE)
 _NAME: Final = re.compile(r"[A-Za-z_][\w.-]{0,99}", re.ASCII)
 
 

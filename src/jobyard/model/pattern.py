@@ -66,9 +66,10 @@ class Pattern:
             seen.add(name)
         try:
             return re.compile("".join(parts))
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError, ValueError) as error:
+            fault = error.msg if isinstance(error, re.error) else "it is too large"
             raise JobyardError(
-                f"a constraint on '{self.text}' is not a regular expression: {error.msg}",
+                f"a constraint on '{self.text}' is not a regular expression: {fault}",
                 r"Write it like {lane,\d+}.",
             ) from None
 

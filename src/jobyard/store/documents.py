@@ -31,7 +31,10 @@ def read_document(path: str, kind: type[T]) -> T:
     """Raises `OSError` or `msgspec.DecodeError`; and `JobyardError` for a newer format."""
     with open(path, "rb") as file:
         data = file.read()
-    if (found := msgspec.json.decode(data, type=Document).format) > _FORMAT:
-        problem = f"this file has format {found}, from a newer Jobyard"
-        raise JobyardError(problem, "Upgrade Jobyard.", path)
-    return msgspec.json.decode(data, type=kind)
+    try:
+        if (found := msgspec.json.decode(data, type=Document).format) > _FORMAT:
+            problem = f"this file has format {found}, from a newer Jobyard"
+            raise JobyardError(problem, "Upgrade Jobyard.", path)
+        return msgspec.json.decode(data, type=kind)
+    except (UnicodeError, RecursionError) as error:
+        raise msgspec.DecodeError(str(error)) from None

@@ -104,7 +104,7 @@ class Reader(Generic[T]):
             checksum, _, body = rest.partition(b" ")
             try:
                 message = self._decode(body) if checksum == b"%d" % cksum(body) else None
-            except (msgspec.DecodeError, UnicodeError):
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
                 message = None
             if line and (message is None or zeroed):
                 self.damage.append(self.offset)

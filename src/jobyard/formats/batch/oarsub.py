@@ -35,7 +35,7 @@ _SITE_OPTIONS: Final = {"queue": "queue", "project": "project", "property": "pro
 _STREAMS: Final = {"stdout": "output", "stderr": "error"}
 _IGNORED: Final = ("checkpoint", "connect", "hold", "interactive", "reservation", "signal")
 _NODE_LEVELS: Final = ("nodes", "node", "host", "network_address")
-_FILTER: Final = re.compile(r"\{[^}]*\}")
+_FILTER: Final = re.compile(r"\{[^{}]*\}")
 _WALLTIME: Final = re.compile(r"(?:^|,)\s*walltime=([^,]*)$")
 
 
@@ -60,6 +60,8 @@ def _apply(option: Option, request: Request) -> None:
         request.folder = option.text
     elif name in _STREAMS:
         request.streams[_STREAMS[name]] = option.text
+    elif name in ("array", "array-param-file") and request.tasks:
+        raise JobyardError("the array is already given", "Keep one --array or --array-param-file.")
     elif name == "array":
         check_array_size(size := whole_number(option.text))
         request.tasks = range(1, size + 1)

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from msgspec import Struct
 
+from jobyard.formats.text import retyping
 from jobyard.model.errors import JobyardError
 from jobyard.model.resources import Resources
 
@@ -66,7 +67,7 @@ def read_options(text: str, place: str, short: Mapping[str, str]) -> Iterator[Op
             name, given, value = short.get(word[1], word[1]), word[2:], word[2:]
         else:
             remedy = "Start it with two plain hyphens, and put no space around its =."
-            raise JobyardError(f"'{word}' is not an option", remedy, place)
+            raise JobyardError(f"'{word}' is not an option", retyping(word) or remedy, place)
         if not given and words and not words[-1].startswith("-"):
             given = value = words.pop()
         yield Option(name, value if given else None, place)

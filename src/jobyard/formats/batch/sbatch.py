@@ -54,7 +54,7 @@ _KNOWN: Final = (
     *(*_SITE_OPTIONS, *_STREAMS, *_SHAPE, *_NEEDLESS, *_IGNORED),
     *("array", "chdir", "export", "job-name", "open-mode", "time"),
 )
-_GPU: Final = re.compile(r"(?:(?!\d+$)([^:,]+):?)?(\d*)")  # [TYPE:]COUNT
+_GPU: Final = re.compile(r"(?:(?!\d+$)([^:,]++):?)?(\d*)")  # [TYPE:]COUNT
 _WARNING: Final = re.compile(r"R?BR?:(?:SIG)?(\w{1,9})(?:@([0-9]{1,5}))?", re.IGNORECASE | re.ASCII)
 
 
