@@ -282,3 +282,14 @@ def test_an_absolute_input_and_a_relative_output_stay_apart(project, tmp_path):
     """)
     project.run()
     assert project.read(str(source)[1:]) == "a\nb\n"
+
+
+def test_a_corrected_stage_out_is_used_when_the_copy_is_repeated(project):
+    Pool(project)
+    rule = 'wf.job("j", scratch="1M", stage_out={%r: "b"}, shell="echo >>ran; touch {scratch}/a")'
+    project.workflow(rule % "misspelt")
+    project.run(expect=1)
+    project.workflow(rule % "a")
+    project.jobyard("release", "j")
+    project.run()
+    assert (project / "b").exists() and len(project.lines("ran")) == 1

@@ -18,7 +18,7 @@ from jobyard.control.buffers.buffer_layout import Lodging
 from jobyard.control.buffers.mover import Mover
 from jobyard.control.buffers.pool_queue import PoolQueue, Want
 from jobyard.control.buffers.stage_out import StageOut
-from jobyard.control.planning import FORCED
+from jobyard.control.planning import FORCED, Plan, input_size
 from jobyard.formats.pool_settings import read_pools
 from jobyard.model.buffer import BufferRequest
 from jobyard.model.errors import JobyardError
@@ -105,6 +105,10 @@ class Buffering:
         today = self._open_pools().get(pool.name)  # its commands or timeouts may have been mended
         if today and (today.path, today.node_local) == (pool.path, pool.node_local):
             staging.pool = today
+        size = input_size(self._plan.inventory, task.job)
+        if task.job.rule.buffer and (request := task.job.rule.buffer_for(task.job, size)):
+            anew = buffer_layout.staging_for(task.job, request, pool, staging.entry)
+            staging.stage_out = anew.stage_out  # and so may its destinations
         self._ready[task.job.id], resources = staging, Resources()
         if not pool.node_local:
             self._sites[task], task.site = task.site, LOCAL
@@ -179,9 +183,13 @@ class Buffering:
     def _want(self, job: str) -> Want | None:
         return queue.wants.get(job) if (queue := self._queue_of.get(job)) else None
 
-    def _work(self, task: Task) -> str:
+    @property
+    def _plan(self) -> Plan:
         assert self._controller.execution
-        fingerprint = self._controller.execution.plan.inventory.fingerprint(task.job)
+        return self._controller.execution.plan
+
+    def _work(self, task: Task) -> str:
+        fingerprint = self._plan.inventory.fingerprint(task.job)
         return sha256(msgspec.json.encode([fingerprint, task.job.outputs])).hexdigest()[:20]
 
     def _staging(self, task: Task, request: BufferRequest) -> Staging:
