@@ -63,6 +63,8 @@ def test_slurm_gets_directives_as_written_but_for_the_array(rule):
         ("#DW jobwd capacity=1G", "2: 'jobwd' is not a directive"),
         ("#DW jobdw \\\n#BB capacity=1G", "2: this line ends in a backslash"),
         ("#DW stage_in source=a destination=b", "2: there is no buffer"),
+        ("#DW stage_out source=a destination=$WORK/a", "2: .* starts with a variable"),
+        ("#BB destroy_persistent name=a\n#BB destroy_persistent name=b hurry", "3: a job hurries"),
         ("#BB create_persistent name=1st capacity=1G", "2: '1st' cannot name a buffer"),
         ("#BB_LUA pool=a capacity=1G\n#BB_LUA pool=b capacity=1G", "3: .* uses the pool 'a'"),
     ],

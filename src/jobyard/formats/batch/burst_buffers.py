@@ -142,8 +142,10 @@ class Reading:
             size = self._amount(need("capacity"), directive)
             self._lists["creates"].append(Persistent(check_buffer_name(need("name")), size))
         elif verb == "destroy_persistent":
+            if self._lists["destroys"] and self._hurry != ("hurry" in values):
+                raise JobyardError("a job hurries all its destroying or none", "Use two scripts.")
             self._lists["destroys"].append(check_buffer_name(need("name")))
-            self._hurry |= "hurry" in values
+            self._hurry = "hurry" in values
         elif verb == "jobdw" or "capacity" in values:
             self._reserve(need("capacity"), directive)
 
@@ -169,7 +171,10 @@ class Reading:
         return [Transfer(inside, self._outside(destination)) for inside, destination in pairs]
 
     def _outside(self, path: str) -> str:
-        return path if "://" in path or path[0] == "$" else os.path.join(self._folder, path)
+        if path[0] == "$":  # it would make a folder of that very name
+            remedy = "Only the end in the buffer takes one. Write the path out, or use %u or %d."
+            raise JobyardError(f"'{path}' starts with a variable", remedy)
+        return path if "://" in path else os.path.join(self._folder, path)
 
 
 def _read_list(path: str) -> list[tuple[str, str]]:
