@@ -68,7 +68,7 @@ def test_a_reader_found_stale_in_mid_run_brings_back_its_whole_pipeline(project)
 )
 def test_when_one_end_fails_both_stop_and_neither_is_done(project, write, read, culprit):
     pair(project, write, read)
-    project.run("-j", 2, "-k", expect=1)
+    assert "pipefail" not in project.run("-j", 2, "-k", expect=1).text
     other = {"write": "read", "read": "write"}[culprit]
     assert project.states() == {culprit: "failed", other: "waiting"}
     assert f"{culprit} (failed)" in project.jobyard("why", other).text

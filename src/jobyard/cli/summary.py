@@ -60,9 +60,10 @@ def _trouble(record: JobRecord, attempt: Attempt | None) -> str:
                 "On a slow file system, raise --output-wait."
             )
         if attempt.outcome and attempt.outcome.exit_code == 128 + signal.SIGPIPE:
+            way = "start the command with `set +o pipefail;`"
+            way = "give the rule success_codes=[141]" if attempt.order.pipes else way
             lines.append(
-                "  A pipe fails if its reader, such as head, stops early. "
-                "To allow that, start the command with `set +o pipefail;`."
+                f"  A pipe fails if its reader, such as head, stops early. To allow that, {way}."
             )
         output, whole = logs.tail(attempt), f"`jobyard logs {shlex.quote(record.id)}`"
         if "\0" in output:
