@@ -50,9 +50,9 @@ from jobyard.model.layout import STDIN
 def run(arguments: tuple[str, ...], **given: Any) -> int:
     """Run whatever is out of date.
 
-    FILE is a Python workflow (workflow.py by default), a Snakefile, a
-    list of commands with one a line, - for
-    a list on standard input, or batch scripts. A TARGET is a file, a rule or a job.
+    FILE is a Python workflow (workflow.py by default), a Snakefile, batch scripts, an HTCondor
+    submit or DAG file, a list of commands with one a line, or - for a list on standard input.
+    A TARGET is a file, a rule or a job.
     """
     modes = [name for name in ("dry_run", "touch", "detach") if given[name]]
     if len(modes) > 1:
