@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(abspath $(VENV))/bin
-PIP = $(BIN)/pip --quiet --disable-pip-version-check
+INSTALL = $(BIN)/pip --quiet --disable-pip-version-check install
+ifdef UV
+INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python
+endif
 
 .PHONY: help install dev demo test test-install test-clusters lint format bench bench-slurm
 
@@ -64,9 +67,9 @@ $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 		{ echo 'Jobyard needs Python 3.11 or later: make PYTHON=/path/to/python' >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install --editable .
+	$(INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.base
-	$(PIP) install --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	@touch $@

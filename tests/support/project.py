@@ -18,11 +18,12 @@ HEADER = "from jobyard import *; wf = Workflow()\n"
 
 
 def until(condition, seconds=60, pause=0.02):
-    """The first true value of `condition`."""
-    deadline = time.monotonic() + seconds
+    """The first true value of `condition`. One that is costly to ask is asked less often."""
+    deadline = (asked := time.monotonic()) + seconds
     while not (value := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(pause)
+        assert (now := time.monotonic()) < deadline, "timed out"
+        time.sleep(max(pause, min(2 * (now - asked), 2)))
+        asked = time.monotonic()
     return value
 
 
