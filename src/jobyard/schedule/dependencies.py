@@ -70,7 +70,9 @@ class Dependencies:
         scheduler = self._scheduler
         task.checking = False
         for new in producers:
-            if known := scheduler.tasks.get(new.job.id):
+            known = scheduler.tasks.get(new.job.id)
+            # A finished stray has neither the graph's job nor its policy, so it is replaced.
+            if known and not (known.stray and known.record.state is State.DONE):
                 known.reason, new = new.reason, known
                 if new.record.state is not State.DONE:
                     self._block(task, new)
