@@ -284,6 +284,8 @@ class Books:
         if link.awaits_verdict and ending.doubted:
             return None
         if order.parents and any(parent.token in self.open for parent in order.awaited):
+            if (intent := task.record.intent) and not self.judges_strays:  # nor so its parents
+                return _Judgement(attempt, task, Verdict(intent, task.record.reason), None)
             return None
         plain = outcome.cause is Cause.SUCCESS and ending.receipt.outputs is not None
         needs_policy = (order.contested or not plain) and not task.record.intent

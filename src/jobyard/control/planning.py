@@ -115,7 +115,8 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
         return []
     pending, producers = plan.assessment.pending, plan.graph.producers
     jobs = {job.id: job for job in pending}
-    found = []
+    flying = {attempt.order.job for attempt in books.open.values()}
+    found = {}
     for attempt in books.open.values():
         order = attempt.order
         task = books.scheduler.tasks[order.job]
@@ -124,8 +125,7 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
             reason = task.record.reason
         elif job := jobs.get(order.job):
             if job.provisional or any(
-                parent in pending and parent.id not in books.scheduler.tasks
-                for parent in job.parents
+                parent in pending and parent.id not in flying for parent in job.parents
             ):
                 reason = "a job that it needs must run again"
             elif job.outputs != order.outputs:
@@ -145,8 +145,11 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
             reads = any(not written.isdisjoint(job.inputs) for job in plan.graph.jobs)
             reason = "the workflow now takes its outputs for sources" if reads else ""
         if reason:
-            found.append((task, reason))
-    return found
+            found[task] = reason
+            for mate in filter(None, map(books.open.get, order.mates)):  # they end as one
+                piped = f"a pipe connects it to {order.job}, which is stopped"
+                found.setdefault(books.scheduler.tasks[mate.order.job], piped)
+    return list(found.items())
 
 
 def check_plan(plan: Plan, options: Options) -> None:
