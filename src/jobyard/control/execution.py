@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -119,6 +120,7 @@ class Execution:
             self.guardians.add(wards)
 
     def sweep(self) -> None:
+        outputs.remove_quietly(layout.TRASH)
         inventory = self.plan.inventory
         self._scheduler.dependencies.sweep(
             (self.plan.graph.temporary & inventory.made.keys()) - inventory.absent
@@ -275,6 +277,10 @@ class Execution:
         try:
             if not any(is_unchanged(s) or (s.url and not os.path.lexists(path)) for s in states):
                 return False
+            if os.path.isdir(path):  # half of one would look like a damaged result
+                with contextlib.suppress(OSError):  # it may be on another file system
+                    os.rename(path, layout.TRASH)
+                outputs.remove(layout.TRASH)
             catalogue().remove(path) if is_url(path) else outputs.remove(path)
         except (OSError, JobyardError) as error:
             words = getattr(error, "strerror", None) or getattr(error, "problem", error)
