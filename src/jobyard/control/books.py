@@ -373,6 +373,7 @@ class Books:
         self.scheduler.end(task, outcome, verdict)
         self._close(attempt, outcome, verdict.state)
         if not self.read_only and (made is None or order.record_file or order.checkpoint_folder):
+            self.store.check_lease()  # or the outputs may be a later attempt's
             try:
                 aftermath.tidy(attempt, drops_temporary=self.is_thrifty)
             except OSError as error:

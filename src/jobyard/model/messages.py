@@ -151,6 +151,7 @@ class Orders(Message):
     orders: list[Order]
     seen: int = 0  # how much of the journal the controller had read
     last: bool = False
+    lease: int = 0  # its sender's, if they lapse when another controller takes over
 
 
 class Stop(Message):

@@ -17,6 +17,7 @@ from typing import Final
 from jobyard.model.errors import JobyardError
 from jobyard.model.layout import LEASES
 from jobyard.store.database import discard
+from jobyard.worker.claim import latest_lease
 from jobyard.worker.identity import ProcessId
 
 HEARTBEAT: Final = 2.0
@@ -35,6 +36,7 @@ class LeaseLost(Exception):
 
 class Lease:
     def __init__(self, number: int, *, seized: bool) -> None:
+        self.number = number
         self.seized = seized  # an earlier holder, if any, is not known to be dead
         self._path = os.path.abspath(f"{LEASES}/{number}")
         self._successor = os.path.abspath(f"{LEASES}/{number + 1}")
@@ -47,7 +49,7 @@ class Lease:
         os.makedirs(LEASES, exist_ok=True)
         patience = time.monotonic() + _PATIENCE
         while True:
-            number = _latest()
+            number = latest_lease()
             holder = _holder_of(number)
             alive = holder.is_alive() if holder else False
             if alive and time.monotonic() < patience:
@@ -59,7 +61,7 @@ class Lease:
                     f"(process {holder.pid} on {holder.host})",
                     "Watch it with `jobyard status`, or end it with `jobyard cancel --all`.",
                 )
-            if _create(number + 1) and _latest() == number + 1:
+            if _create(number + 1) and latest_lease() == number + 1:
                 for name in os.listdir(LEASES):
                     if name.isdecimal() and int(name) <= number:
                         discard(f"{LEASES}/{name}")
@@ -68,7 +70,7 @@ class Lease:
     @staticmethod
     def holder() -> ProcessId | None:
         """The controller that seems to be running."""
-        number = _latest()
+        number = latest_lease()
         if not (holder := _holder_of(number)):
             return None
         alive = holder.is_alive()
@@ -98,13 +100,6 @@ class Lease:
             with contextlib.suppress(OSError):
                 if self.is_held():
                     os.utime(self._path)
-
-
-def _latest() -> int:
-    try:
-        return max((int(name) for name in os.listdir(LEASES) if name.isdecimal()), default=0)
-    except (FileNotFoundError, NotADirectoryError):
-        return 0
 
 
 def _holder_of(number: int) -> ProcessId | None:

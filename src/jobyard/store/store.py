@@ -39,6 +39,7 @@ class Store:
     def __init__(self, connection: sqlite3.Connection, lease: Lease | None = None) -> None:
         self._connection = connection
         self._lease = lease
+        self.lease_number = lease.number if lease else 0
         self._sound = True
         self.damage = _text_of(_UNMENDED)  # what was wrong when it was opened
         self._unmended = bool(self.damage)
@@ -138,11 +139,14 @@ class Store:
         wanted = [one for one in known.values() if self.damage or not one.closed]
         return sorted(wanted, key=lambda one: (one.token, one.index))
 
+    def check_lease(self) -> None:
+        if self._lease:
+            self._lease.check()
+
     def commit(self, *, durable: bool = False) -> None:
         """All staged changes or none. `durable` also waits for the disk, against power cuts."""
         staged: dict[str, dict[Any, Any]] = {name: getattr(self, name) for name in database.TABLES}
-        if self._lease:
-            self._lease.check()  # even with nothing staged: the caller goes on to act
+        self.check_lease()  # even with nothing staged: the caller goes on to act
         if not any(staged.values()):
             return
         connection = self._connection

@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Final
 
-from jobyard.model.layout import Spool
+from jobyard.model.layout import LEASES, Spool
 
 VOID: Final = "void"
 
@@ -33,6 +33,14 @@ def fence(allocation: str) -> bool:
     """Claim it for no one. True if no worker has started there, and so none ever will."""
     spool = Spool(allocation)
     return claim(spool, VOID) or not os.path.isdir(spool.folder) or owner(spool) == VOID
+
+
+def latest_lease() -> int:
+    """Each controller has a higher number than the one before."""
+    try:
+        return max((int(name) for name in os.listdir(LEASES) if name.isdecimal()), default=0)
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
 
 
 def revoke(spool: Spool) -> None:

@@ -21,6 +21,7 @@ from jobyard.model.messages import Offer, Order, Receipt, Returned, Started, Ter
 from jobyard.model.outcome import EXPIRED, Cause, Outcome
 from jobyard.worker import kernel, outputs
 from jobyard.worker.capture import Capture
+from jobyard.worker.claim import latest_lease
 from jobyard.worker.identity import DOORBELL, ProcessId, node_name
 from jobyard.worker.mailbox import Reader, Writer
 from jobyard.worker.pipes import Pipeline
@@ -136,6 +137,10 @@ class Worker:
         self._closing |= abandoned or idle
 
     def _accept(self, batch: messages.Orders) -> None:
+        if batch.lease and batch.lease < latest_lease():
+            # A frozen controller may have written them after its successor had looked here.
+            self._give_back(batch.orders)
+            return
         self._queue += batch.orders
         if self._terms.direct:
             from jobyard.worker.preconditions import may_start, share_gpus

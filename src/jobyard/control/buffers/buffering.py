@@ -44,7 +44,7 @@ class Buffering:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._books, self._scheduler = controller.books, controller.scheduler
-        self._mover = Mover()
+        self._mover = Mover(controller.store.lease_number)
         self._stage_out = StageOut(self._books, self._mover)
         self._pools: dict[str, Pool] | None = None
         self._queues: dict[str, PoolQueue] = {}

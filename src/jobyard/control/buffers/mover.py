@@ -46,7 +46,8 @@ class _Worker:
 class Mover:
     """A buffer has one step at a time. How it went is read from the pool, not from a receipt."""
 
-    def __init__(self) -> None:
+    def __init__(self, lease: int) -> None:
+        self._lease = lease
         self._backend = LocalBackend(LocalOptions(), LocalTransport())
         self._busy: dict[str, tuple[_Worker, int]] = {}
         self._own: _Worker | None = None
@@ -71,7 +72,7 @@ class Mover:
         self._token += 1
         order = staging.order(step, self._token)
         order.rule, order.resources = staging.entry.key, Resources()
-        self._own.inbox.add(messages.Orders([order]))
+        self._own.inbox.add(messages.Orders([order], lease=self._lease))
         self._note(self._own, order)
 
     def stop(self, key: str) -> None:

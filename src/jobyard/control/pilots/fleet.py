@@ -47,7 +47,7 @@ class Fleet:
         )
         self.pool = _open_pool(site, most)
         self._sizer = Sizer(self.pool)
-        self._post = PilotPost(channel)
+        self._post = PilotPost(channel, site.books.store.lease_number)
         self._submissions = Submissions(site, self.pool, channel)
         self._volunteers = Volunteers(site, self.pool)
         self._links: dict[str, Link] = {}

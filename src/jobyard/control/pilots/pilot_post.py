@@ -16,7 +16,8 @@ _SLOW_LOOK: Final = 1.0  # and of one that can, for news that is not urgent
 
 
 class PilotPost:
-    def __init__(self, channel: PilotChannel) -> None:
+    def __init__(self, channel: PilotChannel, lease: int) -> None:
+        self._lease = lease
         self._channel = channel
         self._orders: dict[Link, list[Order]] = {}
         self._unsent: set[Link] = set()
@@ -60,5 +61,5 @@ class PilotPost:
 
     def _pack_orders(self, link: Link) -> None:
         if orders := self._orders.pop(link, None):
-            link.inbox.add(messages.Orders(orders, link.journal.offset))
+            link.inbox.add(messages.Orders(orders, link.journal.offset, lease=self._lease))
             self._unsent.add(link)

@@ -95,7 +95,8 @@ class LocalSite(Site):
         if terms != self._terms_sent:
             self._terms_sent = terms
             self._pilot.inbox.add(terms)
-        self._pilot.inbox.add(messages.Orders(self._orders, self._pilot.journal.offset))
+        seen, lease = self._pilot.journal.offset, self.books.store.lease_number
+        self._pilot.inbox.add(messages.Orders(self._orders, seen, lease=lease))
         self._orders = []
 
     def _submission(self, link: Link) -> Submission[LocalOptions]:

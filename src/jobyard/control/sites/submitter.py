@@ -147,6 +147,8 @@ class Submitter:
         except OSError:
             self._give_back(batch)
             raise
+        # After the files are written: a successor that comes later finds them, and takes the claim.
+        self._books.store.check_lease()
         self._submitting = True
         call = partial(self._call, submission, shipment)
         self._site.driver.call(call, partial(self._submitted, batch))
