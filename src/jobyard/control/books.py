@@ -322,7 +322,8 @@ class Books:
         attempt.log = ending.receipt.log
         if order.parents:
             receipts.complete_fingerprint(order, self.records)
-        if link.allocation.direct and not self.read_only:
+        lacks_outputs = made and ending.receipt.outputs is None  # as when they were in a buffer
+        if (link.allocation.direct or lacks_outputs) and not self.read_only:
             self.archive.add(attempt, Receipt(order.token, outcome, made))
         self._end(attempt, task, outcome, verdict, made)
 
