@@ -14,7 +14,7 @@ from jobyard.control.archive import Archive
 from jobyard.control.link import Link
 from jobyard.control.sites.cargo import unload_cargo
 from jobyard.model import messages
-from jobyard.model.files import FileState
+from jobyard.model.files import DIRECTORY, FileState
 from jobyard.model.job import LOCAL, Job, Rule
 from jobyard.model.messages import Order, Receipt
 from jobyard.model.outcome import Cause, Outcome
@@ -364,6 +364,10 @@ class Books:
         if made is not None:
             assert order.fingerprint
             task.record.result = result = Result(order.fingerprint, made, order.token)
+            if order.marks and any(mark & DIRECTORY for mark in order.marks):
+                version, _ = task.record.same_since or ("", 0)
+                if version != result.version:
+                    task.record.same_since = result.version, order.token
             self.setbacks.pop(order.job, None)
             self.successes += not task.stray
             self.on_done(task, result)

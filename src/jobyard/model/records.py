@@ -85,6 +85,8 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     undelivered: bytes = b""  # the `Staging` of a buffer that has its results
     record_file: str = ""  # see `Rule.record_path`
     memos: dict[str, bytes] | None = None  # see `Rule.memo`; by what the deciding files held
+    # Of a job that makes a folder: its result's `version`, and the token that first gave it.
+    same_since: tuple[str, int] | None = None
     turn: int = 0  # its place in a disk budget's way to finish, until it has been given room
 
     @property

@@ -111,13 +111,18 @@ class Inventory:
         return self._recent[path]
 
     def _deleted_with_folder(self, path: str, job: Job) -> str:
-        """A file in a deleted temporary folder is as it was, unless the folder was made since."""
+        """A file in a deleted temporary folder is as it was, unless the folder has changed."""
         producer, record = self._producers.get(path), self._records.get(job.id)
         if producer and record and record.result and (source := self._result(producer)):
             deleted = output_holding(producer, path) in self.absent
-            if deleted and source.token <= record.result.token:
+            if deleted and self._same_since(producer, source) <= record.result.token:
                 return record.result.fingerprint.inputs.get(path, _MISSING)
         return _MISSING
+
+    def _same_since(self, job: Job, result: Result) -> int:
+        record = self._records.get(job.id)
+        version, token = (record and record.same_since) or ("", 0)
+        return token if version == result.version else result.token
 
     def _version(self, job: Job) -> str:
         result = self._result(job)
