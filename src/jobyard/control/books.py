@@ -294,6 +294,8 @@ class Books:
         verdict = self.scheduler.judge(task, outcome)
         if order.parents and not task.record.intent:
             verdict = receipts.unless_parent_failed(verdict, order, self.records)
+            if verdict.state is not State.DONE and not self.judges_strays:
+                return None  # a journal that is yet to be read may show a later attempt
         if order.cargo and not self.read_only:
             try:
                 unload_cargo(order.cargo)
@@ -338,7 +340,7 @@ class Books:
                 {state.path: state for state in stored},
             )
         elsewhere = allocation.site != LOCAL
-        if elsewhere and attempt.run == self.run and not aftermath.are_visible(seen):
+        if elsewhere and 0 < attempt.run == self.run and not aftermath.are_visible(seen):
             return None
         return seen
 

@@ -53,6 +53,7 @@ class Execution:
         self._functions: dict[bytes, str] = {}
         self._attached: set[str] = set()
         self._revived: set[Job] = set()
+        self._restored = {token for token, attempt in books.open.items() if not attempt.run}
         self._hides_gpus = False
         self._typical: dict[str, float] = {}
         self.guardians: Guardians | None = None  # until a job has one
@@ -393,6 +394,10 @@ class Execution:
         if disk:
             disk.sizes.learn(task.job, result)
         inventory.add(result.outputs)
+        if result.token in self._restored:  # an earlier run may have gone on to delete them
+            temporary = self.plan.graph.temporary
+            gone = (s.path for s in result.outputs if not inventory.find(s.path, s))
+            inventory.absent.update(path for path in gone if path in temporary)
 
     def _function_file(self, function: bytes) -> str:
         if (path := self._functions.get(function)) is None:
