@@ -12,6 +12,7 @@ from msgspec import Struct
 from jobyard.model.errors import abridge
 from jobyard.model.files import FileState
 from jobyard.model.job import Job
+from jobyard.model.outcome import Cause
 from jobyard.model.records import JobRecord, Result, State
 from jobyard.plan.graph import Graph
 from jobyard.plan.inventory import Inventory, never_seen
@@ -167,6 +168,8 @@ class Assessor:
 
     def _check_unrecorded(self, job: Job, record: JobRecord | None) -> str | None:
         if record and record.node is not None:
+            if record.cause is Cause.SUCCESS:
+                return "its last attempt ran beside or after a job that did not succeed"
             ending = record.cause.replace("_", " ") if record.cause else ""
             return f"its last attempt did not succeed{f' ({ending})' * bool(ending)}"
         if not job.outputs:
