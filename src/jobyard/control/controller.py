@@ -227,6 +227,8 @@ class Controller:
             self.reporter.notice("The state folder can be written again.")
         self.notices.committed()
         self._tray.acknowledge()
+        if self._spent:
+            self._lease.check()  # a successor may have made them again
         while self._spent and self.execution:
             if self.execution.discard(path := self._spent.pop()):
                 for site in self.sites.values():

@@ -12,6 +12,7 @@ import os
 import shutil
 import sqlite3
 import time
+from collections.abc import Callable
 from typing import Final
 
 from jobyard.model.errors import JobyardError
@@ -111,12 +112,13 @@ def salvage(path: str, damaged: str) -> None:
     _replace(path, fresh)
 
 
-def fence(path: str) -> None:
+def fence(path: str, check_lease: Callable[[], None]) -> None:
     """Move to a new file, so that a former writer that wakes up writes only to the old one."""
     fresh = f"{path}.new"
     copy(path, fresh)
     with contextlib.suppress(sqlite3.DatabaseError, UnicodeError):
         connect(fresh).close()  # folds the log in
+    check_lease()  # the copy may have taken so long that this writer is a former one too
     _replace(path, fresh)
 
 

@@ -55,7 +55,7 @@ class Store:
         """For the one writer."""
         sealed = sealed_stamp()
         if lease.seized and not sealed and os.path.exists(layout.DATABASE):
-            database.fence(layout.DATABASE)
+            database.fence(layout.DATABASE, lease.check)
         return cls._mended(layout.DATABASE, lease, check=not sealed)
 
     @classmethod
