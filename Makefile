@@ -6,7 +6,7 @@ ifdef UV
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python
 endif
 
-.PHONY: help install dev demo test test-install test-clusters lint format bench bench-slurm
+.PHONY: help install dev demo test test-install test-clusters soak lint format bench bench-slurm
 
 help:
 	@echo 'make demo           count the words in the Python library, twice'
@@ -14,6 +14,7 @@ help:
 	@echo 'make test           run the tests; ARGS goes to pytest'
 	@echo 'make test-install   install from a wheel and from git, and run elsewhere'
 	@echo 'make test-clusters  test on real schedulers, as root on a disposable Debian 12'
+	@echo 'make soak           20,000 seeds of the fault campaign, then 20,000 jobs on Slurm under kills'
 	@echo 'make lint           check style, types and layers; make format mends the style'
 	@echo 'make bench          compare with ninja and make; ARGS=--help lists the options'
 	@echo 'make bench-slurm    compare with a hand-written array, on the Slurm of test-clusters'
@@ -46,6 +47,13 @@ test-install:
 
 test-clusters:
 	tests/clusters/run $(ARGS)
+
+SEEDS ?= 0-19999
+SOAK_JOBS ?= 20000
+
+soak: dev
+	$(BIN)/python tests/campaign $(SEEDS) -j $$(nproc)
+	tests/clusters/run slurm --exec python tests/campaign/slurm_soak.py $(SOAK_JOBS)
 
 lint: dev
 	$(BIN)/ruff check

@@ -1,0 +1,116 @@
+"""Watch from outside, and stop the simulation at the step that breaks a promise."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+from collections.abc import Callable
+from typing import NoReturn
+
+from campaign.kernel import Kernel, Process
+from campaign.workflows import is_whole
+
+from jobyard.control.queries.explain import Explainer
+from jobyard.control.queries.view import View
+from jobyard.formats.builder import blueprint_of
+from jobyard.model.layout import LEASES
+from jobyard.model.messages import Entry, Order, Receipt
+from jobyard.model.outcome import Cause
+from jobyard.plan.resolve import resolve
+from jobyard.worker.claim import latest_lease
+from jobyard.worker.identity import ProcessId
+from jobyard.worker.mailbox import Reader
+
+_MOST_POLLS = 12  # by one controller, in ten seconds
+
+
+class Promises:
+    def __init__(self, kernel: Kernel, broken: Callable[[str], NoReturn]) -> None:
+        self.broken = broken
+        self.orders: dict[int, Order] = {}  # that have started
+        self.remakes_temporary = False  # a deleted file may rightly be needed again
+        self._kernel = kernel
+        self._processes: dict[str, list[Process]] = {}  # of each job's latest attempt
+        self._succeeded: set[int] = set()
+        self._latest: dict[str, Order] = {}
+        self._journals: dict[str, Reader] = {}
+        self._polls: dict[Process, list[float]] = {}
+        self._ousted: set[Process] = set()
+        fcntl.flock = fcntl.lockf = lambda *_: broken("promise 6: a file lock was taken")
+
+    def started(self, order: Order, process: Process) -> None:
+        job, previous = order.job, self._latest.get(order.job)
+        if any(one.alive for one in self._processes.get(job, ())):
+            self.broken(f"promise 3: two attempts of {job} run at once")
+        if order.token in self.orders:
+            self.broken(f"promise 2: one attempt of {job} was started twice")
+        if previous and self._has_receipt(previous) and not self._is_needed_again(order):
+            self.broken(f"promise 2: {job} has a receipt, and runs again ({order.reason})")
+        if not order.reason:
+            self.broken(f"promise 5: {job} runs for no reason")
+        self.orders[order.token] = self._latest[job] = order
+        self._processes[job] = [process]
+
+    def forked(self, order: Order, process: Process) -> None:
+        self._processes[order.job].append(process)
+
+    def read(self, order: Order, path: str, text: str | None) -> None:
+        if text is None or not is_whole(text):
+            self.broken(f"promise 4: {order.job} read {path} as {text!r}")
+
+    def appended(self, path: str) -> None:
+        if path.endswith(".journal"):
+            for entry in self._journals.setdefault(path, Reader(path, Entry)).read():
+                if type(entry) is Receipt and entry.outcome.cause is Cause.SUCCESS:
+                    self._succeeded.add(entry.token)
+
+    def forget(self, chosen: Callable[[Order], bool]) -> None:
+        """These have become stale."""
+        self._latest = {job: order for job, order in self._latest.items() if not chosen(order)}
+
+    def committed(self) -> None:
+        """One that froze in a commit may finish it, into a file that is no longer the store."""
+        writer = self._kernel.process
+        holder = ProcessId.parse(text_of(f"{LEASES}/{latest_lease()}") or "")
+        if not holder or holder.pid != writer.pid:
+            if writer in self._ousted:
+                self.broken("promise 1: a controller that has lost the lease goes on writing")
+            self._ousted.add(writer)
+
+    def polled(self) -> None:
+        now, times = self._kernel.now, self._polls.setdefault(self._kernel.process, [])
+        times.append(now)
+        if len(times) > _MOST_POLLS and now - times[-_MOST_POLLS - 1] < 10:
+            self.broken(f"promise 6: over {_MOST_POLLS} polls in ten seconds")
+
+    def ask_why(self, workflow) -> None:
+        with View.open() as view:
+            plan = view.plan(resolve(blueprint_of(workflow), ()))
+            explainer = Explainer(view, plan)
+            for job in plan.graph.jobs:
+                answer = explainer.explain(job)
+                if not answer.reason or (answer.will_run and not answer.wait):
+                    self.broken(f"promise 5: `why` has no answer: {answer}")
+
+    def finished(self, expected: dict[str, str]) -> None:
+        for path, text in expected.items():
+            if path.startswith("file/") and text_of(path) != text:
+                self.broken(f"promise 1: in the end {path} holds {text_of(path)!r}, not {text!r}")
+            if path.startswith(("temp/", "pipe/")) and os.path.lexists(path):
+                self.broken(f"promise 6: in the end the temporary {path} is still there")
+
+    def _is_needed_again(self, order: Order) -> bool:
+        return self.remakes_temporary and bool(re.search("deleted|pipe|chunks/", order.reason))
+
+    def _has_receipt(self, order: Order) -> bool:
+        """The jobs of a pipeline succeed as one."""
+        return self._succeeded.issuperset(order.mates or [order.token])
+
+
+def text_of(path: str) -> str | None:
+    try:
+        with open(path) as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None

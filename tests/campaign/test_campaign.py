@@ -1,0 +1,37 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CAMPAIGN = [sys.executable, str(Path(__file__).parent)]
+SEEDS = os.environ.get("JOBYARD_TEST_SEEDS")
+
+
+def campaign(*arguments):
+    return subprocess.run([*CAMPAIGN, *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("seeds", [SEEDS] if SEEDS else ["0-49", "50-99", "100-149", "150-199"])
+def test_the_promises_hold(seeds):
+    done = campaign(seeds)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("breakage", "complaint"),
+    [
+        ("claim", "promise [23]: "),
+        ("receipt-order", "promise [134]: "),
+        ("lease", "has lost the lease goes on writing"),
+    ],
+)
+def test_it_fails_if_jobyard_is_broken_and_the_failure_replays(breakage, complaint):
+    found = campaign("0-199", "--first", "--break", breakage)
+    assert found.returncode == 1 and re.search(complaint, found.stdout), found.stdout + found.stderr
+    problem, replay = found.stdout.splitlines()[:2]
+    command = replay.removeprefix("  replay: ")
+    first, second = (subprocess.getoutput(command) for _ in range(2))
+    assert problem in first and first == second
