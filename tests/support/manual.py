@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import click
+from support.project import HEADER
 
 from jobyard.cli import jobyard
 from jobyard.cli.common import read_site_options
@@ -20,7 +21,6 @@ from jobyard.model.records import Source
 from jobyard.model.tables import Table, read_table
 from jobyard.notify.settings import NotifySettings
 from jobyard.plan.resolve import resolve
-from support.project import HEADER
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PAGES = sorted(
