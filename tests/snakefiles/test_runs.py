@@ -178,3 +178,12 @@ def test_a_list_of_commands_still_runs_beside_a_snakefile(project):
     project.write("list.txt", "touch listed\n")
     assert "as a list of commands" in project.run("list.txt").text
     assert (project / "listed").exists() and not (project / "made").exists()
+
+
+def test_files_from_windows_are_read_and_a_bad_config_file_is_named(project):
+    project.write("Snakefile", '\ufeffrule a:\r\n  output: config["n"]\r\n  shell: "touch é"\r\n')
+    project.write("good.yaml", "\ufeffn: é\r\n")
+    project.write("bad.yaml", "n: [\n")
+    assert "touch é" in forked("jobyard", project.path, "run", "-n", "--config", "good.yaml").text
+    reply = forked("jobyard", project.path, "run", "--config", "good.yaml", "--config", "bad.yaml")
+    assert reply.status == 2 and "error: bad.yaml: " in reply.text, reply.text

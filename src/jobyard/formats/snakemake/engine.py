@@ -14,6 +14,7 @@ import shutil
 import sys
 import tempfile
 import time
+import tokenize
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
@@ -21,6 +22,8 @@ from types import SimpleNamespace
 from typing import Any, Final
 
 from snakemake import api, checkpoints, cli, common, exceptions
+from snakemake import parser as syntax
+from snakemake.common.configfile import load_configfile
 from snakemake.executors import local
 from snakemake.io import get_flag_value, is_flagged
 from snakemake.logging import logger
@@ -31,6 +34,7 @@ from jobyard.formats.snakemake import UnknownTarget
 from jobyard.formats.snakemake.facts import TIMESTAMP, Invocation, Shell, Step, Ticket
 from jobyard.formats.snakemake.options import refuse_unhonoured
 from jobyard.formats.snakemake.workdir import Workdir, turn
+from jobyard.formats.text import read_text
 from jobyard.formats.user_code import blame, short_path
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, TEMP
@@ -40,6 +44,15 @@ _SHELL: Final = sys.modules["snakemake.shell"]
 _MARKS: Final = {"temp": TEMP, "directory": DIRECTORY, "protected": PROTECTED, "pipe": PIPE}
 _MOMENTS: Final = {"start": "_onstart", "success": "_onsuccess", "failure": "_onerror"}
 _STAND_INS: Final = ".snakemake/jobyard"
+
+
+class _Unmarked(syntax.Snakefile):  # type: ignore[misc]
+    """A Snakefile's tokens, less the byte order mark that some editors write."""
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        super().__init__(*arguments, **keywords)
+        lines = chain([self.file.readline().removeprefix("\ufeff")], self.file)
+        self.tokens = tokenize.generate_tokens(lambda: next(lines, ""))
 
 
 class _Intercepted(SystemExit):
@@ -110,10 +123,15 @@ class Snakefile:
             def print_exception(self, error: Exception) -> None:
                 raise error
 
+        for path in map(str, arguments.configfile or ()):  # Snakemake would not say which is bad
+            with self._inside(short_path(path)):
+                read_text(path)
+                load_configfile(path)
         config = _config(arguments.config, self._invocation.settings)
         try:
             with (
                 _replaced(cli, SnakemakeApi=Api, parse_config=lambda _: config),
+                _replaced(syntax, Snakefile=_Unmarked),
                 _replaced(api.DAGApi, execute_workflow=_intercept),
             ):
                 cli.args_to_api(arguments, parser)
