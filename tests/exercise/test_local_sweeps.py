@@ -1,7 +1,10 @@
 """`jobyard exercise` on this machine. tests/clusters has it on real schedulers."""
 
 import os
+import shutil
 import signal
+import subprocess
+from importlib import resources
 from xml.etree import ElementTree
 
 import pytest
@@ -141,3 +144,15 @@ def test_a_sweep_is_not_flushed_while_live_and_resumes_after_a_crash(project):
 )
 def test_bad_usage(project, arguments, words):
     assert words in project.jobyard("exercise", *arguments.split(), expect=2).stderr
+
+
+@pytest.mark.parametrize("check", ["memory", "scratch", "transfer", "clock"])
+def test_a_missing_tool_is_named_and_not_taken_for_broken_hardware(tmp_path, check):
+    for tool in "awk", "cut", "date", "dd", "mktemp":
+        (tmp_path / tool).symlink_to(shutil.which(tool))
+    script = resources.files("jobyard.exercise") / "checks.sh"
+    done = subprocess.run(
+        ["/bin/sh", script, check, "5"], cwd=tmp_path, env={"PATH": tmp_path}, capture_output=True
+    )
+    assert done.returncode == 1
+    assert done.stdout in (b"there is no sha256sum\n", b"there is no stat\n")

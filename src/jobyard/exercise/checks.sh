@@ -2,6 +2,7 @@
 # One that fails gives its reason in its last line.
 fail() { echo "$*"; exit 1; }
 needs() { for tool; do command -v "$tool" >/dev/null || fail "there is no $tool"; done; }
+needs_digest() { command -v shasum >/dev/null || needs sha256sum; needs cut; }
 digest() { if command -v sha256sum >/dev/null; then sha256sum; else shasum -a 256; fi | cut -c 1-16; }
 
 # DOUBLINGS: 16 bytes, that many times doubled, all in memory at once
@@ -20,10 +21,12 @@ cpu) # A million steps of the Park-Miller generator, and as many divisions.
     [ "$got" = "1227283347 500000500000" ] || fail "a calculation gave the wrong result: $got" ;;
 memory)
     needs awk
+    needs_digest
     got=$(pattern 22 | digest)
     [ "$got" = ec5a5dc01a35621b ] || fail "64M did not come back from memory intact: $got" ;;
 scratch)
-    needs awk
+    needs awk dd mktemp
+    needs_digest
     folder=${TMPDIR:-/tmp}
     file=$(mktemp "$folder/jobyard-scratch.XXXXXX") || fail "it cannot make a file in $folder"
     trap 'rm -f "$file"' EXIT
@@ -33,9 +36,11 @@ shared) # FILE TEXT
     [ "$(cat "$2")" = "$3" ] || fail "it shares no files with us: it cannot read $2"
     file=$(mktemp "$2.XXXXXX") && echo "$3" >"$file" && rm "$file" || fail "it cannot write beside $2" ;;
 transfer) # FILE DIGEST COPY
+    needs_digest
     [ "$(digest <"$2")" = "$3" ] || fail "its input arrived damaged"
     cp "$2" "$4" || fail "it cannot write its output" ;;
 clock) # TOLERANCE. The file server stamps a new file by its own clock.
+    needs date stat
     before=$(date +%s)
     if file=$(mktemp .clock.XXXXXX 2>/dev/null); then
         stamp=$(stat -c %Y "$file" 2>/dev/null || stat -f %m "$file")
