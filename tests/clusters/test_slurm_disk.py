@@ -7,7 +7,7 @@ from support.site_runs import PATIENCE, on
 
 
 @pytest.mark.parametrize("site", [on("slurm"), with_pilots("slurm")], ids=["direct", "pilots"])
-def test_pitfall_21_submitted_jobs_keep_to_the_budget(project, site):
+def test_submitted_jobs_keep_to_the_budget(project, site):
     project.workflow(pairs(size=1000))
     project.run(*site, "--disk", 3000, seconds=PATIENCE)
     assert peak(project) <= 3000

@@ -7,7 +7,7 @@ from support.site_runs import on
 
 
 @pytest.mark.parametrize("site", [on("fake"), with_pilots("fake")], ids=["direct", "pilots"])
-def test_pitfall_21_submitted_jobs_keep_to_the_budget(project, queue, site):
+def test_submitted_jobs_keep_to_the_budget(project, queue, site):
     project.workflow(pairs(size=1000))
     project.run(*site, "--disk", "1G", "--submit-all", expect=2)
     project.run(*site, "--disk", 3000)

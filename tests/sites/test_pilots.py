@@ -25,7 +25,7 @@ class TestRuns(PilotRuns):
         return with_pilots("fake", listen=request.param)
 
 
-def test_pitfall_16_a_chain_gets_one_pilot_of_one_core(project, site):
+def test_a_chain_gets_one_pilot_of_one_core(project, site):
     project.workflow("""
         for n in range(10):
             wf.job(f"s{n}", input=f"{n - 1}" if n else None, output=f"{n}", shell="touch {output}")
@@ -53,7 +53,7 @@ def test_off_submits_every_job(project, site):
     assert submitted(project) == ["one"] and not journals(project)
 
 
-def test_pitfall_17_a_job_that_is_cut_off_keeps_its_retries_and_its_checkpoint(project, site):
+def test_a_job_that_is_cut_off_keeps_its_retries_and_its_checkpoint(project, site):
     project.workflow("""
         wf.job("slow", output="out", checkpoint=True, shell='''
             if [ -e {checkpoint}/saved ]; then cp {checkpoint}/saved out; exit; fi
@@ -65,7 +65,7 @@ def test_pitfall_17_a_job_that_is_cut_off_keeps_its_retries_and_its_checkpoint(p
     assert submitted(project)[-1] == "slow"  # and it is not put in a pilot again
 
 
-def test_pitfall_17_no_job_starts_in_a_pilot_that_has_too_little_time(project, site):
+def test_no_job_starts_in_a_pilot_that_has_too_little_time(project, site):
     project.workflow(f"""
         wf.job("first", shell={gated(project, "first")!r})
         wf.job("second", shell="true", time="13s", after=["first"])
@@ -81,7 +81,7 @@ def test_pitfall_17_no_job_starts_in_a_pilot_that_has_too_little_time(project, s
     assert causes(project, "second") == ["success"]
 
 
-def test_pitfall_18_after_three_pilots_fail_their_error_is_shown_and_no_more_go(project, site):
+def test_after_three_pilots_fail_their_error_is_shown_and_no_more_go(project, site):
     project.workflow('wf.job("only", shell="true")')
     reply = project.run(*site, "-o", "preamble=no-such-module load tool", expect=1)
     assert submitted(project) == ["pilot", "pilot", "pilot", "only"]

@@ -22,7 +22,6 @@ wf.rule("join", output="joined", shell="cat {input} >{output}",
 
 
 def try_them(project, *site, seconds=180):
-    """Pitfall 19, among other things."""
     project.write("in", "b\na\n")
     project.workflow(RULES)
     project.run(*site, seconds=seconds)

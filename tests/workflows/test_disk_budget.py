@@ -9,7 +9,7 @@ from support.project import until
 
 
 def test_producers_cannot_fill_the_disk(project):
-    """Pitfall 21: they could all run before any consumer."""
+    """They could all run before any consumer."""
     project.workflow(pairs(size='"1000B"'))
     for flags in ["-n"], []:
         reply = project.run("--disk", 999, *flags, expect=2)

@@ -51,7 +51,6 @@ def files(project):
 
 
 def test_an_interrupted_growing_graph_equals_its_static_twin(growing):
-    """Pitfall 20."""
     ends = []
     for source in GROWING, STATIC:
         growing.workflow(source + RULES)
