@@ -103,6 +103,7 @@ def try_example(project, block, *, is_run_next):
 def run_session(project, text):
     """Each command must succeed, and print the lines below it in that order, among others."""
     assert text.startswith("$ ")
+    assert not re.search(r"--on\b|://|jobyard (sites|doctor|init)", text), "it looks beyond here"
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.M):
         printed = shell(project, command)
         rest = iter(timeless(printed))

@@ -40,8 +40,9 @@ def load(source: Source) -> Blueprint:
     if name.endswith(_OTHER_KINDS):
         raise JobyardError(
             "Jobyard cannot run this kind of file",
-            "Give a Python workflow (.py), or a list of commands, one a line (.txt). If each "
-            f"line is a job of its own, use `jobyard run - < {shlex.quote(source.file)}`.",
+            "Give a Python workflow, a Snakefile, a batch script, a submit or DAG file, or a list "
+            "of commands. If each line is a command, use "
+            f"`jobyard run - < {shlex.quote(source.file)}`.",
             source.file,
         )
     if name.endswith(".dag") or _has_lines(source, r"(?-i:JOB)[ \t]+[^\s=]+[ \t]+\S"):
