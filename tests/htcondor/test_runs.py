@@ -135,6 +135,21 @@ def test_a_killed_run_repeats_no_job_or_script(project):
     assert project.lines("notes") == ["pre", "B", "post 0"]
 
 
+def test_a_failed_job_waits_for_its_script_through_a_crash(project):
+    project.write("job.sub", shell("echo ran >> notes; exit 3"))
+    wait = "until test -e go; do sleep 0.05; done"
+    project.write("post.sh", f"#!/bin/sh\ntouch judging; {wait}; echo post $1 >> notes")
+    project.write("flow.dag", "JOB A job.sub\nSCRIPT POST A post.sh $RETURN")
+    first = project.start("flow.dag")
+    until((project / "judging").exists)
+    first.kill()
+    second = project.start("flow.dag")
+    project.write("go")
+    second.finish()
+    assert project.lines("notes") == ["ran", "post 3"]
+    assert set(project.states().values()) == {"done"}
+
+
 def test_a_file_that_is_never_written_fails_only_its_node(project):
     project.write("flow.dag", "JOB A x NOOP\nJOB B absent.sub\nJOB C x NOOP\nPARENT A CHILD B C")
     assert "there is no file 'absent.sub'" in project.run("flow.dag", expect=1).text

@@ -13,6 +13,7 @@ class Guardian(Struct, frozen=True):
     job: str
     absolves: bool = True  # once it is done, so are they
     resumes: bool = False  # its failure is no reason to repeat those that are done
+    judges: bool = False  # its nearest wards' failures wait for it, even through a crash
 
 
 class Ward(Struct, frozen=True):

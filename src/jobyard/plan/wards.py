@@ -6,7 +6,10 @@ from collections.abc import Container, Mapping
 
 from jobyard.model.job import Job
 from jobyard.model.outcome import Cause
-from jobyard.model.records import IN_FLIGHT, JobRecord
+from jobyard.model.records import IN_FLIGHT, JobRecord, State
+
+_ENDED_BADLY = (Cause.EXIT_CODE, Cause.SIGNAL)
+_JUDGEABLE = (State.FAILED, State.DONE)  # a run that spares a failed job calls it done
 
 
 def why_repeated(job: Job, token: int, records: Mapping[str, JobRecord]) -> str:
@@ -15,9 +18,7 @@ def why_repeated(job: Job, token: int, records: Mapping[str, JobRecord]) -> str:
         if (record := records.get(guardian.job)) is None:
             break
         if not record.result:
-            failed = (
-                record.cause in (Cause.EXIT_CODE, Cause.SIGNAL) and record.state not in IN_FLIGHT
-            )
+            failed = record.cause in _ENDED_BADLY and record.state not in IN_FLIGHT
             if failed and record.token > token and not guardian.resumes:
                 return f"it is tried again with {record.id}, which failed"
             break
@@ -25,7 +26,8 @@ def why_repeated(job: Job, token: int, records: Mapping[str, JobRecord]) -> str:
 
 
 def is_absolved(job: Job, records: Mapping[str, JobRecord], pending: Container[Job]) -> bool:
-    """For a job without a result: a guardian has accepted that, and nothing is new since."""
+    """For a job without a result: a guardian has accepted that or has yet to judge it, and
+    nothing is new since."""
 
     def token(name: str) -> int:
         return record.result.token if (record := records.get(name)) and record.result else 0
@@ -33,6 +35,8 @@ def is_absolved(job: Job, records: Mapping[str, JobRecord], pending: Container[J
     guardians = job.rule.ward.guardians if job.rule.ward else ()
     accepted = max((token(one.job) for one in guardians if one.absolves), default=0)
     last = record.token if (record := records.get(job.id)) else 0
-    if accepted <= last or why_repeated(job, last, records):
+    has_failed = record and record.cause in _ENDED_BADLY and record.state in _JUDGEABLE
+    is_unjudged = has_failed and guardians[0].judges and not token(guardians[0].job)
+    if not (accepted > last or is_unjudged) or why_repeated(job, last, records):
         return False
-    return not any(p in pending or token(p.id) > accepted for p in job.parents)
+    return not any(p in pending or token(p.id) > max(accepted, last) for p in job.parents)

@@ -97,6 +97,7 @@ class NodeJobs:
         if node.pre:
             rule = Step("pre", node.pre.place, self._code(node.pre), partial(self._run, node.pre))
             jobs.append(new_job(self._pre, rule, parents, inner))
+        inner = (Guardian(self.id, judges=bool(node.post)), *guardians)
         jobs += self._body_or_promise((self._pre,) if node.pre else parents, inner)
         place = node.post.place if node.post else node.place
         rule = Step("post" if node.post else "dag", place, self._code(node.post), self._verdict)

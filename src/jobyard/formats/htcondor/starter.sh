@@ -70,7 +70,8 @@ run() {
         { (start "$@" 2>&3 3>&-); status=$?; } 3>&2 2>"$work/said"
         [ "$status" = "$again" ]
     do :; done
-    [ "$status" = "$success" ] || [ ! -f "$error" ] || tail -n 20 "$error" >&2
+    [ -s "$error" ] && last_words=$error || last_words=$output
+    [ "$status" = "$success" ] || [ ! -f "$last_words" ] || tail -n 20 "$last_words" >&2
 }
 
 empty() { locate "$1"; mkdir -p "${place%/*}/" && true >"$place" || exit $NO_OUTPUT; }
