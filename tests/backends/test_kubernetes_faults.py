@@ -1,11 +1,14 @@
 """What the one-node testbed cannot stage, and mistakes that are caught without a cluster."""
 
+from unittest.mock import Mock
+
 import pytest
 from msgspec.structs import replace
 
 from jobyard.backends import kubernetes_status as status
-from jobyard.backends.base import Phase, Submission
+from jobyard.backends.base import Busy, Phase, Refused, Submission
 from jobyard.backends.kubernetes import KubernetesBackend
+from jobyard.backends.kubernetes_api import Declined
 from jobyard.backends.kubernetes_job import KubernetesOptions, job_for
 from jobyard.backends.transport import LocalTransport
 from jobyard.model.errors import JobyardError
@@ -107,3 +110,17 @@ def test_what_is_missing_is_named_before_anything_is_submitted(project, file, wo
     path = f"without:{project.env.get('PYTHONPATH', '')}".rstrip(":")
     project.env |= {"KUBECONFIG": "config", "PYTHONPATH": path}
     assert words in project.run("--on", "kubernetes", expect=2).stderr
+
+
+@pytest.mark.parametrize(("words", "error"), [("exceeded quota", Busy), ("not allowed", Refused)])
+def test_a_job_that_is_turned_down_leaves_no_secret(words, error):
+    options = KubernetesOptions(volumes=("/a",), getenv=("PATH",))
+    backend, api = KubernetesBackend(options, LocalTransport()), Mock()
+    vars(backend).update(_api=api, _watch=Mock())
+    api.call = lambda method, **request: method(**request)
+    api.batch.create_namespaced_job.side_effect = Declined(403, words)
+    with pytest.raises(error):
+        backend.submit(Submission("t", "n", "true", 1, Resources(), options, "/a", "/a/s"))
+    api.core.create_namespaced_secret.assert_called_once()
+    delete = api.core.delete_collection_namespaced_secret
+    delete.assert_called_once_with(label_selector="jobyard/token in (t)")

@@ -101,7 +101,13 @@ class KubernetesBackend(Backend[KubernetesOptions]):
         self._watch.follow(submission.token)
         if secret:
             self._create(api.core.create_namespaced_secret, secret)
-        job = self._create(api.batch.create_namespaced_job, body)
+        try:
+            job = self._create(api.batch.create_namespaced_job, body)
+        except (Busy, Refused):  # no Job will own the Secret, and the next try has another name
+            self._watch.forget(submission.token)
+            with contextlib.suppress(Unavailable):
+                self._delete_secrets([submission.token] if secret else [])
+            raise
         job = job or api.call(api.batch.read_namespaced_job, name=name)
         if status.is_deleted(job):
             raise Unavailable(f"the Job {name} is being deleted")
@@ -141,14 +147,7 @@ class KubernetesBackend(Backend[KubernetesOptions]):
 
     def release(self, tickets: Sequence[Ticket]) -> None:
         self.cancel(tickets)
-        for selector in _selectors(ticket.token for ticket in tickets):
-            try:
-                self._api.call(
-                    self._api.core.delete_collection_namespaced_secret, label_selector=selector
-                )
-            except Declined as error:  # then it made none either, or they go with their Jobs
-                if error.status != _FORBIDDEN:
-                    raise
+        self._delete_secrets(ticket.token for ticket in tickets)
         for ticket in tickets:
             self._watch.forget(ticket.token)
             self._stuck.pop(ticket.token, None)
@@ -191,6 +190,16 @@ class KubernetesBackend(Backend[KubernetesOptions]):
             raise
         except ValueError as error:  # newer clients check types themselves
             raise Refused(" ".join(str(error).partition(" [type=")[0].split())) from None
+
+    def _delete_secrets(self, tokens: Iterable[str]) -> None:
+        for selector in _selectors(tokens):
+            try:
+                self._api.call(
+                    self._api.core.delete_collection_namespaced_secret, label_selector=selector
+                )
+            except Declined as error:  # then it made none either, or they go with their Jobs
+                if error.status != _FORBIDDEN:
+                    raise
 
     def _jobs(self, tokens: Iterable[str]) -> dict[str, Object]:
         return {
