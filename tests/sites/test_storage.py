@@ -97,3 +97,11 @@ def test_an_output_that_cannot_be_stored_is_named(project, site):
 
 def test_a_killed_controller_costs_no_work(project, site):
     SiteFaults().test_a_killed_controller_costs_no_work(project, site)
+
+
+def test_doctor_takes_storage_for_what_is_wanted_and_leaves_nothing_there(project, queue, bucket):
+    report = project.json("doctor", "--on", "fake", "-o", f"storage=file://{bucket}")
+    checks = {one["check"]: one for one in report["checks"]}
+    assert checks["shared files"]["status"] == "ok"
+    assert str(bucket) in checks["shared files"]["detail"]
+    assert not [path for path in bucket.rglob("*") if path.is_file()]

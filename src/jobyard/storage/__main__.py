@@ -54,10 +54,14 @@ class _Stager:
             try:
                 insist(partial(self._stage_in, task, member))
             except OSError as error:
+                self._clear(folder)
                 self._deliver(Delivery("", f"its inputs could not be fetched: {error}", []))
                 raise
             self._run_job(task.script)
             self._stage_out(member)
+        self._clear(folder)
+
+    def _clear(self, folder: str) -> None:
         if not self._has_guest:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -40,6 +40,7 @@ def examine(
     site: SiteSettings | None, options: Options, patience: float, reporter: Reporter
 ) -> list[Finding]:
     """The job runs in a folder of its own inside this one, so it meets the same file system."""
+    storage = site.common.storage if site else ""
     with _own_folder():
         with open("marker", "w"):
             pass
@@ -63,7 +64,7 @@ def examine(
             return [Finding("submission", "failed", detail)]
         with View.open() as view:
             attempt = list(view.attempts())[-1]
-        return _findings(attempt, options.on, began, time.time())
+        return _findings(attempt, options.on, storage, began, time.time())
 
 
 def _probe() -> str:
@@ -79,13 +80,15 @@ def _probe() -> str:
     )
 
 
-def _findings(attempt: Attempt, site: str, began: float, ended: float) -> list[Finding]:
+def _findings(
+    attempt: Attempt, site: str, storage: str, began: float, ended: float
+) -> list[Finding]:
     facts = dict(line.split("=", 1) for line in logs.tail(attempt).splitlines() if "=" in line)
     named = f" as {attempt.native_id}" if site != LOCAL else ""
     took = format_duration(ended - began)
     return [
         Finding("submission", "ok", f"a job ran on {attempt.node}{named}, in {took} all told"),
-        _files(facts),
+        _files(facts, storage),
         _python(attempt, facts),
         Finding("shell", "ok", f"bash {facts['bash']}")
         if facts.get("bash")
@@ -94,7 +97,9 @@ def _findings(attempt: Attempt, site: str, began: float, ended: float) -> list[F
     ]
 
 
-def _files(facts: dict[str, str]) -> Finding:
+def _files(facts: dict[str, str], storage: str) -> Finding:
+    if storage:
+        return Finding("shared files", "ok", f"none are needed: files travel through {storage}")
     if "shared" in facts:
         return Finding("shared files", "ok", "the node works in this folder")
     detail = "the node works in a copy, so only declared inputs and outputs travel"
