@@ -57,7 +57,8 @@ def _print_matrix(report: Report) -> None:
         share = f" {alike}/{len(cell.samples)}" if len(cell.samples) > 1 else ""
         rows.setdefault(cell.resource, {})[cell.test] = f"{cell.status}{share}"
     table = ((name, *(row.get(test, "-") for test in tests)) for name, row in rows.items())
-    console.print_table(("resource", *tests), table)
+    if rows:
+        console.print_table(("resource", *tests), table)
 
 
 def _print_findings(report: Report) -> None:
@@ -80,7 +81,9 @@ def _print_findings(report: Report) -> None:
         rates = sorted(
             (r for r in report.pass_rates if r.passed < r.sweeps), key=lambda r: r.passed
         )
-        trend = " ".join(f"{100 * one.passed // max(one.total, 1)}%" for one in report.history)
+        trend = " ".join(
+            f"{100 * s.passed // s.total}%" if s.total else "-" for s in report.history
+        )
         _section(
             f"Pass rates, over the last {len(report.history)} sweeps",
             [
