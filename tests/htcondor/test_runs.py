@@ -144,6 +144,7 @@ def test_a_failed_job_waits_for_its_script_through_a_crash(project):
     until((project / "judging").exists)
     first.kill()
     second = project.start("flow.dag")
+    until(lambda: "to run" in second.text)
     project.write("go")
     second.finish()
     assert project.lines("notes") == ["ran", "post 3"]
@@ -204,3 +205,18 @@ def test_the_starter_needs_no_bash(project):
         ["sh", "-euc", job["command"]], cwd=project.path, env=project.env | variables, check=True
     )
     assert project.read("results/deep/renamed") == "1\n" and not (project / "same").exists()
+
+
+def test_macros_from_the_command_line_and_the_words_of_a_failure(project):
+    text = shell("echo $(word); exit 1", "word = own\noutput = out.$(Process)")
+    project.write("job.sub", text.replace("queue", "queue $(n)"))
+    told = project.run("job.sub", "--set", "n=2", "--set", "word=given", expect=1).text
+    assert project.read("out.1") == "given\n"
+    assert "  command: /bin/sh -c 'echo given; exit 1'\n  last output" in told
+    assert "| given" in told
+
+
+def test_the_scratch_folder_can_be_named_before_it_exists(project):
+    more = 'environment = "HOME=$$(CondorScratchDir)/h"\nshould_transfer_files = yes'
+    project.write("job.sub", shell("test $HOME = $PWD/h -a $PWD = $$(CondorScratchDir)", more))
+    project.run("job.sub")

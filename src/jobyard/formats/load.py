@@ -52,7 +52,7 @@ def load(source: Source) -> Blueprint:
     if name.endswith(HTCONDOR) or _has_lines(source, r"executable[ \t]*=", r"queue\b"):
         from jobyard.formats.htcondor import submit
 
-        return submit.load(source.file)
+        return submit.load(source.file, macros=submit.read_macros(source.settings))
     from jobyard.formats import command_list
 
     return command_list.load(source.file)

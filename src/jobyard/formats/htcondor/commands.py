@@ -15,6 +15,7 @@ from jobyard.model.errors import JobyardError
 T = TypeVar("T")
 D = TypeVar("D")
 
+SANDBOX: Final = "#CoNdOrScRaTcHdIr#"  # HTCondor's own stand-in for it, until the job starts
 # Besides these, most commands can be written as their attribute is: PeriodicHold, +PeriodicHold.
 _SYNONYMS: Final = {
     "arguments": ("args",),
@@ -37,7 +38,7 @@ _ALWAYS_COMMANDS: Final = re.compile(r"my\..*|request_.*|requirements|rank|\w+_i
 class Commands:
     def __init__(self, macros: Macros) -> None:
         self.macros = macros
-        self.facts = dict(classads.MACHINE)  # for `$$(Attribute)`
+        self.facts = {**classads.MACHINE, "CondorScratchDir": SANDBOX}  # for `$$(Attribute)`
         self._names = macros.names
         self._asked: set[str] = set()
 

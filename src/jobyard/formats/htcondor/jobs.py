@@ -111,6 +111,9 @@ class ProcessRule(Rule):
     def command(self, job: Job, setting: Setting) -> str:
         return "true" if self.is_noop else self._starter(setting).command
 
+    def gist(self, job: Job) -> str:
+        return "" if self.volatile else str(self.program)
+
     def cargo(self, job: Job, setting: Setting) -> Cargo | None:
         return None if self.is_noop else self._starter(setting).cargo
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from shlex import join, quote
 from typing import Final
 
+from jobyard.formats.htcondor.commands import SANDBOX
 from jobyard.formats.htcondor.program import FETCHERS, URL, Program
 from jobyard.model.cargo import Cargo, arrival
 from jobyard.model.files import STATE_FOLDER
@@ -67,14 +68,14 @@ class Starter:
         words = [join(["run", str(program.getenv is True).lower(), *streams])]
         if isinstance(program.getenv, list):
             words += (f'${{{name}+"{name}=${name}"}}' for name in _matching(program.getenv))
-        words += (quote(f"{name}={value}") for name, value in program.environment.items())
+        words += (_word(f"{name}={value}") for name, value in program.environment.items())
         if self._folder or "=" in program.executable + os.getcwd():
             words.append("""sh -c 'exec "$@"' sh""")  # env would take a path with = for a variable
         is_input = any(name == program.executable for _, name in program.inputs)
         words.append(
             '"$program"' if program.is_own else "./" * is_input + quote(program.executable)
         )
-        return " ".join([*words, *map(quote, program.arguments)])
+        return " ".join([*words, *map(_word, program.arguments)])
 
     def _returning(self) -> Iterator[str]:
         program = self._program
@@ -94,6 +95,10 @@ class Starter:
     def _place(self, path: str) -> str:
         number = self._places.setdefault(path, len(self._places))
         return f"{self._folder}/{number}" if self._folder else path
+
+
+def _word(text: str) -> str:
+    return '"$work/sandbox"'.join(map(quote, text.split(SANDBOX)))
 
 
 def _matching(patterns: list[str]) -> list[str]:

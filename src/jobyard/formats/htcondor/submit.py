@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
 from jobyard.formats.htcondor.jobs import ProcessRule, rule_name, rules_of
 from jobyard.formats.htcondor.macros import Definition
 from jobyard.formats.htcondor.reading import Reader
 from jobyard.formats.htcondor.submit_file import Context, Description
 from jobyard.formats.text import warn
+from jobyard.model.errors import JobyardError
 from jobyard.model.files import folders_above
 from jobyard.model.job import NOTHING, Blueprint, Job
 
@@ -35,7 +37,8 @@ def load(
         given["requirements"] = f"($(requirements:true)) && ({requirements})"
     after = tuple(Definition(key, text, path) for key, text in given.items())
     reader = Reader()
-    description = Description(Context(name, folder, after=after), reader).read_file(path)
+    before = after[: len(macros)]  # for `if`, `include` and `queue`
+    description = Description(Context(name, folder, before, after), reader).read_file(path)
     description.variables.update(key.lower() for key in macros)
     jobs: list[Job] = []
     for rule in rules_of(name, description, reader, remove_when):
@@ -47,6 +50,15 @@ def load(
     return Blueprint(
         jobs=jobs, default_jobs=jobs, place=path, limits=reader.limits, keep_going=True
     )
+
+
+def read_macros(settings: Iterable[str]) -> dict[str, str]:
+    macros = {}
+    for text in settings:
+        if not (match := re.fullmatch(r"\s*(\+?[\w.]+)\s*=(.*)", text)):
+            raise JobyardError(f"'{text}' sets no macro", "Write NAME=VALUE.", "--set")
+        macros[match[1]] = match[2].strip()
+    return macros
 
 
 def _traces(rule: ProcessRule) -> tuple[str, ...]:
