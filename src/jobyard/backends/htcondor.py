@@ -8,7 +8,6 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
 
 from jobyard.backends import htcondor_submit
 from jobyard.backends.base import (
@@ -23,26 +22,10 @@ from jobyard.backends.base import (
     Unavailable,
 )
 from jobyard.backends.commands import CommandBackend, chunks, complaint, script_path
+from jobyard.backends.htcondor_listing import JOB_ATTRIBUTES, Ad, id_of, nodes_of, report_of
 from jobyard.backends.htcondor_submit import HTCondorOptions
-from jobyard.model.outcome import Cause, signal_name
 from jobyard.model.resources import Resources
-from jobyard.model.units import MIB
 
-Ad = dict[str, Any]
-
-_IDLE, _COMPLETED, _HELD = 1, 4, 5
-_JOB_ATTRIBUTES = (
-    "JobyardToken,ClusterId,ProcId,JobStatus,NumShadowStarts,RemoteHost,LastRemoteHost,ExitCode,"
-    "ExitBySignal,ExitSignal,HoldReason,HoldReasonCode,RemoveReason,LastVacateTime,"
-    "LastRejMatchReason,RequestCpus,RequestMemory,RequestGPUs"
-)
-_HOLD_CAUSES = {
-    12: Cause.MISSING_OUTPUT,
-    20: Cause.MISSED_START,
-    46: Cause.OUT_OF_TIME,
-    47: Cause.OUT_OF_TIME,
-}
-_POLICY_HOLDS = (3, 21, 26, 34)  # the job's, the machine's, the pool's, and out of resources
 _LIMIT = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)")
 _NONE_LEFT = re.compile(r"Couldn't find/remove all jobs")
 _DOWN = re.compile(
@@ -124,12 +107,12 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         reports = {}
         for tokens in chunks({ticket.token for ticket in tickets}, _BATCH):
             for ad in self._jobs("condor_q", _among("JobyardToken", tokens)):
-                reports[_key(ad)] = _report(ad, in_queue=True)
+                reports[_key(ad)] = report_of(ad, in_queue=True)
         # The history comes second, so a job that moves between the two is not missed.
         for keys in chunks(by_key.keys() - reports.keys(), _BATCH):
             with suppress(Unavailable):  # these stay unknown; the queue's answer still holds
                 for ad in self._history(_among(_KEY, keys), "-match", str(len(keys))):
-                    reports[_key(ad)] = _report(ad, in_queue=False)
+                    reports[_key(ad)] = report_of(ad, in_queue=False)
                 if absent := set(keys) - reports.keys():
                     self._prove_that_the_queue_answers()
                     reports |= dict.fromkeys(absent, Report(Phase.ABSENT))
@@ -147,7 +130,7 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         if not ads:
             self._prove_that_the_queue_answers()
         ads.sort(key=lambda ad: -ad["ClusterId"])  # of two submissions, the first wins
-        return {ad["ProcId"]: _id(ad) for ad in ads}
+        return {ad["ProcId"]: id_of(ad) for ad in ads}
 
     def survey(self) -> Survey:
         slots = self._slots(self.resource_attribute)
@@ -156,7 +139,7 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         waiting, running = (sum(ad.get(name, 0) for ad in queues) for name in totals.split(","))
         # The collector's totals lag by minutes, so count at least the slots that are taken.
         running = max(running, sum(slot.get("State") == "Claimed" for slot in slots))
-        return Survey(_nodes(slots, self.resource_attribute), waiting, running)
+        return Survey(nodes_of(slots, self.resource_attribute), waiting, running)
 
     def nodes_for(self, options: HTCondorOptions, attribute: str = "") -> Sequence[Node]:
         attribute = attribute or self.resource_attribute
@@ -166,7 +149,7 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         if self.options.transfer_files is False:
             ours = self.output(["condor_config_val", "FILESYSTEM_DOMAIN"]).strip()
             clauses.append(f"FileSystemDomain == {json.dumps(ours)}")
-        return _nodes(self._slots(attribute, "-constraint", " && ".join(clauses)), attribute)
+        return nodes_of(self._slots(attribute, "-constraint", " && ".join(clauses)), attribute)
 
     def redirect(self, tickets: Sequence[Ticket], submission: Submission[HTCondorOptions]) -> bool:
         ours = _among("JobyardToken", [submission.token])
@@ -210,7 +193,7 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
             raise
 
     def _jobs(self, command: str, constraint: str, *flags: str) -> list[Ad]:
-        query = ["-json", "-attributes", _JOB_ATTRIBUTES, "-constraint", constraint]
+        query = ["-json", "-attributes", JOB_ATTRIBUTES, "-constraint", constraint]
         return self._ads([command, *query, *flags])
 
     def _ads(self, argv: list[str]) -> list[Ad]:
@@ -221,75 +204,10 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
             raise Unavailable(f"cannot read the answer of {argv[0]}: {text[:80]!r}") from None
 
 
-def _id(ad: Ad) -> str:
-    return f"{ad['ClusterId']}.{ad['ProcId']}"
-
-
 def _key(ad: Ad) -> str:
-    return f"{ad['JobyardToken']}/{_id(ad)}"
+    return f"{ad['JobyardToken']}/{id_of(ad)}"
 
 
 def _among(expression: str, values: Iterable[str]) -> str:
     listed = ",".join(map(json.dumps, values))
     return f"JobyardToken =!= undefined && member({expression}, {{{listed}}})"
-
-
-def _report(ad: Ad, in_queue: bool) -> Report:
-    """The status comes first: the other attributes may be left over from an earlier state."""
-    status = ad["JobStatus"]
-    node = (ad.get("RemoteHost") or ad.get("LastRemoteHost") or "").rpartition("@")[2]
-    if status == _COMPLETED:
-        if ad.get("ExitBySignal"):
-            signal = signal_name(ad.get("ExitSignal", 0))
-            return Report(Phase.ENDED, node, f"killed by {signal}", Cause.SIGNAL)
-        code = ad.get("ExitCode")
-        return Report(Phase.ENDED, node, f"exit code {code}", Cause.EXIT_CODE if code else None)
-    if not in_queue:
-        reason = ad.get("RemoveReason", "")
-        if "NumShadowStarts" not in reason:
-            cause = _cause_in(reason) if "PERIODIC_REMOVE" in reason else Cause.CANCELLED
-            return Report(Phase.ENDED, node, reason, cause)
-        if ad.get("LastVacateTime"):
-            return Report(Phase.ENDED, node, "evicted from its machine", Cause.PREEMPTED)
-        return Report(Phase.ENDED, node, "lost contact with its machine", Cause.NODE_LOST)
-    if status == _HELD and not ad.get("RemoteHost"):  # with one, it is still being stopped
-        reason, code = ad.get("HoldReason", ""), ad.get("HoldReasonCode", 0)
-        cause = _cause_in(reason) if code in _POLICY_HOLDS else _HOLD_CAUSES.get(code)
-        return Report(Phase.HELD, node, reason, cause)
-    if status == _IDLE and not ad.get("NumShadowStarts"):
-        return Report(Phase.QUEUED, reason=_why_idle(ad))
-    return Report(Phase.RUNNING, node)
-
-
-def _cause_in(reason: str) -> Cause | None:
-    """Pools write their own policies, and only the words tell which limit was passed."""
-    if re.search(r"memory|\bOOM\b", reason, re.I):
-        return Cause.OUT_OF_MEMORY
-    if re.search(r"(wall|run)\W?(clock)?\W?time|time limit", reason, re.I):
-        return Cause.OUT_OF_TIME
-    return None
-
-
-def _why_idle(ad: Ad) -> str:
-    rejection = ad.get("LastRejMatchReason", "").strip()
-    if not rejection:
-        return "waiting for the negotiator to find it a machine"
-    cores, memory, gpus = (ad.get(f"Request{name}") for name in ("Cpus", "Memory", "GPUs"))
-    cores, memory, gpus = (n if isinstance(n, int) else 0 for n in (cores, memory, gpus))
-    wanted = Resources(cores, memory * MIB, gpus)
-    return f"{rejection} for {wanted}; `condor_q -better-analyze {_id(ad)}` says more"
-
-
-def _nodes(slots: list[Ad], attribute: str) -> tuple[Node, ...]:
-    nodes = sorted((_node(slot, attribute) for slot in slots), key=lambda node: node.usable)
-    by_name = {node.name: node for node in nodes}
-    return tuple(by_name[name] for name in sorted(by_name))
-
-
-def _node(slot: Ad, attribute: str) -> Node:
-    state = slot.get("State", "")
-    cores, memory, gpus = (int(slot.get(f"Total{name}", 0)) for name in ("Cpus", "Memory", "GPUs"))
-    usable = state not in ("Owner", "Drained")
-    values = (value for name, value in slot.items() if name.lower() == attribute.lower())
-    attributes = tuple((attribute, str(value)) for value in values if value is not None)
-    return Node(slot["Machine"], state, usable, cores, memory * MIB, gpus, attributes)

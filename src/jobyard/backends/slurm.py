@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import re
 import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from jobyard.backends.base import (
@@ -23,7 +21,7 @@ from jobyard.backends.base import (
     Ticket,
     Unavailable,
 )
-from jobyard.backends.commands import CommandBackend, chunks, complaint, job_name
+from jobyard.backends.commands import CommandBackend, chunks, complaint
 from jobyard.backends.slurm_listing import (
     SACCT_FORMAT,
     SINFO_FORMAT,
@@ -33,10 +31,17 @@ from jobyard.backends.slurm_listing import (
     read_sinfo,
     read_squeue,
 )
+from jobyard.backends.slurm_submit import (
+    SlurmOptions,
+    arguments_for,
+    ending_with,
+    excluded_nodes,
+    given_value,
+    job_id_of,
+)
 from jobyard.backends.transport import Reply
 from jobyard.model.errors import JobyardError
 from jobyard.model.resources import Resources
-from jobyard.model.units import MIB
 
 _NO_ANSWER = re.compile(
     r"timed out|unable to contact|zero bytes|connection|communicat|unexpected message"
@@ -52,9 +57,6 @@ _HAS_STARTED = re.compile(r"no longer pending|already (completing|finished)")
 _RESERVED = re.compile(
     r"(--(array|clusters?|job-name|output|requeue|test-only|wait|wrap)(=.*)?|-[aJMoW].*|:)"
 )
-_SHAPE = re.compile(
-    r"--(nodes|ntasks(-per-node)?|cpus-per-\w+|mem(-per-\w+)?|gres|gpus(-per-\w+)?)="
-)
 # A user's own defaults, which would hide our jobs from the command.
 _FILTERS = {
     "squeue": "ACCOUNT LICENSES NAMES PARTITION QOS STATES USERS",
@@ -64,20 +66,6 @@ _FILTERS = {
 _SHARE_CORES = 'export SRUN_CPUS_PER_TASK="${SLURM_CPUS_PER_TASK:-1}"'
 _NAME_NODE = 'export JOBYARD_NODE="$SLURMD_NODENAME"'
 _CLOCK_MARGIN = 3600  # seconds by which Slurm's clock may lag ours
-_MOST_PARENTS = 5000  # in one argument
-
-
-class SlurmOptions(Struct, frozen=True):
-    partition: str = ""
-    account: str = ""
-    qos: str = ""
-    constraint: str = ""
-    reservation: str = ""
-    gpu_type: str = ""
-    accounting: bool = True
-    extra: tuple[str, ...] = ()
-    component_extra: tuple[tuple[str, ...], ...] = ()
-    native_buffers: bool = False
 
 
 class SlurmBackend(CommandBackend[SlurmOptions]):
@@ -117,7 +105,7 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
             submission = replace(submission, script=f"{_SHARE_CORES}\n{submission.script}")
         submission = self._placed(submission)
         script = self.write_script(submission, "$SLURM_ARRAY_TASK_ID" if is_array else "0")
-        reply = self.run(["sbatch", "--parsable", *_arguments(submission), script])
+        reply = self.run(["sbatch", "--parsable", *arguments_for(submission), script])
         ids = re.findall(r"^(\d+)(?:;\S+)?$", reply.stdout, re.MULTILINE)
         if reply.status != 0 or not ids:
             raise self._failure(reply, submission.token)
@@ -126,12 +114,12 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
     def _placed(self, submission: Submission[SlurmOptions]) -> Submission[SlurmOptions]:
         options = submission.options
         if submission.avoid:
-            options = _ending_with(options, f"--exclude={_excluded(submission)}")
+            options = ending_with(options, f"--exclude={excluded_nodes(submission)}")
         if pin := submission.resources.pin:
             attribute, partition = pin.resource or ("", "")
             if attribute != "partition":  # the node may be outside the default one
                 partition = options.partition or self._first_partitions.get(pin.node, "")
-            options = _ending_with(replace(options, partition=partition), f"--nodelist={pin.node}")
+            options = ending_with(replace(options, partition=partition), f"--nodelist={pin.node}")
         return replace(submission, options=options, script=f"{_NAME_NODE}\n{submission.script}")
 
     @cached_property
@@ -141,8 +129,8 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
     def redirect(self, tickets: Sequence[Ticket], submission: Submission[SlurmOptions]) -> bool:
         queue = self._queue()  # an id may have passed to another job
         waiting = (t for t in tickets if (r := queue.get(t)) and r.phase is Phase.QUEUED)
-        for job in {_job_id(ticket.native_id) for ticket in waiting}:
-            change = f"JobId={job}", f"ExcNodeList={_excluded(submission)}"
+        for job in {job_id_of(ticket.native_id) for ticket in waiting}:
+            change = f"JobId={job}", f"ExcNodeList={excluded_nodes(submission)}"
             reply = self.run(["scontrol", "update", *change])
             if reply.status != 0 and not _HAS_STARTED.search(reply.stderr):
                 return False
@@ -161,7 +149,7 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
 
     def poll(self, tickets: Sequence[Ticket]) -> Mapping[Ticket, Report]:
         queue, history = self._queue(), Listing()
-        forgotten = {_job_id(ticket.native_id) for ticket in tickets if not queue.get(ticket)}
+        forgotten = {job_id_of(ticket.native_id) for ticket in tickets if not queue.get(ticket)}
         for ids in chunks(sorted(forgotten)):
             history.update(self._history(f"--jobs={','.join(ids)}"))
         absent = Report(Phase.ABSENT)
@@ -180,7 +168,7 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
         age = max(0, round(time.time() - submitted)) + _CLOCK_MARGIN
         reports = self._history(f"--starttime=now-{age}seconds").of(token) | queue.of(token)
         # A rejected submission can leave a failed job of the same name: prefer live, then recent.
-        ids = sorted(reports, key=lambda id: (reports[id].phase != Phase.ENDED, int(_job_id(id))))
+        ids = sorted(reports, key=lambda id: (reports[id].phase != Phase.ENDED, int(job_id_of(id))))
         return {int(id.partition("_")[2] or 0): id for id in ids}
 
     def survey(self) -> Survey:
@@ -189,8 +177,8 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
         return Survey(tuple(nodes), states.count("PENDING"), states.count("RUNNING"))
 
     def nodes_for(self, options: SlurmOptions, attribute: str = "") -> Sequence[Node]:
-        partition = _given(options, "partition", "p") or options.partition
-        filters = {"partition": partition, "nodes": _given(options, "nodelist", "w")}
+        partition = given_value(options, "partition", "p") or options.partition
+        filters = {"partition": partition, "nodes": given_value(options, "nodelist", "w")}
         nodes = self._nodes(*(f"--{name}={value}" for name, value in filters.items() if value))
         if partition:
             nodes = [replace(node, on_request=False) for node in nodes]
@@ -227,79 +215,3 @@ class SlurmBackend(CommandBackend[SlurmOptions]):
     def _unfiltered(self, command: str, *arguments: str) -> Reply:
         unset = [f"-u{command.upper()}_{name}" for name in _FILTERS[command].split()]
         return self.run(["env", *unset, command, *arguments])
-
-
-def _job_id(native_id: str) -> str:
-    return native_id.partition("_")[0]
-
-
-def _ending_with(options: SlurmOptions, argument: str) -> SlurmOptions:
-    """Of two like arguments, Slurm takes the last."""
-    own = tuple((*words, argument) for words in options.component_extra)
-    return replace(options, extra=(*options.extra, argument), component_extra=own)
-
-
-def _excluded(submission: Submission[SlurmOptions]) -> str:
-    """Slurm takes only the last list, so ours must include the user's."""
-    return ",".join(filter(None, [_given(submission.options, "exclude", "x"), *submission.avoid]))
-
-
-def _given(options: SlurmOptions, name: str, letter: str) -> str:
-    """The value that `extra` has for an option of sbatch."""
-    words = " ".join(chain(options.extra, *options.component_extra[:1]))
-    values = re.findall(rf"(?:^| )(?:--{name}[= ]|-{letter} ?)(\S+)", words)
-    return str(values[-1]) if values else ""
-
-
-def _arguments(submission: Submission[SlurmOptions]) -> list[str]:
-    """Each component of a heterogeneous job takes its own options, after a colon."""
-    first, *others = (submission.resources, *submission.resources.components)
-    common = [
-        f"--job-name={job_name(submission)}",
-        f"--chdir={submission.folder}",
-        f"--output={_output_pattern(submission)}",
-        "--open-mode=append",
-        "--no-requeue",
-    ]
-    arguments = [*_request(first, first.time, submission.options, 0), *common]
-    if submission.size > 1:
-        arguments.append(f"--array=0-{submission.size - 1}")
-    if parents := submission.after:
-        if len(parents) > _MOST_PARENTS:
-            parents = tuple(dict.fromkeys(map(_job_id, parents)))  # wait for whole arrays
-        arguments.append(f"--dependency=afterany:{':'.join(parents)}")
-    for index, part in enumerate(others, 1):
-        seconds = part.time or first.time
-        arguments += [":", *_request(part, seconds, submission.options, index), *common]
-    return arguments
-
-
-def _request(
-    resources: Resources, seconds: float | None, options: SlurmOptions, index: int
-) -> list[str]:
-    gpu = f"gpu:{options.gpu_type}" if options.gpu_type else "gpu"
-    values = {
-        "nodes": resources.nodes,
-        "ntasks": resources.nodes * resources.tasks,
-        "ntasks-per-node": resources.tasks,
-        "cpus-per-task": resources.cores // resources.tasks,
-        "mem": resources.memory and f"{math.ceil(resources.memory / MIB)}M",
-        "time": seconds and math.ceil(seconds / 60),
-        "gres": resources.gpus and f"{gpu}:{resources.gpus}",
-        "partition": options.partition,
-        "account": options.account,
-        "qos": options.qos,
-        "constraint": options.constraint,
-        "reservation": options.reservation,
-    }
-    own = options.component_extra[index] if index < len(options.component_extra) else ()
-    if any(map(_SHAPE.match, own)):  # they could contradict ours, so they replace them all
-        values = {name: value for name, value in values.items() if not _SHAPE.match(f"--{name}=")}
-    return [*(f"--{name}={value}" for name, value in values.items() if value), *options.extra, *own]
-
-
-def _output_pattern(submission: Submission[SlurmOptions]) -> str:
-    """The file that the script appends to, so that Slurm's own last words land there too."""
-    if "\\" in submission.spool:  # it switches Slurm's patterns off, and cannot be escaped
-        return "/dev/null"
-    return f"{submission.spool.replace('%', '%%')}/{'%a' if submission.size > 1 else 0}.out"
