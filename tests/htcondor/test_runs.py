@@ -220,3 +220,10 @@ def test_the_scratch_folder_can_be_named_before_it_exists(project):
     more = 'environment = "HOME=$$(CondorScratchDir)/h"\nshould_transfer_files = yes'
     project.write("job.sub", shell("test $HOME = $PWD/h -a $PWD = $$(CondorScratchDir)", more))
     project.run("job.sub")
+
+
+def test_a_failure_that_is_accepted_on_a_retry_stays_accepted(project):
+    project.write("job.sub", shell("exit $(RETRY)").replace("queue", "queue 2"))
+    project.write("flow.dag", "JOB A job.sub\nSCRIPT POST A /usr/bin/test $RETRY = 1\nRETRY A 1")
+    assert "done A[1] (A succeeded without it)" in project.run("flow.dag").text
+    assert "Nothing to do" in project.run("flow.dag").text

@@ -72,9 +72,8 @@ class Lines(Reporter):
     def describe(self, move: Moved) -> str:
         name = move.task.job.id
         if move.state is State.DONE:
-            took = (
-                format_duration(move.outcome.wall) if move.outcome else "its inputs are unchanged"
-            )
+            why = move.reason or "its inputs are unchanged"
+            took = format_duration(move.outcome.wall) if move.outcome else why
             return "" if self.quiet else f"done {name} ({took})"
         if move.state is not State.WAITING:
             return f"{move.state} {name}: {move.reason}"

@@ -69,6 +69,9 @@ class Guardians:
         unfinished = list(filter(self._scheduler.dependencies.is_unfinished, guardian.job.awaited))
         if not set(wards).issuperset(unfinished):
             return False
+        for job in unfinished if name in self._absolving else ():
+            record = self._books.records[job.id]  # an earlier try's is not what it is judging
+            record.result, self._books.store.jobs[record.row] = None, record
         guardian.reason = guardian.reason or "a job that it answers for did not succeed"
         self._scheduler.dependencies.unblock(guardian, [tasks[job.id] for job in unfinished])
         return True
@@ -91,7 +94,7 @@ class Guardians:
         for job in filter(self._scheduler.dependencies.is_unfinished, self._in_order(name)):
             task = self._scheduler.tasks[job.id]
             task.record.result = None
-            self._scheduler.concede(task)
+            self._scheduler.concede(task, f"{name} succeeded without it")
 
     def _abort_if_asked(self, job: Job) -> None:
         assert job.rule.ward and job.rule.ward.aborts

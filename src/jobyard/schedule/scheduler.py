@@ -114,10 +114,10 @@ class Scheduler:
                 self.reopen(task)
             self.advance(task)
 
-    def concede(self, task: Task) -> None:
+    def concede(self, task: Task, reason: str = "") -> None:
         """The plan found this job up to date, whatever its record says."""
         self.reopen(task)
-        self.move(task, State.DONE)
+        self.move(task, State.DONE, reason)
 
     def discarded(self, path: str) -> None:
         """A `Discard` has been carried out, or declined."""
