@@ -11,7 +11,9 @@ from support.htcondor_cases import CASES, results, run_case
 from support.project import Project, until
 from support.servers import MailServer
 
+from jobyard.formats.htcondor import submit
 from jobyard.formats.htcondor.starter import LIBRARY
+from jobyard.model.job import Setting
 
 os.environ.setdefault("CONDOR_CONFIG", os.devnull)
 htcondor = pytest.importorskip("htcondor2")
@@ -196,14 +198,14 @@ def test_commands_that_the_test_pool_cannot_check(project):
     assert results(project / "kept") == {"copy.0": "fetched\n"}
 
 
-def test_the_starter_needs_no_bash(project):
+def test_the_starter_needs_no_bash(project, monkeypatch):
     CASES["new_files_return"].write(project.path)
-    (job,) = project.json("run", "job.sub", "-n")["jobs"]
-    project.write(job["command"].split("\n")[1][2:], LIBRARY.decode())
+    monkeypatch.chdir(project.path)
+    (job,) = submit.load("job.sub").jobs
+    command = job.rule.command(job, Setting(job.rule.resources, scratch="scratch"))
+    project.write(command.split("\n")[1][2:], LIBRARY.decode())
     variables = {f"JOBYARD_{name}": "1" for name in ("TOKEN", "CORES", "MEMORY_MB")}
-    subprocess.run(
-        ["sh", "-euc", job["command"]], cwd=project.path, env=project.env | variables, check=True
-    )
+    subprocess.run(["sh", "-euc", command], env=project.env | variables, check=True)
     assert project.read("results/deep/renamed") == "1\n" and not (project / "same").exists()
 
 
