@@ -173,6 +173,7 @@ def test_directives_mean_the_same_to_both_schedulers(nodes, cores, hours, minute
 
 @fuzz(500)
 @given(spoiled(SUBMITS, ["$(", "$INT(", "$$(", "1/0", 'real("inf")', "undefined", "1e308"]))
+@example("error :")
 def test_any_submit_file_is_read_or_refused(text):
     with answered_or_refused():
         assert all(commands_of("job.sub", text))

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import msgspec
@@ -151,6 +152,7 @@ def test_any_configuration_is_read_or_refused(file):
 
 def summary(trace):
     jobs = trace.graph.jobs
+    assert all(math.isfinite(size) for size in trace.sizes.values())
     assert all(jobs.index(parent) < jobs.index(job) for job in jobs for parent in job.parents)
     return (
         trace.sizes,
@@ -170,6 +172,7 @@ def summary(trace):
 @fuzz(300)
 @given(damaged_json(TRACE))
 @example(json.dumps(TRACE))
+@example(json.dumps(TRACE).replace("5.0", "9" * 400))
 def test_a_trace_is_refused_or_survives_being_written_again(text):
     Path("trace.json").write_text(text)
     trace = None

@@ -37,7 +37,7 @@ class _Task(_Part):
 
 class _File(_Part):
     id: str
-    size_in_bytes: Annotated[int, Meta(ge=0)]
+    size_in_bytes: Annotated[int, Meta(ge=0, le=2**62)]
     temporary: bool | None = None  # our addition; without it, every intermediate file is
 
 

@@ -135,7 +135,7 @@ class Description:
         elif word == "include" and colon:
             self._include(options.lower().split(), self._expand(argument))
         elif word == "error" and colon:
-            raise JobyardError(self._expand(argument), "The file itself says so.")
+            raise JobyardError(self._expand(argument) or "error", "The file itself says so.")
         elif word == "warning" and colon:
             warn(place, self._expand(argument))
         elif word == "use" and colon:
