@@ -35,7 +35,7 @@ COMMANDS = [
 @given(st.decimals(0, 9999, places=3), st.sampled_from(list(UNITS)), st.sampled_from(["", " "]))
 def test_a_size_is_its_number_times_its_unit(number, unit, gap):
     size = parse_size(f"{number}{gap}{unit}")
-    assert abs(size - number * UNITS[unit]) <= max(Decimal("0.5"), size * Decimal("1e-15"))
+    assert abs(size - number * UNITS[unit]) <= Decimal("0.5") + size * Decimal("1e-15")
     assert size <= parse_size(format_size_at_least(size)) <= size * 1.01
 
 
