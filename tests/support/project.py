@@ -21,8 +21,8 @@ def until(condition, seconds=60, pause=0.02):
     """The first true value of `condition`. One that is costly to ask is asked less often."""
     deadline = (asked := time.monotonic()) + seconds
     while not (value := condition()):
-        assert (now := time.monotonic()) < deadline, "timed out"
-        time.sleep(max(pause, min(2 * (now - asked), 2)))
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(max(pause, min(2 * (time.monotonic() - asked), 2)))
         asked = time.monotonic()
     return value
 

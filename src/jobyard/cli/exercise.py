@@ -97,7 +97,7 @@ def exercise(names: tuple[str, ...], on: str | None, working_dir: str, **given: 
 def _sweep(request: Request, manner: Manner, working: str, form: str, *, quiet: bool) -> int:
     from jobyard.cli import exercise_report
     from jobyard.cli.launch import without_collection
-    from jobyard.control.controller import DRAINED, INTERRUPTED
+    from jobyard.control.interventions import DRAINED, INTERRUPTED
     from jobyard.exercise import folders, history, pool
     from jobyard.exercise.sweep import Sweep, plan_sweep
     from jobyard.store.lease import LeaseLost

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Final
@@ -12,9 +11,9 @@ from typing import TYPE_CHECKING, Any, Final
 from jobyard.control import aftermath, recovery
 from jobyard.control.books import Books
 from jobyard.control.execution import Execution
+from jobyard.control.interventions import Interventions
 from jobyard.control.notices import Notices
 from jobyard.control.options import Options, Reporter
-from jobyard.control.requests import Request, Tray
 from jobyard.control.sites.local_site import LocalSite
 from jobyard.control.sites.site import Site
 from jobyard.control.wakeups import Wakeups
@@ -24,7 +23,7 @@ from jobyard.model.job import LOCAL, Job
 from jobyard.model.layout import BUFFERS
 from jobyard.model.messages import Order, Parent, Terms
 from jobyard.model.outcome import Cause, Outcome
-from jobyard.model.records import FINAL, Attempt, State
+from jobyard.model.records import Attempt, State
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.scheduler import Scheduler
@@ -48,8 +47,6 @@ if TYPE_CHECKING:
     from jobyard.control.buffers.buffering import Buffering
     from jobyard.notify.courier import Courier
 
-INTERRUPTED: Final = 130
-DRAINED: Final = 143
 STORE_PATIENCE: Final = 30.0  # seconds of failing to write, before the controller gives up
 _TICK: Final = 0.2
 _SYNC_INTERVAL: Final = 2.0
@@ -77,20 +74,19 @@ class Controller:
         )
         self.scheduler.tick(time.time())
         self.books = Books(store, records, self.scheduler, reporter.notice)
-        self.books.output_wait = options.output_wait
+        self.books.settlement.output_wait = options.output_wait
         self.books.is_thrifty = options.disk is not None
         self.books.run = store.last_key("runs")
         self.notices = Notices(self.books, courier)
         self.execution: Execution | None = None
-        self.exit_status: int | None = None  # set by a signal
-        self.takes_requests = False
+        self.interventions = Interventions(self)
         self.dispatches = True
         self.site_tables: dict[str, dict[str, Any]] = {}
         self._closing = contextlib.ExitStack()
         self.sites: dict[str, Site] = {}
         self.scheduler.dispatcher.stages = True
         self.buffering: Buffering | None = None
-        self.books.stage_out = lambda *ending: self.buffers().verdict(*ending)
+        self.books.settlement.stage_out = lambda *ending: self.buffers().verdict(*ending)
         self._lease = lease
         self._terms = Terms(
             controller=str(ProcessId.of(os.getpid())),
@@ -98,11 +94,9 @@ class Controller:
             grace=options.grace,
             linger=options.output_wait,
         )
-        self._tray = Tray()
         self._spent: list[str] = []
         self._wound_down = False
         self._failing_since: float | None = None
-        self._killing = False
         self._next_sync = 0.0
         self._unsynced = False
 
@@ -135,8 +129,8 @@ class Controller:
             controller._open_sites(options)
             for task in controller.scheduler.in_flight:
                 if task.record.intent:  # repeated until it is confirmed
-                    controller._stop(task)
-            controller._obey()
+                    controller.stop(task)
+            controller.obey()
             yield controller
 
     def _open_sites(self, options: Options) -> None:
@@ -170,26 +164,26 @@ class Controller:
             self._lease.check()
             self.scheduler.tick(time.time())
             while self.wakeups.signals:
-                self._signalled(self.wakeups.signals.pop(0))
+                self.interventions.signalled(self.wakeups.signals.pop(0))
             if self.execution:
                 self.execution.plan.inventory.look_again()
             for site in self.sites.values():
                 site.collect()
             if self.buffering:
                 self.buffering.collect()
-            self.books.settle()
+            self.books.settlement.settle()
             for site in self.sites.values():
                 site.tend()
-            self._obey()
-            self._take_requests()
+            self.obey()
+            self.interventions.take_requests()
             if self.scheduler.halted:
                 self.wind_down()
             if self.buffering:
                 self.buffering.advance()
-                self._obey()
+                self.obey()
             if self.dispatches:
                 self.scheduler.dispatch()
-            self._obey()
+            self.obey()
             for site in self.sites.values() if self.execution and self.dispatches else ():
                 site.steer()
             if self.books.disk:
@@ -226,7 +220,7 @@ class Controller:
             self._failing_since = None
             self.reporter.notice("The state folder can be written again.")
         self.notices.committed()
-        self._tray.acknowledge()
+        self.interventions.committed()
         if self._spent:
             self._lease.check()  # a successor may have made them again
         while self._spent and self.execution:
@@ -240,7 +234,7 @@ class Controller:
 
     def save(self) -> None:
         """Commit durably, however many tries it takes."""
-        self._obey()
+        self.obey()
         while not self.commit(durable=True):
             self.wakeups.wait(_TICK)
 
@@ -272,7 +266,7 @@ class Controller:
         if getattr(error, "damaged", False) or now - self._failing_since > STORE_PATIENCE:
             raise StoreError(str(error))
 
-    def _obey(self) -> None:
+    def obey(self) -> None:
         while instructions := self.scheduler.take() or self._tend_guardians():
             for instruction in instructions:
                 if type(instruction) is Moved:
@@ -287,7 +281,7 @@ class Controller:
                 elif type(instruction) is StartTogether:
                     self._start_together(instruction)
                 elif type(instruction) is Stop:
-                    self._stop(instruction.task)
+                    self.stop(instruction.task)
                 elif type(instruction) is Discard:
                     self._spent.append(instruction.path)
                 elif type(instruction) is Grew:
@@ -317,7 +311,9 @@ class Controller:
                 self.scheduler.returned(task)
                 return
             site = self.sites[task.site]
-            order = self.execution.order(task, parents, lodging, copies=site.copies_files(task))
+            order = self.execution.ordering.order(
+                task, parents, lodging, copies=site.copies_files(task)
+            )
             link = site.place(task, order)
         except (JobyardError, OSError) as error:
             self._could_not_start(task, error)
@@ -332,7 +328,9 @@ class Controller:
         try:
             for stage, task in tasks:
                 copies = site.copies_files(task)
-                orders[task.job] = self.execution.order_beside(task, stage, orders, copies=copies)
+                orders[task.job] = self.execution.ordering.order_beside(
+                    task, stage, orders, copies=copies
+                )
             link = site.place_together(task, [*orders.values()], bundle.resources)
         except (JobyardError, OSError) as error:
             for _, other in tasks:
@@ -347,57 +345,12 @@ class Controller:
         outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {error}")
         self.scheduler.end(task, outcome, Verdict(State.FAILED, str(outcome)))
 
-    def _stop(self, task: Task, *, at_once: bool = False) -> None:
+    def stop(self, task: Task, *, at_once: bool = False) -> None:
         self.store.jobs[task.record.row] = task.record
         if attempt := self.books.open.get(task.record.token):
             link = self.books.links[attempt.allocation]
             if not link.over and (site := self.sites.get(link.allocation.site)):
                 site.stop(link, attempt.order.token, at_once=at_once)
-
-    def _signalled(self, number: int) -> None:
-        if number == signal.SIGHUP:
-            self.reporter.hang_up()
-        elif number == signal.SIGTERM:
-            self.exit_status = self.exit_status or DRAINED
-            self.scheduler.halt("the run is draining")
-            self.reporter.notice("Draining: running jobs finish, and nothing new starts.")
-        elif self.exit_status != INTERRUPTED:
-            self.exit_status = INTERRUPTED
-            self.scheduler.halt("the run was interrupted")
-            self.reporter.notice("Cancelling the running jobs. Ctrl-C again kills them at once.")
-            self.wind_down()
-            for task in list(self.scheduler.in_flight):
-                if not task.record.intent:
-                    self.scheduler.stop(task, State.CANCELLED, "interrupted", by_user=True)
-        elif self._killing:
-            raise KeyboardInterrupt
-        else:
-            self._killing = True
-            self.reporter.notice("Killing them. Ctrl-C once more leaves without waiting.")
-            for task in self.scheduler.in_flight:
-                self._stop(task, at_once=True)
-
-    def _take_requests(self) -> None:
-        if not self.takes_requests:
-            return
-        for request in self._tray.take():
-            self._grant(request)
-            self._obey()
-
-    def _grant(self, request: Request) -> None:
-        for name in request.jobs:
-            record = self.books.records.get(name)
-            if record is None or record.state in FINAL:
-                continue
-            task = self.books.task_for(record)
-            if request.action == "release":
-                self.scheduler.release(task, request.reason, request.changes, by_user=True)
-                continue
-            state = State.HELD if request.action == "hold" else State.CANCELLED
-            self.scheduler.stop(task, state, request.reason, by_user=True)
-            if request.assume_dead and (attempt := self.books.open.get(record.token)):
-                outcome = Outcome(Cause.NODE_LOST, detail="it was assumed dead")
-                self.books.lose(self.books.links[attempt.allocation], outcome)
 
     def _close(self) -> None:
         for site in self.sites.values():

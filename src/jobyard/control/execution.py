@@ -1,12 +1,11 @@
-"""Carry out the scheduler's instructions that need the plan: check, order and discard."""
+"""Carry out the scheduler's instructions that need the plan: check, grow and discard."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from hashlib import sha256
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -14,24 +13,22 @@ import msgspec
 from jobyard.control import planning
 from jobyard.control.books import Books
 from jobyard.control.guardians import Guardians
+from jobyard.control.ordering import Ordering
 from jobyard.control.planning import Plan
-from jobyard.control.sites.cargo import load_cargo
+from jobyard.control.recording import record_jobs, record_plan
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STREAMED, is_url
-from jobyard.model.job import LOCAL, Job, Rule, Setting
-from jobyard.model.messages import Order, Parent
+from jobyard.model.job import LOCAL, Job, Rule
 from jobyard.model.outcome import Cause
 from jobyard.model.policy import Checkpoint, Policy
 from jobyard.model.records import IN_FLIGHT, Result, State
 from jobyard.schedule import ranking
-from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.task import Task
 from jobyard.worker import outputs
 from jobyard.worker.observe import catalogue, is_unchanged
 
 if TYPE_CHECKING:
-    from jobyard.control.buffers.buffer_layout import Lodging
     from jobyard.control.sites.intermediates import Intermediates
 
 
@@ -44,21 +41,19 @@ class Execution:
         # A rebuilt temporary file came out different, so some finished jobs are stale now.
         self.needs_another_pass = False
         self.keeps_temporary = keeps_temporary
+        self.ordering = Ordering(plan, books)
         self._books = books
         self._scheduler = books.scheduler
         # Answers the check of a job whose results are still in a buffer, unless they are stale.
         self.repeats_copy: Callable[[Task], bool] = lambda _: False
         self._default_policy = policy
         self._policies: dict[Rule, Policy] = {}
-        self._functions: dict[bytes, str] = {}
-        self._attached: set[str] = set()
         self._revived: set[Job] = set()
         self._restored = {token for token, attempt in books.open.items() if not attempt.run}
-        self._hides_gpus = False
         self._typical: dict[str, float] = {}
         self.guardians: Guardians | None = None  # until a job has one
         self.on_found: Callable[[list[Job]], None] = lambda _: None  # in a graph that grows
-        books.on_done = self._done
+        books.settlement.on_done = self._done
         self._intermediates: Intermediates | None = None
         if books.storages and self.intermediates:
             books.staying = self.intermediates.staying
@@ -72,40 +67,9 @@ class Execution:
             self._intermediates = Intermediates(self.plan, self._books, self._on)
         return self._intermediates
 
-    def record_plan(self) -> None:
-        """Bring the records into line with the plan."""
-        books, jobs = self._books, self.plan.graph.jobs
-        unplanned = {name for name, record in books.records.items() if record.planned}
-        self._record(jobs)
-        for name in unplanned.difference([job.id for job in jobs] if unplanned else ()):
-            record = books.records[name]
-            record.planned = record.state in IN_FLIGHT
-            books.store.jobs[record.row] = record
-
-    def _record(self, jobs: Sequence[Job], growing: Job | None = None) -> None:
-        books, plan = self._books, self.plan
-        pending, inventory = plan.assessment.pending, plan.inventory
-        for job in jobs:
-            record = books.record_for(job.id, job.rule.name)
-            if not record.planned or job in inventory.unsaved:
-                record.planned, record.result = True, inventory.unsaved.get(job, record.result)
-                books.store.jobs[record.row] = record
-            if job.parents or record.parents:
-                rows = tuple([books.record_for(one.id, one.rule.name).row for one in job.parents])
-                if rows != record.parents:
-                    record.parents, books.store.jobs[record.row] = rows, record
-            if record.state is not State.DONE and job not in pending and job is not growing:
-                self._scheduler.concede(books.task_for(record))
-        inventory.unsaved.clear()
-        for job in jobs if plan.growth else ():
-            record = books.records[job.id]
-            if plan.growth and (memos := plan.growth.memos.get(job)) and memos != record.memos:
-                record.memos = dict(memos)
-                books.store.jobs[record.row] = record
-
     def begin(self) -> None:
         """Hand the plan's jobs to the scheduler."""
-        self.record_plan()
+        record_plan(self.plan, self._books)
         if tasks := self._tasks(self.plan.graph.jobs):
             self._typical = ranking.typical_times(self._books.records.values())
         self._scheduler.dispatcher.gate = (
@@ -162,106 +126,6 @@ class Execution:
                 scheduler.ready(task, declared, int(freed), int(size))
         except JobyardError as error:
             scheduler.refuse(task, str(error))
-
-    def order(
-        self,
-        task: Task,
-        parents: tuple[Parent, ...] = (),
-        lodging: Lodging | None = None,
-        *,
-        copies: bool = False,
-    ) -> Order:
-        """Raises `JobyardError` if the job's own values cannot be put into its command."""
-        job, rule, record, policy = task.job, task.job.rule, task.record, task.policy
-        token = self._books.new_token()
-        undecided = {self._scheduler.tasks[parent.job].job for parent in parents}
-        fingerprint = self.plan.inventory.fingerprint(job, undecided)
-        folder = ""
-        if policy.checkpoint:  # saved state is only good for the very same work
-            names = _digest(job.id.encode()), _digest(msgspec.json.encode(fingerprint))
-            folder = os.path.join(layout.CHECKPOINTS, *names)
-        scratch = f"{layout.SCRATCH}/{token}" if rule.uses_scratch else ""
-        alone = task.site != LOCAL and not isinstance(task.holder, Pilot)
-        setting = Setting(
-            task.resources,
-            record.attempts,
-            folder,
-            scratch,
-            alone=alone,
-            records=self._books.records,
-        )
-        cargo = None
-        if copies:
-            setting = msgspec.structs.replace(setting, cargo=f"{layout.CARGO}/{token}")
-            cargo = rule.cargo(job, setting)
-        seen = lodging.job if lodging else job  # with the paths that its command is to use
-        if lodging:
-            scratch_there = lodging.scratch or scratch
-            setting = msgspec.structs.replace(
-                setting, scratch=scratch_there, buffers=lodging.buffers
-            )
-        urls, paths = "", () if lodging and lodging.staging.repeats else seen.inputs + seen.outputs
-        if "://" in "".join(paths) and any(map(is_url, paths)):
-            from jobyard.control import urls as url_jobs
-
-            urls, seen = url_jobs.localised(seen, task)
-        call = rule.call(seen, setting)
-        order = Order(
-            token,
-            job.id,
-            rule.name,
-            record.attempts,
-            rule.command(seen, setting),
-            task.resources,
-            task.reason,
-            fingerprint,
-            job.outputs,
-            rule.marks,
-            record.result.outputs if record.result and record.result.token else (),
-            task.gpus if task.gpus or (self._hides_gpus and task.site == LOCAL) else None,
-            self._function_file(call.function) if call else "",
-            call.argument if call else b"",
-            policy.enforce_memory,
-            policy.checkpoint,
-            folder,
-            scratch,
-            rule.record_path(job) or "",
-            bool(policy.on_exit),
-            parents,
-            task.needs,
-            directives=rule.directives(job),
-            cargo=cargo and load_cargo(cargo),
-            preload=call.preload if call else "",
-            environment=rule.environment(setting),
-            gist=rule.gist(job),
-        )
-        if urls:
-            order.urls, order.success_codes = urls, policy.success_codes
-        if rule.software and not (lodging and lodging.staging.repeats):
-            from jobyard.control.software.layers import wrap
-
-            wrap(order, job, rule.software)
-        if rule.attachments:
-            order.attachments = self._attachments(rule)
-        if lodging:
-            lodging.complete(order)
-        return order
-
-    def order_beside(
-        self, task: Task, stage: int, earlier: Mapping[Job, Order], *, copies: bool
-    ) -> Order:
-        """For a job that shares its allocation with the `earlier` ones."""
-        pipeline = self.plan.graph.pipelines.get(task.job, (task.job,))
-        parents = {earlier[p].token: p for one in pipeline for p in one.parents if p in earlier}
-        beside = tuple(Parent(parent.id, token, "") for token, parent in parents.items())
-        order = self.order(task, beside, copies=copies)
-        order.stage = stage
-        if len(pipeline) > 1:
-            order.contested |= bool(task.policy.success_codes)
-            mates = [*(earlier[job] for job in pipeline if job in earlier), order]
-            for mate in mates:
-                mate.mates = tuple(one.token for one in mates)
-        return order
 
     def discard(self, path: str) -> bool:
         inventory, scheduler = self.plan.inventory, self._scheduler
@@ -326,7 +190,7 @@ class Execution:
         jobs = plan.growth.plan_again(job, plan.assessor, scheduler.dependencies.is_unfinished)
         *new, _ = jobs = [*planning.add_builds(plan, self._books, jobs), *jobs]
         self.on_found(jobs)
-        self._record(jobs, growing=job)
+        record_jobs(jobs, plan, self._books, growing=job)
         tasks = self._tasks(new)
         for one in tasks:
             if one.record.state in IN_FLIGHT:  # from an earlier run, and so on earlier inputs
@@ -348,7 +212,7 @@ class Execution:
         """For those that may have to run."""
         plan, pending = self.plan, self.plan.assessment.pending
         tasks = [self._task(job, pending[job]) for job in jobs if job in pending]
-        self._hides_gpus |= any(task.resources.gpus for task in tasks)
+        self.ordering.hides_gpus |= any(task.resources.gpus for task in tasks)
         if plan.growth:  # if these come out different, so may the graph
             self._revived.update(t.job for t in tasks if t.job in plan.growth.consulted)
         for text in planning.notices_of(plan):
@@ -398,30 +262,3 @@ class Execution:
             temporary = self.plan.graph.temporary
             gone = (s.path for s in result.outputs if not inventory.find(s.path, s))
             inventory.absent.update(path for path in gone if path in temporary)
-
-    def _function_file(self, function: bytes) -> str:
-        if (path := self._functions.get(function)) is None:
-            path = f"{layout.FUNCTIONS}/{_digest(function)}"
-            _write(path, function, 0o666)
-            self._functions[function] = path
-        return path
-
-    def _attachments(self, rule: Rule) -> tuple[str, ...]:
-        for path in rule.attachments.keys() - self._attached:
-            _write(path, rule.attachments[path], 0o777)
-            self._attached.add(path)
-        return tuple(rule.attachments)
-
-
-def _write(path: str, content: bytes, mode: int) -> None:
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path + ".part", "wb", opener=partial(os.open, mode=mode)) as file:
-            file.write(content)
-        os.replace(path + ".part", path)
-    except OSError as error:
-        raise JobyardError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _digest(data: bytes) -> str:
-    return sha256(data).hexdigest()[:20]

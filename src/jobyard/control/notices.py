@@ -120,7 +120,7 @@ class Notices:
                 EventKind.RELEASED,
                 EventKind.REMOVED,
             )
-        if move.outcome and (setback := self._books.setbacks.get(record.id)):
+        if move.outcome and (setback := self._books.settlement.setbacks.get(record.id)):
             command = setback.order.gist or setback.order.command
             event.command, event.output = command[:2000], logs.tail(setback)
         self._owe(event)

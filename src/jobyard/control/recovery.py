@@ -50,7 +50,7 @@ def recover(books: Books) -> None:
         if record.state in IN_FLIGHT and record.token not in books.open:
             task = books.task_for(record)
             books.scheduler.end(task, Outcome(Cause.NODE_LOST), Verdict(State.WAITING))
-    books.settle()
+    books.settlement.settle()
 
 
 def _replay(books: Books, link: Link) -> int:
@@ -105,7 +105,7 @@ def _replay(books: Books, link: Link) -> int:
     if link.allocation.closed and not link.over:
         books.lose(link, Outcome(Cause.NODE_LOST))
     books.report_damage(link)
-    books.settle()
+    books.settlement.settle()
     return restored
 
 

@@ -8,12 +8,14 @@ from contextlib import AbstractContextManager
 from typing import Final
 
 from jobyard.control import planning, shortcut
-from jobyard.control.controller import INTERRUPTED, Controller
+from jobyard.control.controller import Controller
 from jobyard.control.execution import Execution
 from jobyard.control.hooks import run_hooks
+from jobyard.control.interventions import INTERRUPTED
 from jobyard.control.notices import courier_for
 from jobyard.control.options import Options, Reporter, Summary
 from jobyard.control.planning import Plan
+from jobyard.control.recording import record_plan
 from jobyard.control.sites.run_sites import fit_rules
 from jobyard.control.together import check_fit
 from jobyard.formats.settings import Settings
@@ -54,11 +56,11 @@ def touch(
     """Record existing outputs as up to date. Returns how many jobs that changed."""
     with _controller(settings, options, reporter) as controller:
         books = controller.books
-        books.judges_strays = True
-        books.settle()
+        books.settlement.judges_strays = True
+        books.settlement.settle()
         plan = planning.make_plan(graph, books, may_adopt=True, touch=True)
         touched = len(plan.inventory.unsaved)
-        Execution(plan, books, Policy(), keeps_temporary=True).record_plan()
+        record_plan(plan, books)
         now = time.time()
         number = controller.store.last_key("runs") + 1
         controller.store.runs[number] = Run(
@@ -178,9 +180,9 @@ class _Run:
             records = self._books.records
             done = [job for job in self._graph.jobs if records[job.id].state is State.DONE]
             problem = self._hooks("closing", lambda: conclude(done)) or problem
-        if self._has_work and not controller.exit_status:
+        if self._has_work and not controller.interventions.exit_status:
             problem = self._hooks("success" if succeeded else "failure") or problem
-        status = controller.exit_status or (0 if succeeded and not problem else 1)
+        status = controller.interventions.exit_status or (0 if succeeded and not problem else 1)
         if self._has_work:
             kind = EventKind.RUN_FAILED if status else EventKind.RUN_SUCCEEDED
             controller.notices.run_event(kind, counts, self._scheduler.halted or problem)
@@ -218,10 +220,12 @@ class _Run:
             planning.check_plan(plan, self._options)  # a refused run stops nothing
             planning.check_disk(plan, self._books, self._options)
             for task, reason in obsolete:
-                if not task.record.intent and not self._books.has_receipt(task.record.token):
+                if not task.record.intent and not self._books.settlement.has_receipt(
+                    task.record.token
+                ):
                     self._books.notice(f"Stopping {task.job.id} of the last run: {reason}.")
                 self._scheduler.stop(task, State.CANCELLED, reason, by_user=False)
-            self._controller.takes_requests = True
+            self._controller.interventions.takes_requests = True
             self._controller.pump(
                 lambda: all(task.record.state not in IN_FLIGHT for task, _ in obsolete)  # noqa: B023
             )
@@ -237,7 +241,7 @@ class _Run:
             self._fit(plan.graph.jobs)
         execution.repeats_copy = lambda task: self._controller.buffers().repeats_copy(task)
         execution.begin()
-        self._books.judges_strays = self._controller.takes_requests = True
+        self._books.settlement.judges_strays = self._controller.interventions.takes_requests = True
         return execution
 
     def _execute(self, execution: Execution) -> None:
@@ -253,7 +257,7 @@ class _Run:
         if execution.keeps_temporary and not execution.needs_another_pass:
             execution.keeps_temporary = False
             execution.sweep()
-        if execution.intermediates and not controller.exit_status:
+        if execution.intermediates and not controller.interventions.exit_status:
             execution.intermediates.fetch_targets()
         controller.wind_down()
         deadline = time.monotonic() + _LEAVING
@@ -264,7 +268,7 @@ class _Run:
         if (buffering := self._controller.buffering) and buffering.is_busy:
             return False
         if scheduler.is_busy or (
-            self._controller.exit_status == INTERRUPTED and scheduler.in_flight
+            self._controller.interventions.exit_status == INTERRUPTED and scheduler.in_flight
         ):
             self._said_it_waits = False
             return False
@@ -291,13 +295,13 @@ class _Run:
 
     def _summary(self, status: int, *, handed_over: bool = False) -> Summary:
         troubled = [
-            (task.record, self._books.setbacks.get(task.job.id))
+            (task.record, self._books.settlement.setbacks.get(task.job.id))
             for task in (
                 self._scheduler.tasks.values() if status or self._blueprint.verdict else ()
             )
             if not task.stray and task.record.state in _TROUBLE
         ]
-        counts, ran = self._counts(), self._books.successes
+        counts, ran = self._counts(), self._books.settlement.successes
         seconds = time.monotonic() - self._began
         return Summary(
             status, seconds, dict(+counts), ran, self._scheduler.halted, troubled, handed_over

@@ -98,7 +98,7 @@ def _stand_in(
             for task in books.tasks_of(link)
         }
         records = [books.records.get(name) for name in request.jobs if name not in beyond_reach]
-        controller.takes_requests = True
+        controller.interventions.takes_requests = True
         controller.pump(
             lambda: time.monotonic() > deadline or not any(r and r.intent for r in records)
         )

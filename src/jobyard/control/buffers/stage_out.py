@@ -102,7 +102,7 @@ class StageOut:
         staging.journal = Spool(attempt.allocation).journal
         staging.aside = f"{ASIDE}/{attempt.order.token}"
         elsewhere = attempt.node != os.uname().nodename
-        staging.patience = self._books.output_wait if elsewhere else 0.0
+        staging.patience = self._books.settlement.output_wait if elsewhere else 0.0
         self._mover.run(Step.OUT, staging)
 
     def _keep(self, staging: Staging, task: Task) -> None:

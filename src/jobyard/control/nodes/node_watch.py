@@ -45,7 +45,7 @@ class NodeWatch:
         self._proven: set[str] = set()  # nodes whose latest job succeeded
         if self._is_automatic and self._can_choose:  # a bad one would eat all that it was sent
             site.fleet.pool.proven = self._proven
-        self._books.watches[site.name] = self
+        self._books.settlement.watches[site.name] = self
 
     def ended(self, task: Task, node: str, outcome: Outcome, verdict: Verdict) -> Verdict:
         """The verdict, unless the node takes the blame. A sweep judges its pinned jobs itself,

@@ -146,7 +146,7 @@ class Explainer:
     def _in_flight(self, record: JobRecord) -> str:
         attempt = self._books.open[record.token]
         allocation = self._books.links[attempt.allocation].allocation
-        ended = self._books.has_receipt(record.token)
+        ended = self._books.settlement.has_receipt(record.token)
         return describe_flight(record, attempt, allocation, ended=ended)
 
     def _with_state(self, job: Job) -> str:

@@ -84,7 +84,7 @@ class View:
             if link.allocation.site == LOCAL and worker and worker.is_alive() is False:
                 books.read(link)
                 books.lose(link, Outcome(Cause.NODE_LOST, detail="its worker died"))
-        books.settle()
+        books.settlement.settle()
         for instruction in scheduler.take():
             if type(instruction) is Moved:
                 if instruction.state is State.FAILED:

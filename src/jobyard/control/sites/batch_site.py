@@ -322,11 +322,11 @@ class BatchSite(Site):
         if allocation.cause:  # we cancelled it, for this reason
             cause, words = allocation.cause, allocation.reason
         if report.cause is Cause.STAGE_OUT:
-            self.books.withhold(link, report.reason)
+            self.books.settlement.withhold(link, report.reason)
         if cause in _VAGUE or cause is Cause.STAGE_OUT:
             cause = None
         link.node = link.node or report.node
-        self.books.overrule(link, cause, words)
+        self.books.settlement.overrule(link, cause, words)
         unborn = not os.path.exists(link.spool.journal) and not allocation.doomed
         printed = tail_of_file(link.spool.out) if unborn else ""
         if cause is None and printed:  # the preamble failed, most likely
