@@ -32,7 +32,7 @@ class Running:
     __slots__ = (
         *("_began", "_ended", "_kill_at", "_next_sample", "_paused_at", "_peak", "_peers"),
         *("_status", "_stopped_for", "_suspended", "_terms", "_usage", "_warned"),
-        *("_orphans", "due", "members", "order", "pid", "slot"),
+        *("_lingered", "_orphans", "due", "members", "order", "pid", "slot"),
     )
 
     def __init__(
@@ -56,7 +56,7 @@ class Running:
         self._suspended = 0.0
         self._peak = 0
         self._next_sample = now + (0 if order.enforce_memory else _SAMPLING_INTERVAL / 4)
-        self._warned = False
+        self._warned = self._lingered = False
 
     def note(self, status: int, usage: resource.struct_rusage, now: float) -> None:
         """Take in what `wait4` said of the first process."""
@@ -90,7 +90,7 @@ class Running:
                 return True
             # `tool > >(gzip > out)` is still writing when the shell has exited.
             if now < self._ended + self._terms.linger:
-                self.due = now + _DYING_INTERVAL
+                self.due, self._lingered = now + _DYING_INTERVAL, True
                 return False
         if self._status is not None:
             if not processes.group_exists(self.pid) and not self._tree():
@@ -199,7 +199,8 @@ class Running:
         return time.monotonic() - self._began
 
     def _is_lingering(self) -> bool:
-        return self._status == 0 and processes.group_exists(self.pid)
+        """Or was at the last look: a scheduler's signal reaches the job as it does the worker."""
+        return self._status == 0 and (self._lingered or processes.group_exists(self.pid))
 
     def _terminate(self, now: float, grace: float) -> None:
         if self._kill_at is None and grace:
