@@ -17,14 +17,18 @@ from jobyard.worker.mailbox import Writer
 class Archive:
     """It has the form of an allocation that has ended, so the store can be rebuilt from it."""
 
-    def __init__(self, new_allocation: Callable[[], Allocation]) -> None:
+    def __init__(
+        self, new_allocation: Callable[[], Allocation], check_lease: Callable[[], None]
+    ) -> None:
         self._new_allocation = new_allocation
+        self._check_lease = check_lease
+        self._has_news = False
         self._link: Link | None = None
         self._journal = Writer("")
 
     def add(self, attempt: Attempt, receipt: Receipt) -> None:
         """Comes before the commit. Repeating it does no harm."""
-        link = self._link or self._open()
+        link, self._has_news = self._link or self._open(), True
         with contextlib.suppress(OSError), open(link.spool.log, "ab") as log:
             offset = log.tell()
             length = sum(map(log.write, logs.read_log(attempt)))
@@ -38,10 +42,12 @@ class Archive:
         self._journal.add(Receipt(receipt.token, receipt.outcome, receipt.outputs, attempt.log))
 
     def flush(self) -> None:
-        """Before any folder goes."""
-        if self._link:
-            self._link.inbox.flush()
+        """Before the commit that lets their folders go."""
+        if self._link and self._has_news:
+            self._check_lease()
+            self._link.send()
             self._journal.flush()
+        self._has_news = False
 
     def _open(self) -> Link:
         link = self._link = Link(self._new_allocation())

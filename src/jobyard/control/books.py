@@ -49,7 +49,7 @@ class Books:
         self.open: dict[int, Attempt] = {}
         self.run = 0
         self.run_record: Run | None = None
-        self.archive = Archive(self._new_archive)
+        self.archive = Archive(self._new_archive, store.check_lease)
         self.disk: DiskPlan | None = None
         self.is_thrifty = False  # a disk budget has no room for failed attempts' temporary files
         self.ran: dict[int, Outcome] = {}  # see `messages.Ran`

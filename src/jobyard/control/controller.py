@@ -199,12 +199,12 @@ class Controller:
         store, now = self.store, time.monotonic()
         self._unsynced |= bool(store.jobs)
         try:
+            self.books.archive.flush()
             # A power cut must not leave an allocation running that the store never heard of.
             store.commit(
                 durable=durable
                 or any(not one.native_id for one in store.allocations.values() if one)
             )
-            self.books.archive.flush()
             for site in self.sites.values():
                 site.send()
             if self.buffering:
