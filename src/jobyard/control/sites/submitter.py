@@ -25,6 +25,8 @@ from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import State
 from jobyard.model.resources import Resources
 from jobyard.schedule.capacity import place_on
+from jobyard.store.lease import LeaseLost
+from jobyard.worker.outputs import remove_quietly
 
 if TYPE_CHECKING:
     from jobyard.control.sites.batch_site import BatchSite
@@ -148,7 +150,11 @@ class Submitter:
             self._give_back(batch)
             raise
         # After the files are written: a successor that comes later finds them, and takes the claim.
-        self._books.store.check_lease()
+        try:
+            self._books.store.check_lease()
+        except LeaseLost:
+            remove_quietly(batch.links[0].spool.folder)  # or its orders would seem to be out
+            raise
         self._submitting = True
         call = partial(self._call, submission, shipment)
         self._site.driver.call(call, partial(self._submitted, batch))
