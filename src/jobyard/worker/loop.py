@@ -104,6 +104,8 @@ class Worker:
             if self._flush() and self._closing and not self._running and not self._queue:
                 break
             ready = select.select([wakeups], [], [], max(0, due - time.monotonic()))[0]
+            # A signal that comes as the time runs out must still be seen before any job ends.
+            ready = ready or select.select([wakeups], [], [], 0)[0]
             signals = os.read(wakeups, 4096) if ready else b""
         self._capture.close()
         self._journal.add(messages.Left())
