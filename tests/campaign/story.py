@@ -165,7 +165,9 @@ class Story:
         is_full = self.disk.full_until and re.search("No space|is full", str(error))
         is_ousted = isinstance(error, LeaseBusy | LeaseLost)
         is_forced = isinstance(error, KeyboardInterrupt)
-        if not (is_full or is_ousted or is_forced):
+        if asked := re.search(r"Give --disk (\d+).*of failed attempts", str(error)):
+            self.project.budget = int(asked[1])
+        if not (is_full or is_ousted or is_forced or asked):
             self.log.append("".join(traceback.format_exception(error)))
             name = self.kernel.process.name.split()[0]
             self.fail(f"promise 1: a {name} crashed: {type(error).__name__}: {error}")

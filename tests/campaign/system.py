@@ -138,9 +138,9 @@ class Disk:
             return written
 
         def select_(reading, _writing, _errors, seconds):
-            if not ready(reading, [], [], 0)[0]:
+            if seconds and not ready(reading, [], [], 0)[0]:
                 selecting[reading[0]] = kernel.thread
-                kernel.pause(seconds and seconds + kernel.random.uniform(0, 0.6))  # a busy machine
+                kernel.pause(seconds + kernel.random.uniform(0, 0.6))  # a busy machine
                 del selecting[reading[0]]
             else:
                 kernel.pause(0.001)
