@@ -101,7 +101,9 @@ class Promises:
                 self.broken(f"promise 6: in the end the temporary {path} is still there")
 
     def _is_needed_again(self, order: Order) -> bool:
-        return self.remakes_temporary and bool(re.search("deleted|pipe|chunks/", order.reason))
+        """For its deleted output, or because it goes with such a job."""
+        pattern = "which was deleted|pipe|handed out with"
+        return self.remakes_temporary and bool(re.search(pattern, order.reason))
 
     def _has_receipt(self, order: Order) -> bool:
         """The jobs of a pipeline succeed as one."""
