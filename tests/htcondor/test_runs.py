@@ -229,3 +229,14 @@ def test_a_failure_that_is_accepted_on_a_retry_stays_accepted(project):
     project.write("flow.dag", "JOB A job.sub\nSCRIPT POST A /usr/bin/test $RETRY = 1\nRETRY A 1")
     assert "done A[1] (A succeeded without it)" in project.run("flow.dag").text
     assert "Nothing to do" in project.run("flow.dag").text
+
+
+def test_a_node_learns_its_parents_and_the_counts(project):
+    project.write("say.sub", shell("echo $(DAG_PARENT_NAMES)", "output = $(JOB).out"))
+    project.write("count.sh", '#!/bin/sh\necho "$@" >counts\n')
+    (project / "count.sh").chmod(0o755)
+    nodes = "".join(f"JOB {name} say.sub\n" for name in "ABC")
+    script = "SCRIPT PRE C count.sh $DONE_COUNT $NODE_COUNT\n"
+    project.write("flow.dag", f"{nodes}PARENT A B CHILD C\n{script}")
+    project.run("flow.dag")
+    assert (project.read("C.out"), project.read("counts")) == ("A,B\n", "2 3\n")

@@ -63,6 +63,7 @@ class DagJobs:
         has_end = dag.final or any(node.abort for node in dag.nodes.values())
         self.end = f"{self.prefix}{os.path.basename(path)}[end]" if has_end else ""
         inner = (Guardian(self.end, absolves=False, resumes=True),) * bool(has_end) + guardians
+        self.parent_names: dict[Node, list[str]] = {}
         parents = self._link(inner)
         self._nodes = [
             NodeJobs(node, self, tuple(parents[node]) or after, inner)
@@ -98,6 +99,11 @@ class DagJobs:
 
     def failed(self, records: Records) -> list[str]:
         return [node.node.name for node in self._nodes if node.has_failed(records)]
+
+    def counts(self, records: Records) -> tuple[int, int]:
+        """Of all nodes, and of those that are done."""
+        done = sum(is_done(records, node.id) for node in self._nodes)
+        return len(self._nodes) + bool(self._dag.final), done
 
     def status(self, records: Records) -> int:
         """As in $DAG_STATUS."""
@@ -138,8 +144,10 @@ class DagJobs:
                 names = (joint,)
             self.reader.spend(50 * len(names) * len(children))
             order.add(number, *parents)
+            listed = ",".join(parent.name for parent in parents)
             for child in children:
                 after[child] |= dict.fromkeys(names)
+                self.parent_names.setdefault(child, []).append(listed)
                 order.add(child, number)
         try:
             order.prepare()

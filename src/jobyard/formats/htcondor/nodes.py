@@ -204,6 +204,8 @@ class NodeJobs:
         node, name = self.node, self.node.name
         own = [Definition(key, name, node.place) for key in ("JOB", "DAG_NODE_NAME", "NODE_NAME")]
         own.append(Definition("DAGManJobId", str(made_up_number(self.dag.identity)), node.place))
+        parents = ",".join(self.dag.parent_names.get(node, ()))
+        own.append(Definition("DAG_PARENT_NAMES", parents, node.place))
         unplaced = ([], node.unplaced) if self.dag.appends_vars else (node.unplaced, [])
         before, after = (
             tuple(Definition(d.name, _OWN_NAME.sub(lambda _: name, d.text), d.place) for d in some)
@@ -251,7 +253,9 @@ class NodeJobs:
 
     def _run(self, script: Script, records: Records, **more: object) -> str:
         facts, name = self._facts(records), self.node.name
-        known = {"job": name, "node": name, **more}
+        facts["node_count"] = lambda: self.dag.counts(records)[0]
+        facts["done_count"] = lambda: self.dag.counts(records)[1]
+        known = {"job": name, "node": name, "dagid": made_up_number(self.dag.identity), **more}
 
         def value_of(word: str) -> object:
             return facts[key]() if (key := word[1:].lower()) in facts else known.get(key)
