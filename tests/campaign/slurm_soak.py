@@ -4,6 +4,7 @@ tests/clusters/run slurm --exec python tests/campaign/slurm_soak.py JOBS [SEED]
 """
 
 import contextlib
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,7 +25,8 @@ from jobyard.worker.mailbox import Reader
 # A job holds a lock while it runs, and writes its output in two parts. What it sees goes to `log`.
 WORKFLOW = """
     GUARD = (
-        "exec 9>>locks/$JOBYARD_JOB; flock -n 9 || echo overlap $JOBYARD_JOB 0 >>log; "
+        "exec 9>>locks/$JOBYARD_JOB; flock -n -E 75 9 || "  # it also fails when it is killed
+        "{ test $? = 75 && echo overlap $JOBYARD_JOB $JOBYARD_TOKEN >>log; exit 1; }; "
         "echo start $JOBYARD_JOB $JOBYARD_TOKEN >>log; "
     )
     POLICY = dict(max_starts=1000, retries=1000)
@@ -37,7 +39,8 @@ WORKFLOW = """
 
 
 def main(jobs: int, seed: int = 0) -> None:
-    with tempfile.TemporaryDirectory() as root, contextlib.closing(Project(root)) as project:
+    print("Working in", root := tempfile.mkdtemp(), "which is kept if a promise is broken")
+    with contextlib.closing(Project(root)) as project:
         project.workflow(WORKFLOW)
         (project / "locks").mkdir()
         arguments = ["-q", "--on", "slurm", "--pilots", 3, "--set", f"pairs={jobs // 2}"]
@@ -49,6 +52,7 @@ def main(jobs: int, seed: int = 0) -> None:
         check(project, jobs // 2)
         killed = ", ".join(f"{number} {name}s" for name, number in sorted(kills.items()))
         print(f"{jobs} jobs, {starts} starts, {seconds:.0f} s; killed {killed}. The promises held.")
+    shutil.rmtree(root)
 
 
 def storm(project: Project, arguments: list, random: Random) -> Counter:
