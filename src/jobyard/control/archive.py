@@ -45,8 +45,9 @@ class Archive:
         """Before the commit that lets their folders go."""
         if self._link and self._has_news:
             self._check_lease()
-            self._link.send()
-            self._journal.flush()
+            os.makedirs(self._link.spool.folder, exist_ok=True)
+            self._journal.flush()  # first, or an order without its receipt would seem to be out
+            self._link.inbox.flush()
         self._has_news = False
 
     def _open(self) -> Link:
