@@ -137,6 +137,10 @@ class DiskGate:
             if self._any_stuck and is_idle():
                 self._plan_again(now, without_stuck=True)
                 yield from self._in_turn(lambda _: True, most=1)
+            if self._deciding and is_idle():  # the turns before theirs may be of jobs on standby
+                deciding, self._deciding = self._deciding, set()
+                yield from self._in_turn(lambda _: True, most=1)
+                self._deciding = deciding
             self.stalled = is_idle()
             self.has_news = not self.stalled
 
