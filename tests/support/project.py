@@ -12,9 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from support.forks import Forks
 
 JOBYARD = [sys.executable, "-P", "-m", "jobyard"]
 HEADER = "from jobyard import *; wf = Workflow()\n"
+_FORKS = Forks(
+    *(f"jobyard.cli.{name}" for name in ("run", "status", "why", "history", "logs", "steer")),
+    *(f"jobyard.cli.{name}" for name in ("launch", "dry_run", "summary")),
+    *("jobyard.api", "jobyard.formats.python_file", "jobyard.formats.pickling", "rich.table"),
+    *("jobyard.control.run", "jobyard.control.sites.batch_site"),
+)
 
 
 def until(condition, seconds=60, pause=0.02):
@@ -70,7 +77,7 @@ class Project:
         self.env = os.environ | {"XDG_CONFIG_HOME": str(Path(root, "config"))}
         self.env["XDG_STATE_HOME"] = str(Path(root, "state"))
         self.env.pop("CUDA_VISIBLE_DEVICES", None)
-        self.command = JOBYARD  # a test may put a wrapper in front
+        self.command = JOBYARD  # a test may put a wrapper in front, or copy it to avoid a fork
         self._started = []
 
     def __truediv__(self, name):
@@ -92,16 +99,20 @@ class Project:
         self.write(name, HEADER + textwrap.dedent(body).lstrip("\n"))
 
     def jobyard(self, *arguments, expect=0, stdin="", seconds=180):
-        done = subprocess.run(
-            [*self.command, *map(str, arguments)],
-            cwd=self.path,
-            env=self.env,
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=seconds,
-        )
-        reply = Reply(done.returncode, done.stdout, done.stderr)
+        words = list(map(str, arguments))
+        if self.command is JOBYARD and _FORKS.suits(self.env):
+            reply = Reply(*_FORKS.run(["jobyard", *words], self.path, self.env, stdin, seconds))
+        else:
+            done = subprocess.run(
+                [*self.command, *words],
+                cwd=self.path,
+                env=self.env,
+                input=stdin,
+                capture_output=True,
+                text=True,
+                timeout=seconds,
+            )
+            reply = Reply(done.returncode, done.stdout, done.stderr)
         assert expect in (None, reply.status), f"{reply.status}\n{reply.text}"
         assert not any(line.startswith("Traceback") for line in reply.text.splitlines()), reply.text
         return reply
