@@ -10,7 +10,7 @@ from typing import Final
 from jobyard.channel import ledger, mirror, protocol, trees
 from jobyard.channel.protocol import Lines, Pull, Want, Welcome
 from jobyard.channel.wire import Wire
-from jobyard.model.files import FileState
+from jobyard.model.files import FileState, folders_above
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Close, Order, Orders, Receipt
 from jobyard.worker.observe import observe
@@ -96,7 +96,7 @@ class Fetcher:
         if os.path.isdir(path):
             owed = (one for paths in list(self._owed.values()) for one in paths)
             spared = {one for one in owed if one.startswith(f"{path}/")}
-        holders = {parent for one in spared for parent in ledger.parents(one)}
+        holders = {parent for one in spared for parent in folders_above(one)}
         waiting = [(self._draft, path)]
         while waiting:
             draft, final = waiting.pop()

@@ -9,6 +9,7 @@ from jobyard.channel import ledger, mirror, trees
 from jobyard.channel.bulletin import Bulletin
 from jobyard.channel.protocol import Breach, Lines, Log, Output, Ping, Stored, Welcome
 from jobyard.channel.wire import Wire, out_of_turn
+from jobyard.model.files import kept_notice
 from jobyard.model.layout import Spool
 from jobyard.model.messages import FORMAT, Header, Left, LogSpan, Message, Order, Receipt, Started
 from jobyard.worker import claim, outputs
@@ -134,9 +135,7 @@ class Intake:
             order.token, "", "", 0, "", order.resources, outputs=in_the_way, replaces=order.replaces
         )
         for path, name in outputs.make_room(bare):
-            self._bulletin.post(
-                "problems", f"{path} was not as Jobyard made it, so it is kept as {name}."
-            )
+            self._bulletin.post("problems", kept_notice(path, name))
 
     def _came_before(self, path: str) -> bool:
         """A delivery may have been cut short between the rename and the receipt."""

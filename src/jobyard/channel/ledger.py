@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from jobyard.channel import mirror
-from jobyard.model.files import is_url
+from jobyard.model.files import folders_above, is_inside
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Message, Order, Orders, Receipt, Returned
 
@@ -51,12 +51,6 @@ def ended_by(entry: Message | None) -> list[int]:
     return entry.tokens if isinstance(entry, Returned) else []
 
 
-def is_inside(path: str) -> bool:
-    """Only such paths are copied. Others are taken to be the same on every machine."""
-    is_here = path not in ("", ".") and not path.startswith("/") and not is_url(path)
-    return is_here and ".." not in path.split("/")
-
-
 def needs(order: Order) -> dict[str, str]:
     """What goes to the pilot, with each input's digest."""
     named = {**order.inputs, order.function: "", order.checkpoint_folder: ""}
@@ -69,7 +63,7 @@ def needs(order: Order) -> dict[str, str]:
 def outputs_of(order: Order) -> list[str]:
     """Those that are copied, less any that lies within another."""
     inside = dict.fromkeys(filter(is_inside, order.files))
-    return [path for path in inside if not any(one in inside for one in parents(path))]
+    return [path for path in inside if not any(one in inside for one in folders_above(path))]
 
 
 def products(order: Order, spool: Spool) -> list[str]:
@@ -81,8 +75,3 @@ def products(order: Order, spool: Spool) -> list[str]:
 
 def large_log(spool: Spool, token: int) -> str:
     return f"{spool.stem}.{token}.log"
-
-
-def parents(path: str) -> Iterable[str]:
-    while path := path.rpartition("/")[0]:
-        yield path

@@ -19,6 +19,7 @@ from jobyard.cli.common import folder_option
 from jobyard.formats.resource_settings import read_resources
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER
+from jobyard.model.layout import allocation_token
 from jobyard.model.messages import PilotSettings
 from jobyard.model.units import parse_duration
 from jobyard.worker.offer import find_offer, listed_nodes
@@ -79,7 +80,7 @@ def worker(
         by_hand=True,
         contact=contact or "",
     )
-    name = f"{time.time_ns() // 1000:013x}{os.urandom(2).hex()}/0"
+    name = f"{allocation_token(time.time_ns() // 1000)}/0"
     argv = [
         sys.executable,
         "-P",

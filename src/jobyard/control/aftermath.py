@@ -70,9 +70,7 @@ def record_without_attempt(move: Moved, run: int, notice: Callable[[str], None])
 
 def _write_record(path: str, final: Account) -> None:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    with open(draft := f"{path}.part", "wb") as file:
-        file.write(msgspec.json.format(msgspec.json.encode(final)) + b"\n")
-    os.replace(draft, path)
+    outputs.write_whole(path, msgspec.json.format(msgspec.json.encode(final)) + b"\n")
 
 
 def _set_aside(attempt: Attempt) -> None:

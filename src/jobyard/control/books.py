@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable
 from itertools import filterfalse
@@ -15,7 +14,9 @@ from jobyard.control.archive import Archive
 from jobyard.control.link import Link
 from jobyard.control.settlement import Settlement
 from jobyard.model import messages
+from jobyard.model.files import kept_notice
 from jobyard.model.job import LOCAL, Job, Rule
+from jobyard.model.layout import allocation_token
 from jobyard.model.messages import Receipt
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Allocation, Attempt, JobRecord, Run
@@ -76,8 +77,7 @@ class Books:
         return self._last_token
 
     def new_allocation_token(self) -> str:
-        """Tokens sort by age, and differ between folders that share a cluster."""
-        return f"{self.new_token():013x}{os.urandom(2).hex()}"
+        return allocation_token(self.new_token())
 
     def save(self, link: Link) -> None:
         self.store.allocations[link.allocation.name] = link.allocation
@@ -183,7 +183,7 @@ class Books:
     def _start(self, attempt: Attempt, link: Link, entry: messages.Started) -> None:
         if attempt.started is None:
             for path, name in entry.kept:
-                self.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
+                self.notice(kept_notice(path, name))
         attempt.started, attempt.node, attempt.slot = entry.time, link.node, entry.slot
         self.store.attempts[entry.token] = attempt
         self.scheduler.started(self.task_of(entry.token), entry.time, link.node)

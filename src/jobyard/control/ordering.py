@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
@@ -20,6 +19,7 @@ from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.messages import Order, Parent
 from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.task import Task
+from jobyard.worker.outputs import write_whole
 
 if TYPE_CHECKING:
     from jobyard.control.buffers.buffer_layout import Lodging
@@ -150,9 +150,7 @@ class Ordering:
 def _write(path: str, content: bytes, mode: int) -> None:
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path + ".part", "wb", opener=partial(os.open, mode=mode)) as file:
-            file.write(content)
-        os.replace(path + ".part", path)
+        write_whole(path, content, mode)
     except OSError as error:
         raise JobyardError(f"cannot write {path}: {error.strerror}") from None
 

@@ -11,6 +11,7 @@ import msgspec
 
 from jobyard.model.layout import REQUESTS
 from jobyard.model.messages import FORMAT
+from jobyard.worker.outputs import write_whole
 
 Action = Literal["hold", "release", "cancel"]
 
@@ -28,9 +29,7 @@ def post(request: Request) -> str:
     """Returns the request's file, which the controller deletes once the request is stored."""
     os.makedirs(REQUESTS, exist_ok=True)
     path = f"{REQUESTS}/{time.time_ns()}-{os.urandom(4).hex()}.json"
-    with open(path + ".part", "wb") as file:
-        file.write(msgspec.json.encode(request))
-    os.replace(path + ".part", path)
+    write_whole(path, msgspec.json.encode(request))
     return path
 
 

@@ -9,6 +9,7 @@ from typing import Final
 
 import jobyard
 from jobyard.model import layout
+from jobyard.worker.outputs import write_whole
 
 RUNTIME: Final = f"{layout.FUNCTIONS}/runtime-{jobyard.__version__}.zip"
 PYTHON: Final = f"python{sys.version_info.major}.{sys.version_info.minor}"  # it runs our bytecode
@@ -27,9 +28,7 @@ CALL: Final = (
 
 def write_runtime() -> None:
     if not os.path.exists(RUNTIME):
-        with open(RUNTIME + ".part", "wb") as file:
-            file.write(runtime())
-        os.replace(RUNTIME + ".part", RUNTIME)
+        write_whole(RUNTIME, runtime())
 
 
 @cache

@@ -204,7 +204,7 @@ class Settlement:
             ending.deadline = now + self.output_wait
             task.record.reason = "it has ended, and is waiting for its outputs to appear"
             self._books.store.jobs[task.record.row] = task.record
-        outputs.refresh_folders(order)
+        outputs.refresh_folders(order.outputs)
         ending.next_look = now + _LOOK_AGAIN
         return now < ending.deadline
 

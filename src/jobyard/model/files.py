@@ -59,6 +59,16 @@ def normal_path(path: str) -> str:
     return path
 
 
+def is_inside(path: str) -> bool:
+    """Only such paths are copied to nodes. Others are taken to be the same on every machine."""
+    is_here = path not in ("", ".") and not path.startswith("/") and not is_url(path)
+    return is_here and ".." not in path.split("/")
+
+
+def kept_notice(path: str, name: str) -> str:
+    return f"{path} was not as Jobyard made it, so it is kept as {name}."
+
+
 def folders_above(path: str) -> Iterator[str]:
     while path := path.rpartition("/")[0]:
         yield path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Final
 
 from jobyard.model.files import STATE_FOLDER
@@ -25,6 +26,11 @@ JOINING: Final = f"{STATE_FOLDER}/joining"
 WORKERS_LOG: Final = f"{STATE_FOLDER}/workers.log"
 STDIN: Final = f"{STATE_FOLDER}/stdin.txt"
 CONTROLLER_LOG: Final = f"{STATE_FOLDER}/controller.log"
+
+
+def allocation_token(microseconds: int) -> str:
+    """Tokens sort by age, and differ between folders that share a cluster."""
+    return f"{microseconds:013x}{os.urandom(2).hex()}"
 
 
 class Spool:

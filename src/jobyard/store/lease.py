@@ -17,7 +17,7 @@ from typing import Final
 from jobyard.model.errors import JobyardError
 from jobyard.model.layout import LEASES
 from jobyard.store.database import discard
-from jobyard.worker.claim import latest_lease
+from jobyard.worker.claim import heartbeat, latest_lease
 from jobyard.worker.identity import ProcessId
 
 HEARTBEAT: Final = 2.0
@@ -131,14 +131,6 @@ def _create(number: int) -> bool:
     return True
 
 
-def _heartbeat(number: int) -> float:
-    try:
-        with open(f"{LEASES}/{number}", "rb") as file:  # opening gets past NFS's cache
-            return os.fstat(file.fileno()).st_mtime
-    except FileNotFoundError:
-        return 0.0
-
-
 def _silence(number: int) -> float:
     """Seconds since the last heartbeat, by the file server's clock where it can be read."""
     probe = f"{LEASES}/clock-{os.urandom(6).hex()}"
@@ -148,16 +140,16 @@ def _silence(number: int) -> float:
         discard(probe)
     except OSError:
         now = time.time()
-    return now - _heartbeat(number)
+    return now - heartbeat(f"{LEASES}/{number}")
 
 
 def _is_beating(number: int, holder: ProcessId, notify: Callable[[str], None]) -> bool:
-    first, patience = _heartbeat(number), min(EXPIRY, EXPIRY - _silence(number))
+    first, patience = heartbeat(f"{LEASES}/{number}"), min(EXPIRY, EXPIRY - _silence(number))
     if patience > 0:
         notify(f"Waiting up to {patience:.0f}s to see if the controller on {holder.host} is alive.")
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline and _holder_of(number):
         time.sleep(0.2)
-        if _heartbeat(number) != first:
+        if heartbeat(f"{LEASES}/{number}") != first:
             return bool(_holder_of(number))
     return False

@@ -35,6 +35,15 @@ def fence(allocation: str) -> bool:
     return claim(spool, VOID) or not os.path.isdir(spool.folder) or owner(spool) == VOID
 
 
+def heartbeat(path: str) -> float:
+    """When a claim or a lease was last touched; 0 if it is gone."""
+    try:
+        with open(path, "rb") as file:  # opening gets past NFS's cache
+            return os.fstat(file.fileno()).st_mtime
+    except FileNotFoundError:
+        return 0.0
+
+
 def latest_lease() -> int:
     """Each controller has a higher number than the one before."""
     try:

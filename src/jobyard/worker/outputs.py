@@ -6,7 +6,8 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import partial
 
 from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, STREAMED, FileState, is_url
 from jobyard.model.messages import Order
@@ -78,9 +79,9 @@ def faults(order: Order) -> list[str]:
     return found
 
 
-def refresh_folders(order: Order) -> None:
+def refresh_folders(paths: Iterable[str]) -> None:
     """Listing a folder makes an NFS client forget that a name was missing from it."""
-    for folder in {os.path.dirname(path) or "." for path in order.outputs}:
+    for folder in {os.path.dirname(path) or "." for path in paths}:
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
             next(entries, None)
 
@@ -100,6 +101,13 @@ def remove(path: str) -> None:
     else:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
+
+
+def write_whole(path: str, content: bytes, mode: int = 0o666) -> None:
+    """A reader sees all of it or none."""
+    with open(draft := f"{path}.part", "wb", opener=partial(os.open, mode=mode)) as file:
+        file.write(content)
+    os.replace(draft, path)
 
 
 def remove_pipe(path: str) -> None:

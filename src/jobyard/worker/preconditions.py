@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from jobyard.model.layout import Spool
 from jobyard.model.messages import Entry, Left, Order, Parent, Receipt
 from jobyard.model.outcome import Cause
 from jobyard.worker.mailbox import Reader
+from jobyard.worker.outputs import refresh_folders
 
 
 def may_start(order: Order, patience: float) -> bool:
@@ -55,6 +55,5 @@ def _succeeded(parent: Parent) -> bool | None:
 
 def is_visible(path: str) -> bool:
     if not os.path.exists(path):
-        with contextlib.suppress(OSError), os.scandir(os.path.dirname(path) or ".") as entries:
-            next(entries, None)  # makes an NFS client forget that the name was missing
+        refresh_folders([path])
     return os.path.exists(path)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Final
 import msgspec
 from msgspec import Struct, structs
 
-from jobyard.model.files import FileState, is_url, mirrored, stand_in_for
+from jobyard.model.files import FileState, is_url, kept_notice, mirrored, stand_in_for
 from jobyard.model.fingerprint import Fingerprint
 from jobyard.model.layout import ASIDE
 from jobyard.model.messages import Order
@@ -117,7 +117,7 @@ def _make_room(order: Order, url: str) -> None:
     kept = f"{url}.kept-{time.strftime('%Y%m%d-%H%M%S')}"
     with explained(url):
         place_of(url, OPTIONS).rename(place_of(kept, OPTIONS))
-    say(f"{url} was not as Jobyard made it, so it is kept as {kept}")
+    say(kept_notice(url, kept))
 
 
 def _stage_out(order: Order) -> tuple[FileState, ...]:

@@ -25,11 +25,11 @@ from jobyard.control.sites.canceller import Canceller
 from jobyard.control.sites.connection import Connection
 from jobyard.control.sites.site import Answers, Site
 from jobyard.control.sites.spools import Spools
-from jobyard.control.sites.staging import Parcel, Staging, is_inside
+from jobyard.control.sites.staging import Parcel, Staging
 from jobyard.control.sites.submitter import Submitter
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
-from jobyard.model.files import is_url
+from jobyard.model.files import is_inside, is_url, kept_notice
 from jobyard.model.messages import Order, Terms
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import State
@@ -112,7 +112,7 @@ class BatchSite(Site):
         for order in orders if self.terms.sandbox else ():  # results are copied over what is here
             only_outputs = structs.replace(order, scratch="", checkpoint_folder="", marks=())
             for path, name in outputs.make_room(only_outputs):
-                self.books.notice(f"{path} was not as Jobyard made it, so it is kept as {name}.")
+                self.books.notice(kept_notice(path, name))
         if len(orders) == 1:
             self.watch.probes.pin(task, orders[0])
             resources = orders[0].resources
@@ -354,7 +354,6 @@ class BatchSite(Site):
 
 def _heartbeat(link: Link) -> float:
     try:
-        with open(link.spool.claim, "rb") as file:  # opening gets past NFS's cache
-            return os.fstat(file.fileno()).st_mtime
+        return claim.heartbeat(link.spool.claim)
     except OSError:
         return 0.0

@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Final
 import msgspec
 
 from jobyard.backends import ssh_archive
-from jobyard.model.files import STATE_FOLDER, is_url
+from jobyard.model.files import STATE_FOLDER
 from jobyard.model.layout import Spool
 from jobyard.worker.claim import fence
 from jobyard.worker.observe import observe
-from jobyard.worker.outputs import remove_quietly
+from jobyard.worker.outputs import remove_quietly, write_whole
 
 if TYPE_CHECKING:
     from jobyard.backends.ssh_transport import SshTransport
@@ -201,11 +201,6 @@ class RemoteStaging(Staging):
         return reply.stdout
 
 
-def is_inside(path: str) -> bool:
-    """Only such paths can be copied. Others are taken to exist on the nodes."""
-    return not (path.startswith("/") or path == "." or ".." in path.split("/") or is_url(path))
-
-
 def _unpack(parcel: Parcel) -> None:
     """Does nothing while the archive is missing, or still arriving."""
     spool, paths = Spool(parcel.allocation), parcel.paths()
@@ -246,6 +241,4 @@ def mirror(path: str, data: bytes) -> None:
     with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
         if file.read() == data:
             return
-    with open(path + ".part", "wb") as file:
-        file.write(data)
-    os.replace(path + ".part", path)
+    write_whole(path, data)

@@ -15,10 +15,11 @@ from jobyard.backends.transport import NoAnswer
 from jobyard.control.link import Link
 from jobyard.control.runtime import RUNTIME, write_runtime
 from jobyard.control.sites import job_script
-from jobyard.control.sites.staging import Shipment, is_inside
+from jobyard.control.sites.staging import Shipment
 from jobyard.control.sites.stand_in import stand_in
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
+from jobyard.model.files import is_inside
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause, Outcome
