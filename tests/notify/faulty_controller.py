@@ -6,7 +6,7 @@ import sqlite3
 import sys
 
 from jobyard.cli import main
-from jobyard.control.books import Books
+from jobyard.control.settlement import Settlement
 from jobyard.model.event import EventKind
 from jobyard.notify.courier import Courier
 from jobyard.store.store import Store
@@ -21,7 +21,7 @@ def holds_an_ending(store):
 
 
 def after_the_receipt():
-    Books._end = die
+    Settlement._end = die
 
 
 def inside_the_commit():
