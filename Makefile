@@ -52,6 +52,7 @@ SEEDS ?= 0-19999
 SOAK_JOBS ?= 20000
 
 soak: dev
+	$(BIN)/pytest -m soak
 	$(BIN)/python tests/campaign $(SEEDS) -j $$(nproc)
 	tests/clusters/run slurm --exec python tests/campaign/slurm_soak.py $(SOAK_JOBS)
 

@@ -69,7 +69,7 @@ def test_a_copy_back_to_a_full_disk_is_all_that_is_repeated(project, node_local)
     """The disk is a real one, of 1 MiB, in a mount namespace that the run has to itself."""
     alone = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
-        assert not os.environ.get("JOBYARD_TEST_LARGE"), "no mount namespace can be made"
+        assert not os.environ.get("JOBYARD_TEST_ALL"), "no mount namespace can be made"
         pytest.skip("no mount namespace can be made")
     pool = Pool(project, node_local=node_local)
     project.workflow("""

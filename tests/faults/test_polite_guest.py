@@ -66,7 +66,7 @@ def test_the_number_of_files_does_not_grow_with_the_number_of_jobs(project, tmp_
     assert own_files(project) <= few + 1 < 20  # a large graph also leaves a digest
 
 
-@pytest.mark.skipif(not os.environ.get("JOBYARD_TEST_LARGE"), reason="set JOBYARD_TEST_LARGE=1")
+@pytest.mark.soak
 @pytest.mark.timeout(1800)
 def test_a_hundred_thousand_silent_jobs_leave_few_files(project):
     silent_jobs(project, 100_000)

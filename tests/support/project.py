@@ -6,9 +6,11 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -43,6 +45,21 @@ class Reply:
     @property
     def text(self):
         return self.stdout + self.stderr
+
+
+def complete(spawn, text="", seconds=180):
+    """The reply of the process that `spawn` starts with the streams that it is given."""
+    with tempfile.TemporaryDirectory() as folder:
+        given, *taken = (Path(folder, name) for name in ("in", "out", "err"))
+        given.write_text(text)
+        with open(given) as stdin, open(taken[0], "a") as stdout, open(taken[1], "a") as stderr:
+            process = spawn(stdin=stdin, stdout=stdout, stderr=stderr)
+        try:
+            process.wait(seconds)
+        finally:
+            process.kill()
+            process.wait()
+        return Reply(process.returncode, *(path.read_text(errors="replace") for path in taken))
 
 
 class Background:
@@ -99,20 +116,7 @@ class Project:
         self.write(name, HEADER + textwrap.dedent(body).lstrip("\n"))
 
     def jobyard(self, *arguments, expect=0, stdin="", seconds=180):
-        words = list(map(str, arguments))
-        if self.command is JOBYARD and _FORKS.suits(self.env):
-            reply = Reply(*_FORKS.run(["jobyard", *words], self.path, self.env, stdin, seconds))
-        else:
-            done = subprocess.run(
-                [*self.command, *words],
-                cwd=self.path,
-                env=self.env,
-                input=stdin,
-                capture_output=True,
-                text=True,
-                timeout=seconds,
-            )
-            reply = Reply(done.returncode, done.stdout, done.stderr)
+        reply = complete(partial(self._spawn, arguments), stdin, seconds)
         assert expect in (None, reply.status), f"{reply.status}\n{reply.text}"
         assert not any(line.startswith("Traceback") for line in reply.text.splitlines()), reply.text
         return reply
@@ -134,18 +138,16 @@ class Project:
 
     def start(self, *arguments, command="run"):
         log = self.path.parent / f"background-{len(self._started)}.log"
-        with open(log, "wb") as output:
-            process = subprocess.Popen(
-                [*self.command, command, *map(str, arguments)],
-                cwd=self.path,
-                env=self.env,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+        with open(os.devnull) as nothing, open(log, "wb") as output:
+            process = self._spawn([command, *arguments], stdin=nothing, stdout=output, stderr=output)
         self._started.append(process)
         return Background(process, log)
+
+    def _spawn(self, arguments, **streams):
+        words, options = list(map(str, arguments)), {"cwd": self.path, "env": self.env, **streams}
+        if self.command is JOBYARD and _FORKS.suits(self.env):
+            return _FORKS.start(["jobyard", *words], **options)
+        return subprocess.Popen([*self.command, *words], start_new_session=True, **options)
 
     def processes(self):
         """The live workers that runs in this folder started on this machine, and their jobs."""

@@ -2,9 +2,10 @@
 
 import os
 import re
+from functools import partial
 
 from support.forks import Forks
-from support.project import Reply, until
+from support.project import complete, until
 
 _FORKS = Forks("jobyard.formats.snakemake.warm", "jobyard.cli.run", "jobyard.control.run")
 
@@ -12,7 +13,7 @@ _FORKS = Forks("jobyard.formats.snakemake.warm", "jobyard.cli.run", "jobyard.con
 def forked(program, folder, *arguments, env=None, seconds=200):
     environment = {**(env or os.environ), "PWD": folder}
     argv = [program, *map(str, arguments)]
-    return Reply(*_FORKS.run(argv, folder, environment, seconds=seconds))
+    return complete(partial(_FORKS.start, argv, cwd=folder, env=environment), seconds=seconds)
 
 
 def assert_idle(reply):

@@ -27,7 +27,7 @@ OFF_THE_NETWORK = [
 @pytest.fixture(scope="module")
 def browser():
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        assert not os.environ.get("JOBYARD_TEST_LARGE"), "chromium is not installed"
+        assert not os.environ.get("JOBYARD_TEST_ALL"), "chromium is not installed"
         pytest.skip("chromium is not installed")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=OFF_THE_NETWORK)

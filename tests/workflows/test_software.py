@@ -23,7 +23,7 @@ printf '#!/bin/sh\\nls -d "%s"' "$4" > "$4/bin/tool"; chmod +x "$4/bin/tool"
 
 def need(program):
     if not (path := shutil.which(program)):
-        assert not os.environ.get("JOBYARD_TEST_LARGE"), f"{program} is missing"
+        assert not os.environ.get("JOBYARD_TEST_ALL"), f"{program} is missing"
         pytest.skip(f"{program} is not installed")
     return path
 
