@@ -41,6 +41,7 @@ def test_a_node_that_fails_everything_is_shunned_and_every_job_finishes(project,
     assert max(one["started"] for one in there) < bad["since"]
 
 
+@pytest.mark.exclusive  # only an idle Slurm is sure to choose n1 first
 def test_standing_outlives_a_workflow_and_a_probe_readmits_the_mended_node(project):
     project.workflow(BROKEN)
     site = "--on", "slurm", "--pilots", "off", "-o", "poll=2", "-o", "partition=short"
