@@ -81,8 +81,8 @@ def test_a_crashed_node_costs_only_its_unfinished_job_and_no_retry(project, site
     """)
     run = project.start(*site, "-o", "poll=3")
     await_events(project, "start lost")
-    as_root("crash", await_job(project, "lost", state="running")["node"])
-    as_root("up")  # the node comes back without its jobs, which Slurm then gives up
+    as_root("lose", await_job(project, "lost", state="running")["node"])
+    as_root("up")
     await_events(project, "start lost", "start lost")
     project.write("lost.go")
     run.finish(seconds=PATIENCE)

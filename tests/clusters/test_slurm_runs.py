@@ -213,7 +213,7 @@ def test_a_run_outlives_a_crash_of_a_node_and_of_slurmctld(project, site, as_roo
     run = project.start(*site, "-o", "extra=--exclude=n1")
     try:
         await_events(project, "start moves", "start stays")
-        as_root("crash", await_job(project, "moves", state="running")["node"])
+        as_root("lose", await_job(project, "moves", state="running")["node"])
         await_events(project, "start moves", "start moves")
         as_root("crash", "slurmctld")
         project.write("stays.go")

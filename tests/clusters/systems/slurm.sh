@@ -41,7 +41,7 @@ after_up() {
 }
 
 # up | crash NAME | pause slurmctld | resume slurmctld | job suspend|resume ID
-# | node NAME drain|resume | configure [SETTING...]
+# | lose NODE | node NAME drain|resume | configure [SETTING...]
 as_root() {
     local cluster=$TESTBED_DIR/slurm pid
     case $1 in
@@ -49,6 +49,9 @@ as_root() {
         read -r pid _ <"$cluster/run/$2.id"
         kill "-$([[ $1 == pause ]] && echo STOP || echo CONT)" "$pid" ;;
     node) scontrol update NodeName="$2" State="$3" Reason=test ;;
+    lose) # a crash, without the minute that Slurm takes to notice one
+        testbed slurm crash "$2"
+        scontrol update NodeName="$2" State=down Reason=test ;;
     job) scontrol "$2" "$3" ;;
     configure)
         { cat "$cluster/etc/base.conf"; printf '%s\n' "${@:2}"; } >"$cluster/etc/extra.conf"
