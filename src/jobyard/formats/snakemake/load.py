@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import shlex
@@ -25,9 +26,11 @@ TOO_NEW: Final = (10, 0)
 
 def load(source: Source) -> Blueprint:
     _check_version(source.file)
-    from jobyard.formats.snakemake.engine import Snakefile
+    from jobyard.formats.snakemake.engine import Snakefile, warm_up
     from jobyard.formats.snakemake.rules import Pipeline
 
+    warm_up()
+    gc.freeze()  # taking Snakemake's modules apart would add half a second to the exit
     invocation = _invocation(source)
     snakefile = Snakefile(invocation)
     steps, given, limits = snakefile.steps(), snakefile.given, snakefile.limits
