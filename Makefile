@@ -14,7 +14,7 @@ help:
 	@echo 'make test           run the tests; ARGS goes to pytest'
 	@echo 'make test-install   install from a wheel and from git, and run elsewhere'
 	@echo 'make test-clusters  test on real schedulers, as root on a disposable Debian 12'
-	@echo 'make soak           20,000 seeds of the fault campaign, then 20,000 jobs on Slurm under kills'
+	@echo 'make soak           the long tests, 20,000 seeds of the fault campaign, and Slurm under kills'
 	@echo 'make lint           check style, types and layers; make format mends the style'
 	@echo 'make bench          compare with ninja and make; ARGS=--help lists the options'
 	@echo 'make bench-slurm    compare with a hand-written array, on the Slurm of test-clusters'

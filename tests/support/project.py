@@ -139,7 +139,8 @@ class Project:
     def start(self, *arguments, command="run"):
         log = self.path.parent / f"background-{len(self._started)}.log"
         with open(os.devnull) as nothing, open(log, "wb") as output:
-            process = self._spawn([command, *arguments], stdin=nothing, stdout=output, stderr=output)
+            streams = {"stdin": nothing, "stdout": output, "stderr": output}
+            process = self._spawn([command, *arguments], **streams)
         self._started.append(process)
         return Background(process, log)
 
