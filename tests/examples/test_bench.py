@@ -22,6 +22,7 @@ def test_every_row_is_reported():
     assert all("meets the" in row or "MISSES THE BAR" in row for row in rows)
 
 
+@pytest.mark.soak
 def test_the_snakefile_rows_are_reported():
     rows = "--rows", "snakefile", "snakefile-run", "--shell-jobs=3", "--run-jobs=1"
     command = [sys.executable, "-m", "bench", "--rounds=1", *rows]

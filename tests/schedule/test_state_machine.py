@@ -415,7 +415,7 @@ TestWorld = World.TestCase
 TestWorld.settings = SETTINGS
 
 
-@pytest.mark.parametrize("first", range(0, 2000, 1000))
+@pytest.mark.parametrize("first", [0, pytest.param(1000, marks=pytest.mark.soak)])
 def test_many_more_worlds(first):
     """Hypothesis tells many stories in few worlds. Faults of revival need rare graphs."""
     for seed in range(first, first + 1000):

@@ -56,6 +56,8 @@ ListenAddress ${HOSTS[$host]}:$PORT
 HostKey $D/etc/host
 AuthorizedKeysFile $D/etc/authorized_keys
 AuthenticationMethods publickey
+# The default exchange costs several times the CPU.
+KexAlgorithms curve25519-sha256
 AllowUsers $LOGIN
 PermitOpen ${HOSTS[tb-jumped]}:$PORT
 PermitListen none
