@@ -66,7 +66,7 @@ def test_logs_and_mail_for_each_job(project):
         settings = (f"{name} = {value!r}" for name, value in smtp.smtp_settings.items())
         project.write("jobyard.toml", "\n".join(["[notify]", *settings]))
         more = "log = logs/job.log\nnotification = Error\nnotify_user = me@example.org\n"
-        more += "submit_event_notes = note $(Process)\nerror = err\nqueue\nlog = other.log"
+        more += "submit_event_notes = note $(Process)\nerror = e$(Process)\nqueue\nlog = other.log"
         project.write("job.sub", shell("echo oops >&2; exit $(Process)", more))
         assert "| oops" in project.run("job.sub", expect=1).text
         (mail,) = smtp.mails
