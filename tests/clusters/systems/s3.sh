@@ -1,4 +1,5 @@
 user=storagetest
+export TESTBED_S3_VERSION=4.18 # in 4.09, conditional writes that race can all succeed
 packages=(s3fs "boto3<1.43.118" "aiobotocore<3.11") # as in the extra `boto3`
 id $user &>/dev/null || useradd -m $user
 
