@@ -72,7 +72,7 @@ def test_a_workflow_in_a_bucket(project, s3, root):
     assert len(project.json("run", "-n")["jobs"]) == 4
     project.run()
     assert (s3.cat_file(f"{root}/total"), project.read("n")) == (b"3", "3")
-    assert not [name for name in s3.find(f"{root}/n/") if "/n/" in name]
+    assert s3.find(f"{root}/n/") == []
     (kept,) = (name for name in s3.find(root) if ".kept-" in name)
     assert s3.cat_file(kept) == b"someone else's"
     assert sorted(os.listdir(project.path)) == [".jobyard", "n", "workflow.py"]
