@@ -115,3 +115,43 @@ def test_a_worker_gives_back_the_orders_of_a_controller_that_was_replaced(projec
     subprocess.run([sys.executable, "-m", "jobyard.worker", "a/0"], cwd=project.path, check=True)
     assert project.lines("ran") == ["2"]
     assert Returned([1]) in Reader(inbox.path.replace(".inbox", ".journal"), Entry).read()
+
+
+def test_an_old_receipt_does_not_answer_for_a_parent_that_has_run_since(project):
+    project.workflow("""
+        wf.rule("a", input="source", output="a",
+                shell="touch began; until [ -e go ]; do sleep 0.05; done; cp source a")
+        wf.job("b", input="a", output="b", on_exit={9: "hold"}, shell="cp a b")
+    """)
+    project.write("source", "old")
+    project.write("go")
+    project.run()
+    for name in "began", "go":
+        (project / name).unlink()
+    project.write("source", "newer")
+    run = project.start()
+    until((project / "began").exists)
+    run.kill()
+    for path in project.path.glob(".jobyard/state.db*"):
+        path.unlink()
+    run = project.start()
+    until(lambda: "to run" in run.text)
+    project.write("go")
+    run.finish()
+    assert project.read("b") == "newer"
+
+
+def test_an_exit_that_its_policy_rejects_is_no_success_when_a_parent_reruns(project):
+    project.workflow("""
+        wf.rule("a", input="source", output="a", shell="echo same >a")
+        wf.job("b", input="a", output="b", on_exit={0: "hold"},
+               shell="touch began; until [ -e go ]; do sleep 0.05; done; cp a b")
+    """)
+    project.write("source", "old")
+    run = project.start()
+    until((project / "began").exists)
+    run.kill()
+    project.write("go")
+    until(lambda: not project.workers())
+    project.write("source", "newer")
+    assert "held" in project.run(expect=1).text

@@ -115,7 +115,7 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
         return []
     pending, producers = plan.assessment.pending, plan.graph.producers
     jobs = {job.id: job for job in pending}
-    flying = {attempt.order.job for attempt in books.open.values()}
+    flying = {attempt.order.job: token for token, attempt in books.open.items()}
     found = {}
     for attempt in books.open.values():
         order = attempt.order
@@ -124,9 +124,8 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
         if task.record.intent is State.CANCELLED:
             reason = task.record.reason
         elif job := jobs.get(order.job):
-            if job.provisional or any(
-                parent in pending and parent.id not in flying for parent in job.parents
-            ):
+            rerunning = (flying.get(parent.id) for parent in job.parents if parent in pending)
+            if job.provisional or not all(token and token < order.token for token in rerunning):
                 reason = "a job that it needs must run again"
             elif job.outputs != order.outputs:
                 reason = "its outputs changed"

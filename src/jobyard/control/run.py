@@ -219,7 +219,10 @@ class _Run:
                 return plan
             planning.check_plan(plan, self._options)  # a refused run stops nothing
             planning.check_disk(plan, self._books, self._options)
+            rules = {job.id: job.rule for job in plan.assessment.pending}
             for task, reason in obsolete:
+                if rule := rules.get(task.job.id):  # it may have ended, and is then judged
+                    task.policy = self._policy.overridden_by(rule.policy)
                 if not task.record.intent and not self._books.settlement.has_receipt(
                     task.record.token
                 ):
