@@ -132,7 +132,8 @@ class Kernel:
         self._hub.switch()
         process = thread.process
         while process.pending and thread is process.threads[0]:
-            process.handlers[number := process.pending.pop(0)](number, None)
+            if callable(handler := process.handlers[number := process.pending.pop(0)]):
+                handler(number, None)
 
     def sleep(self, seconds: float) -> None:
         until = self.now + seconds

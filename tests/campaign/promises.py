@@ -15,7 +15,7 @@ from jobyard.control.queries.explain import Explainer
 from jobyard.control.queries.view import View
 from jobyard.formats.builder import blueprint_of
 from jobyard.model.layout import LEASES
-from jobyard.model.messages import Entry, Order, Receipt
+from jobyard.model.messages import Entry, Instruction, Order, Orders, Receipt, Started
 from jobyard.model.outcome import Cause
 from jobyard.plan.resolve import resolve
 from jobyard.worker.claim import latest_lease
@@ -34,7 +34,8 @@ class Promises:
         self._processes: dict[str, list[Process]] = {}  # of each job's latest attempt
         self._succeeded: set[int] = set()
         self._latest: dict[str, Order] = {}
-        self._journals: dict[str, Reader] = {}
+        self._remakes: dict[int, Order] = {}
+        self._readers: dict[str, Reader] = {}
         self._polls: dict[Process, list[float]] = {}
         self._ousted: set[Process] = set()
         fcntl.flock = fcntl.lockf = lambda *_: broken("promise 6: a file lock was taken")
@@ -60,10 +61,14 @@ class Promises:
             self.broken(f"promise 4: {order.job} read {path} as {text!r}")
 
     def appended(self, path: str) -> None:
-        if path.endswith(".journal"):
-            for entry in self._journals.setdefault(path, Reader(path, Entry)).read():
-                if type(entry) is Receipt and entry.outcome.cause is Cause.SUCCESS:
-                    self._succeeded.add(entry.token)
+        kind = {".journal": Entry, ".inbox": Instruction}.get(os.path.splitext(path)[1])
+        for line in self._readers.setdefault(path, Reader(path, kind)).read() if kind else ():
+            if type(line) is Orders:
+                self._remakes |= {o.token: o for o in line.orders if self._is_needed_again(o)}
+            elif type(line) is Receipt and line.outcome.cause is Cause.SUCCESS:
+                self._succeeded.add(line.token)
+            elif type(line) is Started and line.token in self._remakes:  # if only to fail at once
+                self._latest.pop(self._remakes[line.token].job, None)
 
     def forget(self, chosen: Callable[[Order], bool]) -> None:
         """These have become stale."""

@@ -155,3 +155,14 @@ def test_an_exit_that_its_policy_rejects_is_no_success_when_a_parent_reruns(proj
     until(lambda: not project.workers())
     project.write("source", "newer")
     assert "held" in project.run(expect=1).text
+
+
+def test_a_receipt_that_is_judged_before_its_job_is_found_reruns_nothing(project):
+    project.workflow(
+        SCATTER.replace("PART", '"parts/{n}", on_exit={9: "hold"}')
+        + '    wf.job("gather", input=parts, output="all", shell=">{output}")\n'
+    )
+    project.run()
+    (project / ".jobyard/state.db").unlink()
+    project.run()
+    assert sorted(project.lines("ran")) == ["a", "b"]

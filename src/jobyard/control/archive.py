@@ -10,6 +10,7 @@ from jobyard.control.link import Link
 from jobyard.control.queries import logs
 from jobyard.model import messages
 from jobyard.model.messages import LogSpan, Receipt
+from jobyard.model.outcome import Outcome
 from jobyard.model.records import Allocation, Attempt
 from jobyard.worker.mailbox import Writer
 
@@ -26,7 +27,7 @@ class Archive:
         self._link: Link | None = None
         self._journal = Writer("")
 
-    def add(self, attempt: Attempt, receipt: Receipt) -> None:
+    def add(self, attempt: Attempt, receipt: Receipt, ran: Outcome | None) -> None:
         """Comes before the commit. Repeating it does no harm."""
         link, self._has_news = self._link or self._open(), True
         with contextlib.suppress(OSError), open(link.spool.log, "ab") as log:
@@ -39,6 +40,8 @@ class Archive:
         if attempt.started:
             started = messages.Started(receipt.token, attempt.started)
             self._journal.add(messages.Joined(attempt.node or ""), started)
+        if ran:
+            self._journal.add(messages.Ran(receipt.token, ran))
         self._journal.add(Receipt(receipt.token, receipt.outcome, receipt.outputs, attempt.log))
 
     def flush(self) -> None:

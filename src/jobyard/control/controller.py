@@ -110,12 +110,15 @@ class Controller:
         courier: Courier | None,
     ) -> Iterator[Controller]:
         with contextlib.ExitStack() as stack:
+            lease = None
             try:
                 _make_state_folder()
                 lease = Lease.acquire(reporter.notice)
                 stack.callback(lease.release)
                 store = Store.open(lease)
             except OSError as error:
+                if lease:
+                    lease.check()  # a successor may have moved the files
                 raise JobyardError(
                     f"cannot write to {os.path.abspath(STATE_FOLDER)}: {error.strerror}",
                     "Make room there, or run in a folder of your own with -C.",

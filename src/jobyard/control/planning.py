@@ -59,14 +59,18 @@ def make_plan(
     graph: Graph, books: Books, force: Collection[str] = (), *, may_adopt: bool, touch: bool = False
 ) -> Plan:
     """A graph with provisional jobs grows, as far as it can without running any."""
-    given = {one.order.job: one.order.reason or FORCED for one in books.open.values()}
+    given: dict[str, str] = {}
 
-    def force_among(jobs: list[Job], *, strict: bool = False) -> None:
+    def give_reasons(jobs: list[Job], *, strict: bool = False) -> None:
+        """As each is found, since an adopted attempt may have ended by then."""
+        for job in jobs if books.open else ():
+            if (record := books.records.get(job.id)) and (attempt := books.open.get(record.token)):
+                given[job.id] = attempt.order.reason or FORCED
         for job in choose(force, jobs, _names, lambda job: job.outputs, strict=strict):
             given.setdefault(job.id, FORCED)
 
     forget_urls()  # jobs may have ended since the graph was resolved
-    force_among(graph.jobs, strict=not graph.resolver)
+    give_reasons(graph.jobs, strict=not graph.resolver)
     sources = {state.path: state for state in books.store.read("sources", FileState)}
     inventory = Inventory(graph, books.records, sources, books.store.sources)
     inventory.is_stored = partial(_is_stored, inventory.listings)
@@ -75,9 +79,9 @@ def make_plan(
     )
     plan = Plan(graph, inventory, assessor)
     if graph.resolver:
-        plan.growth = Growth(graph, books.records, inventory, force_among)
+        plan.growth = Growth(graph, books.records, inventory, give_reasons)
         graph.jobs = assessor.assess(plan.growth.walk(graph.jobs, assessor.found.pending))
-        force_among(graph.jobs, strict=not any(job.provisional for job in graph.jobs))
+        give_reasons(graph.jobs, strict=not any(job.provisional for job in graph.jobs))
     else:
         assessor.assess(graph.jobs)
     if not touch:

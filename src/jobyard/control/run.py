@@ -26,6 +26,7 @@ from jobyard.model.records import IN_FLIGHT, Run, Source, State
 from jobyard.model.tables import Table
 from jobyard.plan.graph import Graph
 from jobyard.plan.resolve import resolve
+from jobyard.schedule.task import Task
 
 _TROUBLE: Final = (State.FAILED, State.HELD, State.CANCELLED)
 _LEAVING: Final = 5.0  # seconds to wait for an idle worker to say goodbye
@@ -210,19 +211,19 @@ class _Run:
                 self._scheduler.dispatcher.add_resource(name, self._options.resources[name])
 
     def _plan(self, force: tuple[str, ...], *, may_adopt: bool) -> Plan:
-        if self._controller.execution and self._graph.resolver:
-            self._graph = self._graph.resolver.afresh()
+        is_used = bool(self._controller.execution)
         while True:
+            if is_used and self._graph.resolver:
+                self._graph = self._graph.resolver.afresh()
             plan = planning.make_plan(self._graph, self._books, force, may_adopt=may_adopt)
+            if is_used := self._books.settlement.accept_successes(self._policies_of_strays(plan)):
+                continue
             obsolete = planning.obsolete_attempts(plan, self._books)
             if not obsolete:
                 return plan
             planning.check_plan(plan, self._options)  # a refused run stops nothing
             planning.check_disk(plan, self._books, self._options)
-            rules = {job.id: job.rule for job in plan.assessment.pending}
             for task, reason in obsolete:
-                if rule := rules.get(task.job.id):  # it may have ended, and is then judged
-                    task.policy = self._policy.overridden_by(rule.policy)
                 if not task.record.intent and not self._books.settlement.has_receipt(
                     task.record.token
                 ):
@@ -234,6 +235,14 @@ class _Run:
             )
             # Their partial outputs are gone now, and may have been taken for sources.
             self._graph = resolve(self._blueprint, self._source.targets)
+
+    def _policies_of_strays(self, plan: Plan) -> dict[Task, Policy]:
+        strays = {task.job.id: task for task in self._scheduler.in_flight if task.stray}
+        return {
+            strays[job.id]: self._policy.overridden_by(job.rule.policy)
+            for job in (plan.graph.jobs if strays else ())
+            if job.id in strays
+        }
 
     def _begin(self, plan: Plan, *, keeps_temporary: bool) -> Execution:
         execution = Execution(
@@ -262,6 +271,7 @@ class _Run:
             execution.sweep()
         if execution.intermediates and not controller.interventions.exit_status:
             execution.intermediates.fetch_targets()
+        controller.interventions.takes_requests = False  # a job released now would not start
         controller.wind_down()
         deadline = time.monotonic() + _LEAVING
         controller.pump(lambda: time.monotonic() > deadline or not controller.has_idle_workers)

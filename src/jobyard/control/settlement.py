@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Final
 
 from msgspec import Struct, structs
@@ -15,6 +15,7 @@ from jobyard.model.files import DIRECTORY, FileState
 from jobyard.model.job import LOCAL
 from jobyard.model.messages import Order, Receipt
 from jobyard.model.outcome import Cause, Outcome
+from jobyard.model.policy import Policy
 from jobyard.model.records import Attempt, Result, State
 from jobyard.schedule.bundles import piped_verdicts
 from jobyard.schedule.exit_policy import Verdict
@@ -56,6 +57,7 @@ class Settlement:
         self.output_wait = 0.0
         # Until the workflow's policy is known, only an ending that needs none is settled.
         self.judges_strays = books.read_only
+        self._briefed: set[Task] = set()  # strays whose policies are known before that
         self.on_done: Callable[[Task, Result], None] = lambda *_: None
         self.watches: dict[str, NodeWatch] = {}  # by site
         # Has the last word on an attempt with a buffer, which is None while it is staging out.
@@ -101,6 +103,15 @@ class Settlement:
             elif judgement := self._judge(attempt, ending, now):
                 self._conclude(judgement)
 
+    def accept_successes(self, policies: Mapping[Task, Policy]) -> bool:
+        """Settle the strays that their policies take as done. True if there were any."""
+        before = len(self._endings)
+        for task, policy in policies.items():
+            task.policy = policy
+        self._briefed.update(policies)
+        self.settle()
+        return len(self._endings) < before
+
     def supersede(self, attempt: Attempt) -> None:
         """The store had missed its end. Its outputs belong to a later attempt by now."""
         token = attempt.order.token
@@ -142,9 +153,10 @@ class Settlement:
             return None
         plain = outcome.cause is Cause.SUCCESS and ending.receipt.outputs is not None
         needs_policy = (order.contested or not plain) and not task.record.intent
-        if task.stray and needs_policy and not self.judges_strays:
-            return None
+        is_early = task.stray and needs_policy and not self.judges_strays
         verdict = self._scheduler.judge(task, outcome)
+        if is_early and (task not in self._briefed or verdict.state is not State.DONE):
+            return None
         if order.parents and not task.record.intent:
             verdict = receipts.unless_parent_failed(verdict, order, books.records)
             if verdict.state is not State.DONE and not self.judges_strays:
@@ -180,7 +192,8 @@ class Settlement:
             receipts.complete_fingerprint(order, books.records)
         lacks_outputs = made and ending.receipt.outputs is None  # as when they were in a buffer
         if (link.allocation.direct or lacks_outputs) and not books.read_only:
-            books.archive.add(attempt, Receipt(order.token, outcome, made))
+            ran = books.ran.get(order.token)
+            books.archive.add(attempt, Receipt(order.token, outcome, made), ran)
         self._end(attempt, task, outcome, verdict, made)
 
     def _outputs(self, attempt: Attempt, ending: _Ending) -> tuple[FileState, ...] | None:
@@ -250,4 +263,5 @@ class Settlement:
         order.staging = b""
         self._books.store.attempts[order.token] = attempt
         self._endings.pop(order.token, None)
+        self._books.ran.pop(order.token, None)
         self._books.forget(attempt)

@@ -178,7 +178,7 @@ class Started(Message):
 
 
 class Ran(Message):
-    """The command has ended, and its results are still in a buffer on the node."""
+    """The command has ended, and its results are still in a buffer."""
 
     token: int
     outcome: Outcome

@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from jobyard.control.controller import Controller
 
 _ADOPTED = (Phase.STAGING_IN, Phase.STAGED_IN)
+_DELIVERING = (Phase.STAGING_OUT, Phase.STAGE_OUT_FAILED)
+_TIDY_INTERVAL = 3.0
 _LASTING_ERRORS = (PermissionError, NotADirectoryError, FileNotFoundError, FileExistsError)
 
 
@@ -53,6 +55,7 @@ class Buffering:
         self._left: dict[str, tuple[PoolQueue, Entry]] = {}  # by job, staged by an earlier run
         self._sites: dict[Task, str] = {}  # of jobs that are here only to repeat a copy
         self._next_sweep: dict[str, float] = {}
+        self._next_tidy: dict[str, float] = {}
         self._process = str(ProcessId.of(os.getpid()))
         self._project = _project_id()
         self._trouble: dict[str, float] = {}  # since when a pool's ledger has been failing
@@ -162,6 +165,9 @@ class Buffering:
         for name, queue in self._queues.items():
             now = time.monotonic()
             try:
+                if now >= self._next_tidy.get(name, 0):
+                    self._next_tidy[name] = now + _TIDY_INTERVAL
+                    self._tidy(queue)
                 queue.advance()
                 self._trouble.pop(name, None)
             except (OSError, JobyardError) as error:
@@ -240,17 +246,33 @@ class Buffering:
                 ledger.withdraw(entry.key)
             return [structs.replace(one) for one in ours if one.state is not Phase.PENDING]
 
-        books = self._books
-        packed = [attempt.order.staging for attempt in books.open.values()]
-        packed += (record.undelivered for record in books.records.values())
-        in_use = {Staging.unpack(data).entry.key for data in packed if data}
         for entry in queue.file.update(change):
-            if entry.key in in_use or entry.state in (Phase.STAGING_OUT, Phase.STAGE_OUT_FAILED):
+            if self._is_in_use(queue, entry):
                 continue
             if entry.state in _ADOPTED and entry.job not in self._left:
                 self._left[entry.job] = queue, entry
             else:
                 queue.discard(Staging(queue.pool, entry))
+
+    def _tidy(self, queue: PoolQueue) -> None:
+        """Free the buffers of attempts that never started, and those whose teardown did not."""
+        for entry in queue.file.read().holders():
+            is_ours = entry.process == self._process and not entry.name
+            is_seen_to = entry.state is Phase.TEARDOWN_FAILED or self._mover.is_moving(entry.key)
+            if is_ours and not is_seen_to and not self._is_in_use(queue, entry):
+                queue.discard(Staging(queue.pool, entry))
+
+    def _is_in_use(self, queue: PoolQueue, entry: Entry) -> bool:
+        if entry.state in _DELIVERING and Folder(queue.file.root, entry.key).is_precious:
+            return True
+        keys = [left[1].key] if (left := self._left.get(entry.job)) else []
+        if want := queue.wants.get(entry.job):
+            keys.append(want.staging.entry.key)
+        if record := self._books.records.get(entry.job):
+            attempt = self._books.open.get(record.token)
+            packed = record.undelivered, attempt.order.staging if attempt else b""
+            keys += (Staging.unpack(data).entry.key for data in packed if data)
+        return entry.key in keys
 
     def _failed(self, queue: PoolQueue, error: Exception, now: float) -> None:
         """A pool that is full may soon have room for its ledger again."""

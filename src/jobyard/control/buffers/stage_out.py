@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from collections import Counter
 
+from msgspec import structs
+
 from jobyard.buffers.folder import Folder, root_of
 from jobyard.buffers.ledger_file import LedgerFile
 from jobyard.buffers.staging import Note, Staging, Step
@@ -35,8 +37,9 @@ class StageOut:
             staging = self._stagings[token] = Staging.unpack(attempt.order.staging)
         if staging.repeats and outcome.cause is Cause.SUCCESS:
             verdict = Verdict(State.DONE)  # the exit policy has had its say
-        if staging.pool.node_local:
-            settled: Verdict | None = self._from_node(attempt, staging, task, outcome, verdict)
+        never_began = staging.repeats and verdict.state is not State.DONE
+        if staging.pool.node_local or never_began or token in self._books.ran:
+            settled: Verdict | None = self._as_reported(attempt, staging, task, outcome, verdict)
         else:
             settled = self._from_shared(attempt, staging, task, outcome, verdict)
         if settled:
@@ -46,15 +49,15 @@ class StageOut:
                 task.record.undelivered = b""
         return settled
 
-    def _from_node(
+    def _as_reported(
         self, attempt: Attempt, staging: Staging, task: Task, outcome: Outcome, verdict: Verdict
     ) -> Verdict:
-        """The worker has done all that could be done."""
-        ran = self._books.ran.pop(attempt.order.token, None)
+        """The worker, or an earlier controller, has done all that could be done."""
+        ran = self._books.ran.get(attempt.order.token)
         Note.take(staging.entry.key)
         if staging.repeats:
-            if outcome.cause is Cause.STAGE_IN:  # the buffer has gone
-                task.record.undelivered = b""
+            has_gone = outcome.cause is Cause.STAGE_IN
+            task.record.undelivered = b"" if has_gone else attempt.order.staging
         elif ran and outcome.cause not in (ran.cause, Cause.OUT_OF_MEMORY, Cause.MISSING_OUTPUT):
             if (earned := self._books.scheduler.judge(task, ran)).state is not State.DONE:
                 return earned
@@ -72,8 +75,6 @@ class StageOut:
                 self._stopped.add(token)
                 self._mover.stop(key)
             return None
-        if staging.repeats and not done:
-            return verdict
         note = Note.take(key)
         error = note.error if note else ""
         if not os.path.isdir(LedgerFile(root).folder):
@@ -92,6 +93,7 @@ class StageOut:
             self._mover.run(Step.TEARDOWN, staging)
             return verdict
         self._keep(staging, task)
+        self._books.ran[token] = structs.replace(outcome)
         outcome.cause, outcome.detail = Cause.STAGE_OUT, error or "it was cut off"
         return self._books.scheduler.judge(task, outcome)
 
