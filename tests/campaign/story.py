@@ -126,17 +126,20 @@ class Story:
         kernel.kill_all(lambda one: one.name == "controller" and one.host == ELSEWHERE)
         if not kernel.wait_for(lambda: not self._running("steer"), _PATIENCE, 1):
             self.fail("promise 1: a controller does not end")
-        for _ in range(_CALM_RUNS):
-            self._steer("release", self._jobs(everything=True))
-            kernel.wait_for(lambda: not self._running("steer"), _PATIENCE, 1)
-            if not self._run_to_the_end():
-                break
-        else:
+        if not any(self._release_and_run(HOME) for _ in range(_CALM_RUNS)):
             self.fail("promise 1: the run does not succeed once the faults have stopped")
         self.promises.finished(self.project.expected(self._sources))
 
-    def _run_to_the_end(self) -> int:
-        controller = self._start_controller(HOME)
+    def _release_and_run(self, host: str) -> bool:
+        self._steer("release", self._jobs(everything=True))
+        self.kernel.wait_for(lambda: not self._running("steer"), _PATIENCE, 1)
+        since, status = len(self.log), self._run_to_the_end(host)
+        if host == HOME and f"results are on {ELSEWHERE}" in "".join(self.log[since:]):
+            self._release_and_run(ELSEWHERE)  # as the message says
+        return not status
+
+    def _run_to_the_end(self, host: str = HOME) -> int:
+        controller = self._start_controller(host)
         if not self.kernel.wait_for(lambda: not controller.alive, _PATIENCE, 1):
             self.fail("promise 1: a controller does not end")
         return controller.status

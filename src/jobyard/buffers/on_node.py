@@ -45,7 +45,8 @@ def course(order: Order, journal: Writer, flush: Callable[[], object]) -> Course
             flush()
     elif not Folder(root_of(staging.pool), key).entry():
         if staging.node not in ("", node_name()):
-            return Outcome(Cause.STAGE_OUT, detail=f"its results are on {staging.node}"), None
+            words = f"its results are on {staging.node}; run it there, or afresh with --force"
+            return Outcome(Cause.STAGE_OUT, detail=words), None
         return Outcome(Cause.STAGE_IN, detail="its buffer has gone, so it must run again"), None
     staging.journal, staging.aside = journal.path, f"{ASIDE}/{order.token}"
     copied = yield staging.order(Step.OUT, order.token)

@@ -58,7 +58,8 @@ class Books:
         self.staying: Callable[[tuple[str, ...]], dict[str, bool]] = lambda _: {}
         self.settlement = Settlement(self)
         self._last_row = store.last_key("jobs")
-        self._last_token = store.last_key("attempts")
+        tokens = (record.token for record in records.values())  # also of attempts given back
+        self._last_token = max(store.last_key("attempts"), max(tokens, default=0))
 
     def record_for(self, job_id: str, rule: str) -> JobRecord:
         if (record := self.records.get(job_id)) is None:

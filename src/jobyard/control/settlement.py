@@ -16,7 +16,7 @@ from jobyard.model.job import LOCAL
 from jobyard.model.messages import Order, Receipt
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.policy import Policy
-from jobyard.model.records import Attempt, Result, State
+from jobyard.model.records import Attempt, JobRecord, Result, State
 from jobyard.schedule.bundles import piped_verdicts
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.task import Task
@@ -46,6 +46,12 @@ class _Judgement(Struct, gc=False):
 def _foresee(attempt: Attempt, task: Task, outcome: Outcome, verdict: Verdict) -> Verdict | None:
     """For a reader. Only a controller stages out of a shared pool."""
     return verdict if attempt.order.on_node or verdict.state is not State.DONE else None
+
+
+def _note_folders(record: JobRecord, order: Order, result: Result) -> None:
+    version, _ = record.same_since or ("", 0)
+    if any(mark & DIRECTORY for mark in order.marks) and version != result.version:
+        record.same_since = result.version, order.token
 
 
 class Settlement:
@@ -114,11 +120,15 @@ class Settlement:
 
     def supersede(self, attempt: Attempt) -> None:
         """The store had missed its end. Its outputs belong to a later attempt by now."""
-        token = attempt.order.token
-        ending = self._endings.get(token)
-        outcome = ending.receipt.outcome if ending else Outcome(Cause.NODE_LOST)
-        attempt.log = ending.receipt.log if ending else None
-        self._scheduler.end(self._books.task_of(token), outcome, Verdict(State.WAITING))
+        order, task = attempt.order, self._books.task_of(attempt.order.token)
+        ending = self._endings.get(order.token)
+        receipt = ending.receipt if ending else Receipt(order.token, Outcome(Cause.NODE_LOST))
+        outcome, attempt.log = receipt.outcome, receipt.log
+        if receipt.outputs and order.fingerprint:
+            _note_folders(
+                task.record, order, Result(order.fingerprint, receipt.outputs, order.token)
+            )
+        self._scheduler.end(task, outcome, Verdict(State.WAITING))
         self._close(attempt, outcome, State.WAITING)
 
     def _settle_pipeline(self, mates: tuple[int, ...], now: float) -> None:
@@ -235,10 +245,8 @@ class Settlement:
         if made is not None:
             assert order.fingerprint
             task.record.result = result = Result(order.fingerprint, made, order.token)
-            if order.marks and any(mark & DIRECTORY for mark in order.marks):
-                version, _ = task.record.same_since or ("", 0)
-                if version != result.version:
-                    task.record.same_since = result.version, order.token
+            if order.marks:
+                _note_folders(task.record, order, result)
             self.setbacks.pop(order.job, None)
             self.successes += not task.stray
             self.on_done(task, result)
