@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
@@ -142,11 +141,7 @@ class Execution:
         try:
             if not any(is_unchanged(s) or (s.url and not os.path.lexists(path)) for s in states):
                 return False
-            if os.path.isdir(path):  # half of one would look like a damaged result
-                with contextlib.suppress(OSError):  # it may be on another file system
-                    os.rename(path, layout.TRASH)
-                outputs.remove(layout.TRASH)
-            catalogue().remove(path) if is_url(path) else outputs.remove(path)
+            catalogue().remove(path) if is_url(path) else outputs.remove_at_once(path)
         except (OSError, JobyardError) as error:
             words = getattr(error, "strerror", None) or getattr(error, "problem", error)
             self._books.notice(f"Could not delete the temporary {path}: {words}.")

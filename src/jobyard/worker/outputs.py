@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, STREAMED, FileState, is_url
+from jobyard.model.layout import TRASH
 from jobyard.model.messages import Order
 from jobyard.worker.observe import is_unchanged, observe, walk
 
@@ -101,6 +102,16 @@ def remove(path: str) -> None:
     else:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
+
+
+def remove_at_once(path: str) -> None:
+    """No one sees half of a folder, unless it is on another file system than the state."""
+    if os.path.isdir(path):
+        remove(TRASH)
+        with contextlib.suppress(OSError):
+            os.rename(path, TRASH)
+        remove(TRASH)
+    remove(path)
 
 
 def write_whole(path: str, content: bytes, mode: int = 0o666) -> None:

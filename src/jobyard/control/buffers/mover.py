@@ -10,7 +10,7 @@ import sys
 import time
 from typing import Final
 
-from jobyard.backends.base import Phase, Submission, Ticket
+from jobyard.backends.base import Phase, Refused, Submission, Ticket
 from jobyard.backends.local import LocalBackend, LocalOptions
 from jobyard.backends.transport import LocalTransport
 from jobyard.buffers.staging import Staging, Step
@@ -134,9 +134,12 @@ class Mover:
     def _launch(self, worker: _Worker) -> None:
         script = "exec " + shlex.join(worker_command(sys.executable, worker.name))
         token, spool = worker.spool.token, os.path.abspath(worker.spool.folder)
-        (worker.process,) = self._backend.submit(
-            Submission(token, "", script, 1, Resources(), LocalOptions(), os.getcwd(), spool)
-        )
+        try:
+            (worker.process,) = self._backend.submit(
+                Submission(token, "", script, 1, Resources(), LocalOptions(), os.getcwd(), spool)
+            )
+        except Refused as error:  # as when the disk is full, which the next commit may not find
+            raise OSError(str(error)) from None
 
     def _has_ended(self, worker: _Worker) -> bool:
         """With every process that it started."""

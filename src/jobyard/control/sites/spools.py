@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Final
 from jobyard.control.link import Link
 from jobyard.control.sites.staging import Parcel
 from jobyard.model.records import Allocation
-from jobyard.worker.outputs import remove_quietly
+from jobyard.worker.outputs import remove_at_once
 
 if TYPE_CHECKING:
     from jobyard.control.sites.batch_site import BatchSite
@@ -96,7 +97,8 @@ class Spools:
             release = partial(self._site.backend.release, list(map(self._site.ticket, links)))
             self._site.driver.call(release, partial(self._released, links))
         for folder in self._spent():
-            remove_quietly(folder)
+            with contextlib.suppress(OSError):
+                remove_at_once(folder)  # or a duplicate could find its orders and no claim
             for link in self._members.pop(folder):
                 self._books.store.allocations[link.allocation.name] = None
             self.discard(folder)

@@ -20,7 +20,7 @@ import msgspec
 
 from jobyard.backends import ssh_archive
 from jobyard.model.files import STATE_FOLDER
-from jobyard.model.layout import Spool
+from jobyard.model.layout import ALLOCATIONS, Spool
 from jobyard.worker.claim import fence
 from jobyard.worker.observe import observe
 from jobyard.worker.outputs import remove_quietly, write_whole
@@ -174,7 +174,11 @@ class RemoteStaging(Staging):
         return late | super().fetch(parcels)
 
     def remove(self, paths: Sequence[str]) -> None:
-        self._run("sh", "".join(f"rm -rf -- {shlex.quote(path)}\n" for path in paths))
+        # A spool goes at once, or a duplicate could find its orders and no claim.
+        spools = [shlex.quote(path) for path in paths if os.path.dirname(path) == ALLOCATIONS]
+        script = [f"mv {one} {one}.spent 2>/dev/null; rm -rf {one}.spent\n" for one in spools]
+        script += (f"rm -rf -- {shlex.quote(path)}\n" for path in paths)
+        self._run("sh", "".join(script))
         self._fetched = {stem for stem in self._fetched if os.path.dirname(stem) not in paths}
 
     def _is_late(self, parcel: Parcel, journal: str, arrived: set[str]) -> bool:
