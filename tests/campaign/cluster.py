@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 from dataclasses import dataclass
@@ -85,6 +86,10 @@ class Cluster:
         def processes():
             return kernel.living(lambda one: one.session == member.name)
 
+        def is_free():
+            return all(self.members[one].history[-1].phase is Phase.ENDED for one in asked.after)
+
+        kernel.wait_for(lambda: member.cause or is_free(), math.inf, 1)
         if not kernel.wait_for(lambda: member.cause, wait):
             member.history.append(Report(Phase.RUNNING, node))
             first = self._start(member, node)
@@ -119,7 +124,7 @@ class Options(Struct, frozen=True):
 
 class Simulated(Backend[Options]):
     options_type = Options
-    places_jobs = True
+    places_jobs = has_dependencies = True
     cluster: Cluster
 
     def largest_submission(self):

@@ -69,6 +69,8 @@ class Programs:
         if order.pipes:
             self._streams[order.mates] = content(name, texts)[: 9 if fails else None]
             return int(fails)
+        if order.checkpoint and self._saves(order, content(name, texts)):
+            return order.checkpoint.exit_code
         files = {name: content(name, texts)}
         if name.endswith(".chunks"):
             os.makedirs(output, exist_ok=True)
@@ -86,6 +88,17 @@ class Programs:
         else:
             _write(files, slice(9, None))
         return 0
+
+    def _saves(self, order: Order, work: str) -> bool:
+        """At most once. What it resumes from must be of the same inputs."""
+        state = f"{order.checkpoint_folder}/state"
+        if saved := text_of(state):
+            self._promises.resumed(order, saved, work)
+        elif self._random.random() < 0.5:
+            _write({f"{state}.new": work}, slice(None))
+            os.rename(f"{state}.new", state)
+            return True
+        return False
 
     def _finish(self, files: dict[str, str]) -> None:
         """As in `tool > >(gzip > out)`, where the shell ends before the output is whole."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import re
 from collections.abc import Callable
 from typing import NoReturn
 
 from campaign.kernel import Kernel, Process
-from campaign.workflows import is_whole
+from campaign.workflows import EVENTS, is_whole
 
 from jobyard.control.queries.explain import Explainer
 from jobyard.control.queries.view import View
@@ -60,6 +61,10 @@ class Promises:
         if text is None or not is_whole(text):
             self.broken(f"promise 4: {order.job} read {path} as {text!r}")
 
+    def resumed(self, order: Order, saved: str, work: str) -> None:
+        if saved != work:
+            self.broken(f"promise 4: {order.job} resumed from the checkpoint of other inputs")
+
     def appended(self, path: str) -> None:
         kind = {".journal": Entry, ".inbox": Instruction}.get(os.path.splitext(path)[1])
         for line in self._readers.setdefault(path, Reader(path, kind)).read() if kind else ():
@@ -104,6 +109,17 @@ class Promises:
                 self.broken(f"promise 1: in the end {path} holds {text_of(path)!r}, not {text!r}")
             if path.startswith(("temp/", "pipe/")) and os.path.lexists(path):
                 self.broken(f"promise 6: in the end the temporary {path} is still there")
+
+        if (stream := text_of(EVENTS)) is not None:
+            self._check_notices(list(map(json.loads, stream.splitlines())), expected)
+
+    def _check_notices(self, events: list[dict], expected: dict[str, str]) -> None:
+        """A repeated copy ends its job under a later token than the command's."""
+        done = [(one["job"], int(one["id"][:-5])) for one in events if one["kind"] == "done"]
+        for job, order in self._latest.items():
+            is_owed = order.outputs[0] in expected and self._has_receipt(order)
+            if is_owed and not any(name == job and token >= order.token for name, token in done):
+                self.broken(f"promise 1: no notice says that {job} is done")
 
     def _is_needed_again(self, order: Order) -> bool:
         """For its deleted output, or because it goes with such a job."""

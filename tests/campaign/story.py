@@ -105,7 +105,9 @@ class Story:
                 has_succeeded = latest and latest.status == 0
                 if has_succeeded and random.random() < 0.7:
                     break
-                latest = self._start_controller(ELSEWHERE if random.random() < 0.05 else HOME)
+                host = ELSEWHERE if random.random() < 0.05 else HOME
+                can_hand_over = {"cluster", "handover"} <= self.features and not self.project.budget
+                latest = self._start_controller(host, can_hand_over and random.random() < 0.6)
             kernel.sleep(random.choice([0.2, 1, 3, 8]) * random.random())
             blow = random.choice(self._blows)
             self.note(f"FAULT {blow.__name__}")
@@ -147,11 +149,11 @@ class Story:
     def _running(self, *others: str) -> list[Process]:
         return self.kernel.living(lambda one: one.name in ("controller", *others))
 
-    def _start_controller(self, host: str) -> Process:
+    def _start_controller(self, host: str, submit_all: bool = False) -> Process:
         def main() -> int:
-            self.note("jobyard run")
-            project = self.project
-            result = project.workflow().run(check=False, disk=project.budget, **project.options)
+            self.note("jobyard run" + " --submit-all" * submit_all)
+            options = self.project.options | {"disk": self.project.budget, "submit_all": submit_all}
+            result = self.project.workflow().run(check=False, **options)
             if result.exit_status == 1 and {*result.counts} - {"done"} == {"waiting"}:
                 self._stopped_short()
             return result.exit_status
@@ -160,7 +162,7 @@ class Story:
 
     def _stopped_short(self) -> None:
         """Nothing has failed, and nothing is held."""
-        if not any(re.search("budget|failed", line) for line in self.log[-4:]):
+        if not any(re.search("budget|failed|without --submit-all", line) for line in self.log[-4:]):
             self.fail("promise 5: a run stopped with jobs waiting, and gave no reason")
 
     def _crashed(self, error: BaseException) -> None:

@@ -218,6 +218,20 @@ def _install_threads(kernel: Kernel) -> None:
         def wait(self, seconds):
             return kernel.wait_for(lambda: self._is_set, seconds, seconds)
 
+    class Condition(contextlib.nullcontext):
+        """With one waiter. It needs no lock, as no step is taken under it."""
+
+        _waiter = None
+
+        def wait(self, seconds=math.inf):
+            self._waiter = kernel.thread
+            kernel.pause(seconds)
+            self._waiter = None
+
+        def notify(self):
+            if self._waiter:
+                kernel.wake(self._waiter)
+
     class Queue(deque):
         _reader = None
 
@@ -237,6 +251,7 @@ def _install_threads(kernel: Kernel) -> None:
             return self.popleft()
 
     threading.Thread, threading.Event, queue.SimpleQueue = SimulatedThread, Event, Queue
+    threading.Condition = Condition
 
 
 def _install_processes(kernel: Kernel) -> None:

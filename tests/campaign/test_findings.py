@@ -166,3 +166,26 @@ def test_a_receipt_that_is_judged_before_its_job_is_found_reruns_nothing(project
     (project / ".jobyard/state.db").unlink()
     project.run()
     assert sorted(project.lines("ran")) == ["a", "b"]
+
+
+def test_an_old_success_deletes_no_checkpoint_of_a_later_attempt(project):
+    project.workflow("""
+        wf.job("a", input="source", output="out", shell="cp source {checkpoint}/state; "
+               "touch saved; until [ -e go ]; do sleep 0.05; done; cp {checkpoint}/state out")
+    """)
+    project.write("source", "old")
+    project.write("go")
+    project.run()
+    for name in "saved", "go":
+        (project / name).unlink()
+    project.write("source", "newer")
+    run = project.start()
+    until((project / "saved").exists)
+    run.kill()
+    for path in project.path.glob(".jobyard/state.db*"):
+        path.unlink()
+    run = project.start()
+    until(lambda: "adopted" in run.text)
+    project.write("go")
+    run.finish()
+    assert project.read("out") == "newer"

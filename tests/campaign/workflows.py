@@ -9,7 +9,11 @@ from random import Random
 
 from jobyard import Workflow, directory, pipe, temp
 
-FEATURES = ("cluster", "pilots", "temp", "disk", "growth", "pipes", "groups", "buffers", "policies")
+FEATURES = (
+    *("cluster", "pilots", "handover", "temp", "disk", "growth", "pipes", "groups", "buffers"),
+    *("policies", "checkpoints", "notices"),
+)
+EVENTS = "events.jsonl"
 SOURCES = ("in/a", "in/b")
 FILE_SIZE = 100
 _END = "end\n"
@@ -80,6 +84,8 @@ class Project:
         elif "group" not in lane and has("buffers", 0.5):
             settings |= {"scratch": "1K", "pool": random.choice(["shared", "shared", "node"])}
         settings |= lane | {"cores": random.choice([1, 1, 2]), "retries": random.randint(0, 2)}
+        if has("checkpoints", 0.3) and not step.inputs[0].startswith("pipe/"):
+            settings["checkpoint"] = True
         if has("policies", 0.6):
             settings |= random.choice(
                 [
@@ -98,7 +104,9 @@ class Project:
         return feature in self.features and self._random.random() < chance
 
     def settings_file(self, scratch: str) -> str:
+        notify = f'[notify]\nevents = "{EVENTS}"' * ("notices" in self.features)
         return f"""
+            {notify}
             [sites.simulated]
             listen = "off"
             poll = "6s"

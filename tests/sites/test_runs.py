@@ -195,6 +195,12 @@ def test_submit_all_runs_with_no_controller_and_stops_at_a_failed_parent(
     assert "Nothing to do" in project.run(*site).stdout
 
 
+def test_a_graph_that_cannot_be_handed_over_says_so(project, site):
+    project.workflow("wf.job('here', shell='true', local=True)")
+    assert "run without --submit-all" in project.run(*site, "--submit-all", expect=1).text
+    assert project.states() == {"here": "waiting"}
+
+
 def test_hold_and_cancel_work_with_no_controller(project, site, queue):
     project.workflow(f"""
         wf.job("runs", shell={gated(project, "runs")!r})

@@ -162,6 +162,9 @@ def launch(
 
 def _print_handover(summary: Summary) -> None:
     out = sum(summary.counts.get(state, 0) for state in IN_FLIGHT)
+    if not out:
+        console.say("The scheduler has no job of this run. To go on, run without --submit-all.")
+        return
     console.say(
         f"The scheduler has {count(out, 'job')}. `jobyard status` follows them, and `jobyard run` "
         "with the same site collects the results and retries what failed."

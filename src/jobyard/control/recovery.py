@@ -105,7 +105,7 @@ def _replay(books: Books, link: Link) -> int:
     if link.allocation.closed and not link.over:
         books.lose(link, Outcome(Cause.NODE_LOST))
     books.report_damage(link)
-    books.settlement.settle()
+    books.settlement.settle(tidies=False)
     return restored
 
 

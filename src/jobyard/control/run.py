@@ -118,10 +118,12 @@ class _Run:
         controller.wakeups.listen()
         if options.submit_all and not problem:
             hand_over.hand_over(controller, execution)
-            if self._scheduler.in_flight and not self._scheduler.halted:
+            if (self._scheduler.in_flight or self._is_busy()) and not self._scheduler.halted:
                 controller.finish()  # the run stays open, for the one that collects it
                 counts = self._counts()
-                return self._summary(int(any(counts[s] for s in _TROUBLE)), handed_over=True)
+                is_stuck = counts[State.WAITING] and not self._scheduler.in_flight
+                status = int(is_stuck or any(counts[state] for state in _TROUBLE))
+                return self._summary(status, handed_over=True)
         self._execute(execution)
         controller.wakeups.stop_listening()
         return self._summary(self._conclude(problem))
@@ -276,11 +278,13 @@ class _Run:
         deadline = time.monotonic() + _LEAVING
         controller.pump(lambda: time.monotonic() > deadline or not controller.has_idle_workers)
 
+    def _is_busy(self) -> bool:
+        buffering = self._controller.buffering
+        return self._scheduler.is_busy or bool(buffering and buffering.is_busy)
+
     def _is_over(self) -> bool:
         scheduler = self._scheduler
-        if (buffering := self._controller.buffering) and buffering.is_busy:
-            return False
-        if scheduler.is_busy or (
+        if self._is_busy() or (
             self._controller.interventions.exit_status == INTERRUPTED and scheduler.in_flight
         ):
             self._said_it_waits = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Final
 
@@ -69,6 +70,7 @@ class Settlement:
         # Has the last word on an attempt with a buffer, which is None while it is staging out.
         self.stage_out: Callable[[Attempt, Task, Outcome, Verdict], Verdict | None] = _foresee
         self._endings: dict[int, _Ending] = {}
+        self._untidy: deque[Attempt] = deque()
 
     def receive(self, receipt: Receipt, *, doubted: bool = False) -> None:
         self._scheduler.vacate(self._books.task_of(receipt.token))
@@ -99,7 +101,8 @@ class Settlement:
                     f"{link.allocation.native_id}`, and release the job, which makes it done"
                 )
 
-    def settle(self) -> None:
+    def settle(self, *, tidies: bool = True) -> None:
+        """Files are left alone while a journal that is yet to be read may show a later attempt."""
         now = time.monotonic()
         for token, ending in list(self._endings.items()):
             if ending.next_look > now or not (attempt := self._books.open.get(token)):
@@ -108,6 +111,8 @@ class Settlement:
                 self._settle_pipeline(attempt.order.mates, now)
             elif judgement := self._judge(attempt, ending, now):
                 self._conclude(judgement)
+        while tidies and self._untidy:
+            self._tidy(self._untidy.popleft())
 
     def accept_successes(self, policies: Mapping[Task, Policy]) -> bool:
         """Settle the strays that their policies take as done. True if there were any."""
@@ -257,6 +262,11 @@ class Settlement:
         self._scheduler.end(task, outcome, verdict)
         self._close(attempt, outcome, verdict.state)
         if not books.read_only and (made is None or order.record_file or order.checkpoint_folder):
+            self._untidy.append(attempt)
+
+    def _tidy(self, attempt: Attempt) -> None:
+        books, order = self._books, attempt.order
+        if books.records[order.job].token == order.token:
             books.store.check_lease()  # or the outputs may be a later attempt's
             try:
                 aftermath.tidy(attempt, drops_temporary=books.is_thrifty)

@@ -50,6 +50,8 @@ def hand_over(controller: Controller, execution: Execution) -> None:
         resources = task.resources
         if not task.ticket and task.record.overrides:
             resources = overrides.applied(task.record, resources, resources)
+        if unfinished and not task.reason:
+            task.reason = f"it is handed out with {unfinished[0].job.id}, which reruns"
         withdraw(task)
         scheduler.resume(task, task.site, resources, ())
         task.record.attempts += 1
@@ -59,6 +61,7 @@ def hand_over(controller: Controller, execution: Execution) -> None:
         )
     controller.dispatches = False
     controller.pump(lambda: bool(scheduler.halted) or not any(site.is_submitting for site in sites))
+    controller.dispatches = True
 
 
 def _can_follow(task: Task, parents: list[Task], execution: Execution) -> bool:
