@@ -121,8 +121,8 @@ class _Run:
             if (self._scheduler.in_flight or self._is_busy()) and not self._scheduler.halted:
                 controller.finish()  # the run stays open, for the one that collects it
                 counts = self._counts()
-                is_stuck = counts[State.WAITING] and not self._scheduler.in_flight
-                status = int(is_stuck or any(counts[state] for state in _TROUBLE))
+                did_nothing = not (self._scheduler.in_flight or self._books.settlement.successes)
+                status = int(did_nothing or any(counts[state] for state in _TROUBLE))
                 return self._summary(status, handed_over=True)
         self._execute(execution)
         controller.wakeups.stop_listening()

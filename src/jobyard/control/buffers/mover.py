@@ -55,6 +55,7 @@ class Mover:
         self._token = 0
         for folder in glob.glob(f"{ALLOCATIONS}/{_PREFIX}*"):
             self._adopt(_Worker(os.path.basename(folder)))
+        self.collect()  # recovery must not take their finished steps for running ones
 
     @property
     def is_idle(self) -> bool:
