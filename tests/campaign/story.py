@@ -170,7 +170,9 @@ class Story:
         is_full = self.disk.full_until and re.search("No space|is full", str(error))
         is_ousted = isinstance(error, LeaseBusy | LeaseLost)
         is_forced = isinstance(error, KeyboardInterrupt)
-        if asked := re.search(r"Give --disk (\d+).*of failed attempts", str(error)):
+        has_skipped = any("inputs are unchanged" in line for line in self.log)  # a stated limit
+        excuse = "" if has_skipped and self.promises.remakes_temporary else ".*of failed attempts"
+        if asked := re.search(rf"Give --disk (\d+){excuse}", str(error)):
             self.project.budget = int(asked[1])
         if not (is_full or is_ousted or is_forced or asked):
             self.log.append("".join(traceback.format_exception(error)))

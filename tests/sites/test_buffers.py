@@ -33,3 +33,18 @@ def test_the_buffer_of_a_job_that_was_never_submitted_makes_room_for_its_next(pr
     assert pool.states() == {"a": "running"}
     project.run(*site, seconds=60)
     until(pool.is_empty)
+
+
+def test_a_lost_store_reruns_no_job_whose_staged_file_was_deleted(project, queue):
+    """The copies of such receipts, which list the outputs, are older than the pilot's folder."""
+    Pool(project)
+    project.workflow("""
+        wf.rule("a", output="a", scratch="1M", local=True, shell=">{output}")
+        wf.rule("b", input="a", output=temp("b"), scratch="1M", on_exit={9: "hold"},
+                shell="echo b >>ran; >{output}")
+        wf.job("c", input="b", output="c", shell=">{output}")
+    """)
+    for _ in range(2):
+        project.run("--on", "fake", "--pilots", 1, "--output-wait", "1s")
+        (project / ".jobyard/state.db").unlink()
+    assert project.lines("ran") == ["b"]

@@ -162,3 +162,18 @@ def test_a_pipeline_gets_its_room_at_once_and_the_pipe_takes_none(project):
     assert "(200 bytes)" in project.run("-j4", "--disk", 199, expect=2).stderr
     assert not project.run("-j4", "--disk", 200).stderr
     assert peak(project) == project.json("simulate", "-j4", "--disk", 200)["peak_bytes"] == 200
+
+
+def test_a_deleted_file_is_made_early_if_only_that_fits(project):
+    project.workflow(f"""
+        made = {{"shell": "head -c 100 /dev/zero > {{output}}; {MEASURE}"}}
+        wf.rule("first", output=temp("tmp/first", size=100), **made)
+        wf.rule("second", input="tmp/first", output=temp("tmp/second", size=100), **made)
+        wf.rule("side", input="source", output=temp("tmp/side", size=100),
+                shell="cp source {{output}}")
+        wf.job("last", input=["tmp/second", "tmp/side"], output="last", shell="cp tmp/side last")
+    """)
+    for text in "a" * 100, "b" * 100:
+        project.write("source", text)
+        project.run("--disk", 200)
+        assert project.read("last") == text and peak(project) == 200

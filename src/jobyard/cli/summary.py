@@ -44,7 +44,7 @@ def print_summary(summary: Summary, *, quiet: bool) -> None:
         )
     if counts.get(State.FAILED) and summary.halted and counts.get(State.WAITING):
         console.warn("With --keep-going, jobs that do not depend on a failed one go on.")
-    if not held and counts.get(State.DONE, 0) < total:
+    if not held and not summary.handed_over and counts.get(State.DONE, 0) < total:
         console.warn("Run the same command again to go on from here.")
 
 

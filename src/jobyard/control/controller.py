@@ -189,7 +189,8 @@ class Controller:
             self.obey()
             for site in self.sites.values() if self.execution and self.dispatches else ():
                 site.steer()
-            if self.books.disk:
+            if self.books.disk and self.execution:
+                self.execution.revive_early()
                 self.books.disk.keep_up()
             stored = self.commit()
             self.reporter.tick()

@@ -149,6 +149,13 @@ class Execution:
         inventory.absent.add(path)
         return True
 
+    def revive_early(self) -> None:
+        """A budget may have room to make a deleted file only before it is known to be needed."""
+        gate = self._scheduler.dispatcher.gate
+        reader = gate.reader_to_serve() if gate and gate.stalled else None
+        if reader and (needed := self._needed_again(reader)):
+            self._revive(reader, needed)
+
     def _needed_again(self, task: Task) -> list[Job]:
         """The makers of its deleted inputs, and the finished jobs of its pipeline."""
         job, is_unfinished = task.job, self._scheduler.dependencies.is_unfinished

@@ -74,7 +74,9 @@ class Settlement:
 
     def receive(self, receipt: Receipt, *, doubted: bool = False) -> None:
         self._scheduler.vacate(self._books.task_of(receipt.token))
-        self._endings[receipt.token] = _Ending(receipt, doubted=doubted)
+        known = self._endings.get(receipt.token)  # the archive's copy may say more
+        if not known or known.receipt.outputs is None or receipt.outputs is not None:
+            self._endings[receipt.token] = _Ending(receipt, doubted=doubted)
 
     def has_receipt(self, token: int) -> bool:
         return token in self._endings

@@ -144,6 +144,17 @@ class DiskGate:
             self.stalled = is_idle()
             self.has_news = not self.stalled
 
+    def reader_to_serve(self) -> Task | None:
+        """If the way on begins with a job on standby, an unfinished job that may need it."""
+        first = min(self.budget.unbooked(), key=lambda step: step.turn, default=None)
+        leads = {job for job in first.jobs if job not in self._unfinished} if first else set()
+        for job in self.budget.steps:
+            if job not in leads and not leads.isdisjoint(job.parents):
+                if job in self._unfinished:
+                    return self._unfinished[job]
+                leads.add(job)
+        return None
+
     def _with_room_to_spare(self) -> Iterator[Parked]:
         """The run's own order holds for as long as there is room left to keep all cores busy."""
         while self.waiting and not self._any_unknown:

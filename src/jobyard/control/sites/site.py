@@ -104,7 +104,7 @@ class Site(ABC):
         self.driver.deliver()
         self._read_journals()
         self.links = [link for link in self.links if not link.over]
-        if len(self.links) > len(self.unsubmitted) and not self._polling:
+        if not self._polling and not self.unsubmitted.issuperset(self.links):
             urgent = self._has_urgent_question()
             if self.pace.is_due(time.monotonic(), urgent=urgent):
                 self._poll(urgent)
