@@ -3,7 +3,7 @@
 import signal
 
 from support.project import until
-from support.site_runs import calls, on
+from support.site_runs import await_calls, await_events, calls, gated, on, ran_once, wrap
 
 
 def test_a_chain_goes_on_without_a_controller_and_one_member_can_be_cancelled(project, site):
@@ -42,3 +42,18 @@ def test_each_name_is_an_allocation_and_a_group_that_must_be_left_goes_in_parts(
     where = {name: job["native_id"] for name, job in project.jobs().items()}
     assert where["a[s=1]"] == where["b[s=1]"] and where["a[s=2]"] == where["b[s=2]"]
     assert len({where["a[s=1]"], where["a[s=2]"], where["c"]}) == 3
+
+
+def test_one_members_death_and_a_wrong_answer_do_not_end_the_other(project, site):
+    project.workflow(f"""
+        wf.job("lives", group="g", shell={gated(project, "lives")!r})
+        wf.job("dies", group="g", shell="until [ -e die ]; do sleep 0.05; done; kill -9 $$")
+    """)
+    run = project.start(*site, "-k", "-o", "poll=3")
+    await_events(project, "start lives")
+    wrap(project, "fake-status", "exit 0")
+    project.write("die")
+    await_calls(project, "fake-status", 3)
+    project.write("lives.go")
+    run.finish(expect=1)
+    assert ran_once(project, "lives") and calls(project, "fake-submit") == 1

@@ -266,7 +266,8 @@ class BatchSite(Site):
 
     def _is_surely_gone(self, link: Link) -> bool:
         """Whether one more answer without it would settle that it has ended."""
-        if link.awaits_verdict or (not link.tokens and (link.allocation.direct or not link.offer)):
+        has_nothing_left = all(map(self.books.settlement.has_receipt, link.tokens))
+        if has_nothing_left and (link.allocation.direct or not link.offer):
             return True
         if link not in self._missing:
             return False
@@ -274,7 +275,8 @@ class BatchSite(Site):
         if heartbeat != _heartbeat(link):  # the answers are wrong: its worker is alive
             del self._missing[link]
             return False
-        return link.allocation.doomed or time.monotonic() - since >= 2 * self.terms.poll
+        never_beat = link.allocation.doomed and not heartbeat
+        return never_beat or time.monotonic() - since >= 2 * self.terms.poll
 
     def _polled(self, links: list[Link], urgent: bool, answers: Answers | Exception) -> None:
         if not isinstance(answers, Exception):
