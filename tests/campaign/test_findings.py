@@ -1,12 +1,14 @@
 """Faults that the campaign has found, with real processes."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import psutil
 from support.faults import is_running, linux_only
+from support.pools import Pool, gate
 from support.project import until
 
 from jobyard.model.messages import Entry, Order, Orders, Returned
@@ -189,3 +191,18 @@ def test_an_old_success_deletes_no_checkpoint_of_a_later_attempt(project):
     project.write("go")
     run.finish()
     assert project.read("out") == "newer"
+
+
+def test_a_staged_buffer_that_has_gone_is_staged_again(project):
+    pool = Pool(project)
+    project.write("source", "data")
+    project.workflow(f"""
+        wf.job("first", priority=1, shell="{gate("first")}")
+        wf.job("a", input="source", output="out", scratch="1M", shell="cp {{input}} {{output}}")
+    """)
+    run = project.start("-j1")
+    until(lambda: pool.states() == {"a": "staged_in"})
+    shutil.rmtree(*pool.path.glob("job-*"))
+    project.write("go")
+    run.finish()
+    assert project.read("out") == "data"

@@ -86,7 +86,9 @@ class Folder:
         if os.path.islink(self.path):
             os.unlink(self.path)
             return
-        for path in self.data, self.path:  # the proof of whose it is goes last
+        with contextlib.suppress(OSError):  # half of it must not pass for staged inputs
+            os.rename(self.data, f"{self.data}.spent")
+        for path in self.data, f"{self.data}.spent", self.path:  # its mark of ownership goes last
             if not os.path.islink(path):
                 shutil.rmtree(path, ignore_errors=True)
                 if os.path.isdir(path):

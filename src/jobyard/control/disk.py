@@ -15,7 +15,7 @@ from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import PIPE, folders_above
 from jobyard.model.job import LOCAL, Job
 from jobyard.model.layout import ASIDE
-from jobyard.model.records import IN_FLIGHT, Result, State
+from jobyard.model.records import Result, State
 from jobyard.model.units import format_size, format_size_at_least
 from jobyard.plan.inventory import NEVER_SEEN
 from jobyard.schedule.disk import Budget
@@ -176,11 +176,12 @@ class DiskPlan:
         self._told_of_stall = stalled
 
     def _search(self, plan: Plan) -> None:
-        self.sizes.plan, pending, records = plan, plan.assessment.pending, self._books.records
+        self.sizes.plan, pending, books = plan, plan.assessment.pending, self._books
         self._standby = plan.assessment.on_standby(plan.graph, plan.inventory)
         jobs = [job for job in plan.graph.jobs if job in pending or job in self._standby]
-        out = {job for job in jobs if job.id in records and records[job.id].state in IN_FLIGHT}
-        self.budget.plan(plan.graph, jobs, out)
+        live = (token for token in books.open if not books.settlement.has_failed(token))
+        out = {books.open[token].order.job for token in live}
+        self.budget.plan(plan.graph, jobs, {job for job in jobs if job.id in out})
 
 
 def refusal(budget: Budget) -> JobyardError:

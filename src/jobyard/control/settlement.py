@@ -81,6 +81,10 @@ class Settlement:
     def has_receipt(self, token: int) -> bool:
         return token in self._endings
 
+    def has_failed(self, token: int) -> bool:
+        ending = self._endings.get(token)
+        return bool(ending and ending.receipt.outcome.cause is not Cause.SUCCESS)
+
     def overrule(self, link: Link, cause: Cause | None, words: str) -> None:
         """Let the system's verdict on an allocation correct the receipt that was waiting for it."""
         books = self._books

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from heapq import heappop, heappush
 from itertools import count
@@ -72,15 +73,17 @@ class PoolQueue:
 
     def claim(self, want: Want) -> bool:
         """From now on it cannot be revoked. False if it has been."""
-        key = want.staging.entry.key
-        try:
-            is_ours = self.file.move(key, Phase.RUNNING, Phase.STAGED_IN)
+        folder = Folder(self.file.root, key := want.staging.entry.key)
+        try:  # a teardown in a full pool cannot tell the ledger
+            is_ours = os.path.isdir(folder.data) and self.file.move(
+                key, Phase.RUNNING, Phase.STAGED_IN
+            )
         except OSError:  # the pool may be full, and giving this up makes room
             is_ours = False
         if not is_ours:
             self.drop(want)
             return False
-        Folder(self.file.root, key).mark(precious=True)
+        folder.mark(precious=True)
         want.state = Phase.RUNNING
         del self._admitted[want]
         return True
