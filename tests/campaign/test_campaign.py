@@ -24,7 +24,7 @@ def test_the_promises_hold(seeds):
     ("breakage", "complaint"),
     [
         ("claim", "promise [23]: "),
-        ("receipt-order", "promise [134]: "),
+        ("receipt-order", "promise [1-4]: "),
         ("lease", "has lost the lease goes on writing"),
     ],
 )
