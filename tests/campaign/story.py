@@ -249,7 +249,8 @@ class Story:
         """For long enough that one on another host takes over."""
 
         def freeze(process: Process) -> None:
-            calls = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+            tops = [sys._getframe(), *filter(None, (one.stack.gr_frame for one in process.threads))]
+            calls = {frame.f_code.co_name for top in tops for frame, _ in traceback.walk_stack(top)}
             if calls & {"tidy", "discard"}:  # a stated limit: it would finish with those files
                 process.traps[process.steps + 1] = lambda: freeze(process)
                 return
