@@ -246,13 +246,13 @@ class Story:
         self._start_controller(self.random.choice([HOME, ELSEWHERE]))
 
     def freeze_controller(self) -> None:
-        """For long enough that one on another host takes over."""
+        """For long enough that one on another host takes over; often with a file in its hands."""
+        is_aimed = self.random.random() < 0.4
 
         def freeze(process: Process) -> None:
-            tops = [sys._getframe(), *filter(None, (one.stack.gr_frame for one in process.threads))]
-            calls = {frame.f_code.co_name for top in tops for frame, _ in traceback.walk_stack(top)}
-            if calls & {"tidy", "discard"}:  # a stated limit: it would finish with those files
-                process.traps[process.steps + 1] = lambda: freeze(process)
+            calls = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+            if is_aimed and {"tidy", "discard"}.isdisjoint(calls):
+                process.traps.setdefault(process.steps + 1, lambda: freeze(process))
                 return
             self.note("freezes")
             process.frozen_until = self.kernel.now + self.random.uniform(28, 40)

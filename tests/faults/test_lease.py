@@ -109,6 +109,70 @@ def test_a_controller_that_lost_the_lease_writes_nothing_more(project, yard, how
     assert yard.are_whole("a", "b")
 
 
+FREEZE_AT_THE_CALL = """
+    import os, signal, sys
+
+    def freeze(event, given):  # after every check that the controller could make
+        if event in ("os.rename", "os.remove") and os.path.basename(given[0]) == "made":
+            if os.path.exists("freeze"):
+                os.unlink("freeze")
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+    sys.addaudithook(freeze)
+"""
+
+
+@pytest.mark.parametrize(
+    ("output", "make", "ending"),
+    [
+        ("'made'", "echo whole >made", "test ! -e first"),
+        ("temp('made')", "echo whole >made", "true"),
+        ("temp(directory('made'))", "mkdir made; echo whole >made/part", "true"),
+    ],
+    ids=["setting aside", "deleting a file", "deleting a folder"],
+)
+def test_a_replaced_controller_cannot_finish_with_a_file_that_was_made_again(
+    project, output, make, ending
+):
+    project.workflow(
+        FREEZE_AT_THE_CALL
+        + f"""
+    wf.rule("make", input="source", output={output}, shell="{make}; {ending}")
+    wf.job("read", input="made", output="copy", shell="grep -rh whole made >copy")
+    """
+    )
+    for name in "source", "first", "freeze":
+        project.write(name)
+    frozen = project.start()
+    until(lambda: psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED)
+    (lease,) = project.path.glob(".jobyard/lease/[0-9]*")
+    lease.write_text(ELSEWHERE)
+    os.utime(lease, (0, 0))
+    (project / "first").unlink()
+    project.write("source", "edited")
+    project.run("workflow.py", "made")
+    before = files_in(project.path)
+    assert any("made" in path.relative_to(project.path).parts[:1] for path in before)
+
+    frozen.signal(signal.SIGCONT)
+    assert "another controller has taken this folder over" in frozen.finish(expect=1)
+    assert files_in(project.path) == before
+
+
+def test_files_are_still_deleted_after_empty_folders_were_purged(project):
+    project.workflow("""
+        wf.rule("make", output=temp("made"), shell="rmdir .jobyard/lease/*/; touch made")
+        wf.job("read", input="made", output="copy", shell="cp made copy")
+    """)
+    project.run()
+    assert not (project / "made").exists()
+
+
+def test_a_file_that_cannot_be_written_is_named_as_its_user_knows_it(project):
+    project.workflow('wf.job("a", shell="mkdir -p records/a.part", record="records/a")')
+    assert "after a: records/a.part: Is a directory" in project.run().text
+
+
 def test_a_worker_on_another_host_is_awaited_until_a_person_says_it_is_dead(project, yard):
     yard.workflow("job('a')")
     yard.cut_power(yard.start(running=["a"]))

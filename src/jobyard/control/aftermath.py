@@ -17,6 +17,7 @@ from jobyard.model.messages import Order
 from jobyard.model.outcome import Cause
 from jobyard.model.records import FINAL, Attempt, State
 from jobyard.schedule.task import Moved
+from jobyard.store.lease import without_gate
 from jobyard.worker import outputs
 from jobyard.worker.observe import catalogue, measure, observe
 
@@ -37,20 +38,23 @@ def sent_from_buffer(order: Order) -> list[FileState]:
     return list(filter(None, found))
 
 
-def tidy(attempt: Attempt, *, drops_temporary: bool = False) -> None:
+def tidy(attempt: Attempt, gated: Callable[[str], str], *, drops_temporary: bool = False) -> None:
+    """By gated names, because under another controller these files may be a later attempt's."""
     order = attempt.order
     if attempt.verdict is not State.DONE and attempt.started is not None:
         for path, mark in zip(order.outputs, order.marks, strict=False):
             if drops_temporary and mark & TEMP:
-                outputs.remove(path)
-        _set_aside(attempt)
+                outputs.remove(gated(path))
+        _set_aside(attempt, gated)
     if order.record_file and attempt.verdict in FINAL:
-        _write_record(order.record_file, account(attempt))
+        _write_record(order.record_file, account(attempt), gated)
     if order.checkpoint_folder and attempt.verdict is State.DONE:
-        outputs.remove(os.path.dirname(order.checkpoint_folder))
+        outputs.remove(gated(os.path.dirname(order.checkpoint_folder)))
 
 
-def record_without_attempt(move: Moved, run: int, notice: Callable[[str], None]) -> None:
+def record_without_attempt(
+    move: Moved, run: int, gated: Callable[[str], str], notice: Callable[[str], None]
+) -> None:
     """Write the record of a job that was cancelled or refused while it was waiting or held."""
     if move.state not in (State.FAILED, State.CANCELLED):
         return
@@ -63,31 +67,32 @@ def record_without_attempt(move: Moved, run: int, notice: Callable[[str], None])
     elif move.state is State.CANCELLED:
         final.cause = Cause.CANCELLED
     try:
-        _write_record(record.record_file, final)
+        _write_record(record.record_file, final, gated)
     except OSError as error:
-        notice(f"Could not write the record of {record.id}: {error}")
+        notice(f"Could not write the record of {record.id}: {without_gate(error)}")
 
 
-def _write_record(path: str, final: Account) -> None:
+def _write_record(path: str, final: Account, gated: Callable[[str], str]) -> None:
     os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-    outputs.write_whole(path, msgspec.json.format(msgspec.json.encode(final)) + b"\n")
+    outputs.write_whole(gated(path), msgspec.json.format(msgspec.json.encode(final)) + b"\n")
 
 
-def _set_aside(attempt: Attempt) -> None:
+def _set_aside(attempt: Attempt, gated: Callable[[str], str]) -> None:
     folder = f"{ASIDE}/{attempt.order.token}"
     for path in attempt.order.pipes:
-        outputs.remove_pipe(path)
+        outputs.remove_pipe(gated(path))
     for path in attempt.order.files:
         if not os.path.lexists(path):
             continue
         destination = os.path.join(folder, mirrored(path))
         os.makedirs(os.path.dirname(destination), exist_ok=True)
-        outputs.remove(destination)
+        outputs.remove(gated(destination))
         try:
-            os.rename(path, destination)
+            os.rename(source := gated(path), destination)
         except OSError as error:
             if error.errno not in (errno.EXDEV, errno.EACCES):
                 raise
-            os.symlink(os.path.abspath(outputs.rename_beside(path, "failed")), destination)
+            suffix = outputs.rename_beside(source, "failed").removeprefix(source)
+            os.symlink(os.path.abspath(path + suffix), destination)
     if os.path.isdir(folder):
         attempt.aside = folder

@@ -225,8 +225,6 @@ class Controller:
             self.reporter.notice("The state folder can be written again.")
         self.notices.committed()
         self.interventions.committed()
-        if self._spent:
-            self._lease.check()  # a successor may have made them again
         while self._spent and self.execution:
             if self.execution.discard(path := self._spent.pop()):
                 for site in self.sites.values():
@@ -306,7 +304,8 @@ class Controller:
         if self.execution and self.execution.guardians:
             self.execution.guardians.moved(move)
         if record.record_file and not move.outcome:
-            aftermath.record_without_attempt(move, self.books.run, self.reporter.notice)
+            gated, notice = self._lease.gated, self.reporter.notice
+            aftermath.record_without_attempt(move, self.books.run, gated, notice)
 
     def start(self, task: Task, parents: tuple[Parent, ...] = ()) -> None:
         assert self.execution

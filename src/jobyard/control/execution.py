@@ -137,15 +137,21 @@ class Execution:
             return False
         if record.state is not State.DONE or not record.result or not record.result.token:
             return False
+        store = self._books.store
         states = (state for state in record.result.outputs if state.path == path)
         try:
             if not any(is_unchanged(s) or (s.url and not os.path.lexists(path)) for s in states):
                 return False
-            catalogue().remove(path) if is_url(path) else outputs.remove_at_once(path)
+            if is_url(path):
+                store.check_lease()  # a successor may have made it again
+                catalogue().remove(path)
+            else:
+                outputs.remove_at_once(store.gated(path))
         except (OSError, JobyardError) as error:
             words = getattr(error, "strerror", None) or getattr(error, "problem", error)
             self._books.notice(f"Could not delete the temporary {path}: {words}.")
             return False
+        store.check_lease()  # or the gate was shut, and the file is still there
         inventory.absent.add(path)
         return True
 

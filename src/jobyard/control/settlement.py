@@ -21,6 +21,7 @@ from jobyard.model.records import Attempt, JobRecord, Result, State
 from jobyard.schedule.bundles import piped_verdicts
 from jobyard.schedule.exit_policy import Verdict
 from jobyard.schedule.task import Task
+from jobyard.store.lease import without_gate
 from jobyard.worker import outputs
 
 if TYPE_CHECKING:
@@ -273,11 +274,11 @@ class Settlement:
     def _tidy(self, attempt: Attempt) -> None:
         books, order = self._books, attempt.order
         if books.records[order.job].token == order.token:
-            books.store.check_lease()  # or the outputs may be a later attempt's
             try:
-                aftermath.tidy(attempt, drops_temporary=books.is_thrifty)
+                aftermath.tidy(attempt, books.store.gated, drops_temporary=books.is_thrifty)
             except OSError as error:
-                books.notice(f"Could not tidy up after {order.job}: {error}")
+                books.store.check_lease()
+                books.notice(f"Could not tidy up after {order.job}: {without_gate(error)}")
 
     def _close(self, attempt: Attempt, outcome: Outcome, verdict: State) -> None:
         order = attempt.order

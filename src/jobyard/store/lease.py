@@ -1,7 +1,8 @@
 """Admit one controller at a time, with no file lock and no unlock step.
 
 The lease is a series of numbered files, and belongs to whoever made the highest. To take it
-over is to create the next, which only one contender can do.
+over is to create the next, which only one contender can do. Each holder also has an empty
+folder, its gate, which the next one removes.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +21,7 @@ from jobyard.model.layout import LEASES
 from jobyard.store.database import discard
 from jobyard.worker.claim import heartbeat, latest_lease
 from jobyard.worker.identity import ProcessId
+from jobyard.worker.outputs import remove_quietly
 
 HEARTBEAT: Final = 2.0
 EXPIRY: Final = 30.0  # only for a holder on another machine; here the process itself is checked
@@ -41,6 +44,10 @@ class Lease:
         self._path = os.path.abspath(f"{LEASES}/{number}")
         self._successor = os.path.abspath(f"{LEASES}/{number + 1}")
         self._text = str(ProcessId.of(os.getpid())).encode()
+        self._gate = os.path.abspath(f"{LEASES}/gate-{number}-{os.urandom(6).hex()}")
+        self._root = self._gate + "/.." * os.path.realpath(self._gate).count("/")
+        with contextlib.suppress(OSError):  # now, as the disk may be full when it is needed
+            os.mkdir(self._gate)
         self._released = threading.Event()
         threading.Thread(target=self._beat, name="lease", daemon=True).start()
 
@@ -63,8 +70,9 @@ class Lease:
                 )
             if _create(number + 1) and latest_lease() == number + 1:
                 for name in os.listdir(LEASES):
-                    if name.isdecimal() and int(name) <= number:
-                        discard(f"{LEASES}/{name}")
+                    whose = name.removeprefix("gate-").partition("-")[0]
+                    if whose.isdecimal() and int(whose) <= number:
+                        remove_quietly(f"{LEASES}/{name}")
                 return cls(number + 1, seized=alive is None or not number)
 
     @staticmethod
@@ -89,8 +97,21 @@ class Lease:
         if not self.is_held():
             raise LeaseLost
 
+    def gated(self, path: str) -> str:
+        """A name for the path that leads nowhere once the lease is taken over.
+
+        A process may freeze between a `check` and its next call. This name passes through the
+        gate, so the call itself fails. Never make folders by it: that would restore the gate.
+        """
+        if not os.path.isdir(self._gate):  # scratch areas are purged of empty folders
+            self.check()
+            os.mkdir(self._gate)
+        self.check()
+        return self._root + os.path.join(os.getcwd(), path)
+
     def release(self) -> None:
         self._released.set()
+        remove_quietly(self._gate)
         with contextlib.suppress(OSError):
             if self.is_held():
                 os.truncate(self._path, 0)
@@ -100,6 +121,14 @@ class Lease:
             with contextlib.suppress(OSError):
                 if self.is_held():
                     os.utime(self._path)
+
+
+def without_gate(error: OSError) -> str:
+    """The error, with its file as a person would name it."""
+    if not error.filename:
+        return str(error)
+    path = re.sub(r".*/gate-\d+-\w+(/\.\.)+(?=/)", "", str(error.filename))
+    return f"{path.removeprefix(os.getcwd() + '/')}: {error.strerror}"
 
 
 def _holder_of(number: int) -> ProcessId | None:

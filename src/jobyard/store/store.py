@@ -139,6 +139,10 @@ class Store:
         wanted = [one for one in known.values() if self.damage or not one.closed]
         return sorted(wanted, key=lambda one: (one.token, one.index))
 
+    def gated(self, path: str) -> str:
+        assert self._lease
+        return self._lease.gated(path)
+
     def check_lease(self) -> None:
         if self._lease:
             self._lease.check()
