@@ -60,8 +60,10 @@ class PilotRuns:
         project.run(*site, "--pilots", 2, seconds=PATIENCE)
         assert project.read("sum.txt") == str(sum(7 + i for i in range(60)))
         assert project.jobyard("logs", "one[i=41]").stdout == "said 41\n"
-        assert 1 <= len(journals(project)) == len({j["native_id"] for j in project.jobs().values()})
-        assert len(journals(project)) <= 2
+        joined = journals(project).values()  # one may have come after the last job
+        used = [each for each in joined if any("job" in entry for entry in each)]
+        assert len(used) == len({j["native_id"] for j in project.jobs().values()})
+        assert 1 <= len(joined) <= 2
         assert "Nothing to do" in project.run(*site).stdout
 
     def test_a_pilot_rejoins_a_restarted_controller(self, project, site):
