@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+from support.faults import frozen
 from support.pilot_runs import (
     assert_each_ran_once,
     journals,
@@ -77,15 +78,11 @@ def test_a_frozen_pilots_job_is_not_started_elsewhere(project):
     run = begin(project, "-o", "poll=0.2")
     first = join(project, "-j", 1)
     await_events(project, "start frozen")
-    tree = [psutil.Process(first.pid), *psutil.Process(first.pid).children(recursive=True)]
-    for process in tree:
-        process.suspend()
-    join(project, "-j", 1)
-    until(lambda: list(project.states().values()).count("done") == 5)
-    assert project.states()["frozen"] == "running"
-    project.write("frozen.go")
-    for process in tree:
-        process.resume()
+    with frozen(first.pid):
+        join(project, "-j", 1)
+        until(lambda: list(project.states().values()).count("done") == 5)
+        assert project.states()["frozen"] == "running"
+        project.write("frozen.go")
     run.finish()
     assert ran_once(project, "frozen")
 

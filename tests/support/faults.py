@@ -99,6 +99,22 @@ def is_running(pid):
         return False
 
 
+@contextlib.contextmanager
+def frozen(pid):
+    """Stop a process and all below it.
+
+    Parents stop first and go on last, so none can start or reap a child between two signals.
+    """
+    process = psutil.Process(pid)
+    with contextlib.ExitStack() as thaw:
+        process.suspend()
+        thaw.callback(process.resume)
+        until(lambda: process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE))
+        for child in process.children():
+            thaw.enter_context(frozen(child.pid))
+        yield
+
+
 def seeds(*usual):
     """JOBYARD_TEST_SEEDS=10-20 soaks the random tests with other seeds."""
     first, _, last = os.environ.get("JOBYARD_TEST_SEEDS", "").partition("-")
