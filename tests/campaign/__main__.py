@@ -33,7 +33,7 @@ def main() -> int:
     parser.add_argument("-j", type=int, default=1, help="how many run at once")
     parser.add_argument("-v", action="store_true", help="print all that happens")
     parser.add_argument("--break", dest="breakage", choices=BREAKAGES, help="spoil Jobyard first")
-    parser.add_argument("--first", action="store_true", help="stop at the first failure")
+    parser.add_argument("--until", metavar="TEXT", help="stop at the first failure that says this")
     parser.add_argument("--keep", action="store_true", help="keep the folders")
     options = parser.parse_args()
     bounds = [[int(number) for number in text.split("-")] for text in options.seeds]
@@ -49,7 +49,7 @@ def main() -> int:
             broken = f" --break {options.breakage}" if options.breakage else ""
             print(f"seed {seed}: {result['problem']}")
             print(f"  replay: {sys.executable} {sys.argv[0]} {seed} -v{broken}", flush=True)
-            if options.first:
+            if options.until and options.until in result["problem"]:
                 break
     print("faults:", ", ".join(f"{number} {name}" for name, number in sorted(faults.items())))
     print(", ".join(f"{number} {name}" for name, number in totals.items()), f"[{digest:08x}]")

@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,15 +22,15 @@ def test_the_promises_hold(seeds):
 @pytest.mark.parametrize(
     ("breakage", "complaint"),
     [
-        ("claim", "promise [23]: "),
-        ("receipt-order", "promise [1-4]: "),
+        ("claim", "promise 3: two attempts"),
+        ("receipt-order", "promise 4: "),
         ("lease", "has lost the lease goes on writing"),
     ],
 )
 def test_it_fails_if_jobyard_is_broken_and_the_failure_replays(breakage, complaint):
-    found = campaign("0-199", "--first", "--break", breakage)
-    assert found.returncode == 1 and re.search(complaint, found.stdout), found.stdout + found.stderr
-    problem, replay = found.stdout.splitlines()[:2]
+    found = campaign("0-199", "--until", complaint, "--break", breakage)
+    assert found.returncode == 1 and complaint in found.stdout, found.stdout + found.stderr
+    problem, replay, _faults, _totals = found.stdout.splitlines()[-4:]
     command = replay.removeprefix("  replay: ")
     first, second = (subprocess.getoutput(command) for _ in range(2))
     assert problem in first and first == second
