@@ -6,18 +6,20 @@ ifdef UV
 INSTALL = $(UV) pip install --quiet --compile-bytecode --python $(BIN)/python
 endif
 
-.PHONY: help install dev demo test test-install test-clusters soak lint format bench bench-slurm
+.PHONY: help install dev demo test test-functions test-install test-clusters soak lint format bench bench-slurm bench-sharedfs
 
 help:
 	@echo 'make demo           count the words in the Python library, twice'
 	@echo 'make install        set up $(VENV)/bin/jobyard'
 	@echo 'make test           run the tests; ARGS goes to pytest'
+	@echo 'make test-functions run the tests of function jobs under PYTHON, such as a newer one'
 	@echo 'make test-install   install from a wheel and from git, and run elsewhere'
 	@echo 'make test-clusters  test on real schedulers, as root on a disposable Debian 12'
 	@echo 'make soak           the long tests, 20,000 seeds of the fault campaign, and Slurm under kills'
 	@echo 'make lint           check style, types and layers; make format mends the style'
 	@echo 'make bench          compare with ninja and make; ARGS=--help lists the options'
 	@echo 'make bench-slurm    compare with a hand-written array, on the Slurm of test-clusters'
+	@echo 'make bench-sharedfs compare a network file system with local disk, on that Slurm'
 
 # pip compiles no editable source, and under PYTHONDONTWRITEBYTECODE every start would.
 install: $(VENV)/.base
@@ -42,6 +44,13 @@ demo: install
 test: dev
 	$(BIN)/pytest -n 4 --dist loadgroup $(ARGS)
 
+test-functions: VENV = build/functions
+test-functions:
+	$(PYTHON) -m venv --clear $(if $(UV),--without-pip) $(VENV)
+	$(filter-out --compile-bytecode,$(INSTALL)) --editable . numpy pytest pytest-timeout
+	$(BIN)/pytest tests/workflows/test_function_bodies.py tests/workflows/test_like_a_script.py \
+		tests/executor/test_reruns.py
+
 test-install:
 	PYTHON=$(PYTHON) .ci/check-install
 
@@ -55,12 +64,14 @@ soak: dev
 	$(BIN)/pytest -m soak
 	$(BIN)/python tests/campaign $(SEEDS) -j $$(nproc)
 	tests/clusters/run slurm --exec python tests/campaign/slurm_soak.py $(SOAK_JOBS)
+	tests/clusters/run strict --exec python -m pytest -p no:cacheprovider -m soak tests/clusters/test_strict.py
 
 lint: dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/check_structure.py
 
 format: dev
 	$(BIN)/ruff check --fix --quiet --exit-zero
@@ -71,6 +82,9 @@ bench: install
 
 bench-slurm:
 	tests/clusters/run slurm --exec python -m bench --rows array pilots $(ARGS)
+
+bench-sharedfs:
+	tests/clusters/run slurm --exec python -m bench --rows shared-second shared-pilots $(ARGS)
 
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

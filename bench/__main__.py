@@ -14,11 +14,39 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench import buffers, growth, local, pilots, slurm, snakefiles, sweep, traces
+from bench import (
+    buffers,
+    cache,
+    calls,
+    growth,
+    hashing,
+    local,
+    pilots,
+    sharedfs,
+    sizes,
+    slurm,
+    snakefiles,
+    sweep,
+    traces,
+)
 from bench.harness import CORES, BenchError, Figure, Row, Sample, Scratch, median
 
 # Each has `add_options(parser)` and `rows(options)`. Only the first one's rows run by default.
-SUITES = [local, growth, slurm, pilots, traces, snakefiles, buffers, sweep]
+SUITES = [
+    local,
+    growth,
+    slurm,
+    sharedfs,
+    pilots,
+    traces,
+    sizes,
+    snakefiles,
+    buffers,
+    sweep,
+    hashing,
+    calls,
+    cache,
+]
 
 
 def main() -> None:
@@ -69,7 +97,8 @@ def table(figures: list[Figure]) -> str:
     def cells(one: Figure) -> list[str]:
         sign = ">=" if one.higher_is_better else "<="
         limits = ["" if n is None else f"{sign} {n:,g} {one.unit}" for n in (one.bar, one.goal)]
-        value = f"{one.value:,.{2 if one.unit == 'x' else 0}f} {one.unit}"
+        is_fine = one.unit == "x" or (one.value < 20 and one.value % 1)
+        value = f"{one.value:,.{2 if is_fine else 0}f} {one.unit}"
         return [one.label, value, *limits, one.verdict, one.detail]
 
     lines = [["Measure", "Result", "Bar", "Goal", "Verdict", "Medians"], *map(cells, figures)]

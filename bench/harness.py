@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import shlex
 import shutil
@@ -32,6 +33,7 @@ class Sample:
     wall: float  # seconds
     cpu: float = 0.0  # seconds, of the process and its threads but not its children
     memory: float = 0.0  # peak resident MB, of a million bytes
+    calls: float = 0.0  # to a file server
 
 
 def median(samples: Iterable[Sample]) -> Sample:
@@ -110,3 +112,12 @@ def timed_with_memory(argv: Sequence[str], folder: Path) -> Sample:
     """Through GNU time, because a child of this process would inherit its peak."""
     wall = timed(["time", "-f%M", "-omemory", *argv], folder).wall
     return Sample(wall, memory=int((folder / "memory").read_text()) * 1024 / 1e6)
+
+
+def add_sizes(
+    parser: argparse.ArgumentParser, *sizes: tuple[str, int, str], parse: Callable[[str], int] = int
+) -> None:
+    """Add an option for each size, given as its flag, its default and its meaning."""
+    for flag, default, meaning in sizes:
+        text = f"{meaning} (default: {default:,})"
+        parser.add_argument(flag, type=parse, default=default, metavar="N", help=text)

@@ -15,26 +15,28 @@ from bench.harness import (
     Row,
     Sample,
     Scratch,
+    add_sizes,
     median,
     require,
     timed,
     timed_with_memory,
 )
-from bench.workloads import BUILT_IN, SHELL, TOUCH, Workload, stamps, write
+from bench.workloads import BUILT_IN, NINJA_WITH_BASH, SHELL, TOUCH, Workload, stamps, write
 
-_QUIET = {"jobyard": "-q", "ninja": "--quiet"}
+_QUIET = {"jobyard": "-q", "ninja": "--quiet", NINJA_WITH_BASH: "--quiet"}
 _SHORT_REPEATS = 7  # a command of milliseconds is noisy, and cheap to repeat
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    for flag, default, meaning in (
-        ("--flat", 10_000, "jobs in the touch, shell and echo rows"),
+    add_sizes(
+        parser,
+        ("--flat", 10_000, "jobs in the touch, shell, bash and echo rows"),
         ("--small", 1_000, "the smaller graph of the cpu row"),
-        ("--large", 100_000, "jobs in the dry, second, cpu, status and report rows"),
+        ("--large", 100_000, "jobs in the dry, second, cpu, status, why and report rows"),
+        ("--traced", 200_000, "jobs in the provenance row"),
         ("--huge", 1_000_000, "jobs in the huge row"),
-    ):
-        help_text = f"{meaning} (default: {default:,})"
-        parser.add_argument(flag, type=_size, default=default, metavar="N", help=help_text)
+        parse=_size,
+    )
 
 
 def rows(options: argparse.Namespace) -> dict[str, Row]:
@@ -44,6 +46,13 @@ def rows(options: argparse.Namespace) -> dict[str, Row]:
     return {
         "touch": _rate(Workload(options.flat, command=TOUCH), "`touch` jobs", 0.8, 1.2),
         "shell": _rate(Workload(options.flat, command=SHELL), "`touch` jobs in a shell", 0.5, 0.9),
+        "bash": _rate(
+            Workload(options.flat, command=SHELL),
+            "`touch` jobs in a shell",
+            0.8,
+            1,
+            NINJA_WITH_BASH,
+        ),
         "echo": _rate(Workload(options.flat, command=BUILT_IN), "`echo` jobs in a shell", 0.5, 0.9),
         "dry": _dry(large),
         "second": _second(large),
@@ -51,7 +60,10 @@ def rows(options: argparse.Namespace) -> dict[str, Row]:
         "cpu": _cpu(small, large),
         "version": _against_python("`jobyard --version`", _version(), 12),
         "status": _against_python(f"`status`, {large.jobs:,} jobs", _status(large), 40),
+        "submit": _against_python("`submit` to a running controller", _submit(), 10, 5),
+        "why": _why(large),
         "report": _report(large),
+        "provenance": _provenance(Workload(options.traced, chained=True)),
     }
 
 
@@ -61,13 +73,13 @@ def _size(text: str) -> int:
     return int(text)
 
 
-def _rate(work: Workload, noun: str, bar: float, goal: float) -> Row:
+def _rate(work: Workload, noun: str, bar: float, goal: float, peer: str = "ninja") -> Row:
     def figures(ours: Sample, ninja: Sample) -> Iterator[Figure]:
         detail = f"{work.jobs / ours.wall:,.0f}/s; ninja {work.jobs / ninja.wall:,.0f}/s"
-        label = f"{work.jobs:,} {noun}: rate against ninja"
+        label = f"{work.jobs:,} {noun}: rate against {peer}"
         yield Figure(label, ninja.wall / ours.wall, "x", bar, goal, True, detail)
 
-    return Row([_run("jobyard", work), _run("ninja", work)], figures)
+    return Row([_run("jobyard", work), _run(peer, work)], figures)
 
 
 def _dry(work: Workload) -> Row:
@@ -126,12 +138,40 @@ def _report(work: Workload) -> Row:
     return Row([Probe(f"jobyard report, {work}", take), _dry_run("jobyard", work)], figures)
 
 
-def _against_python(label: str, probe: Probe, bar: float) -> Row:
+def _why(work: Workload) -> Row:
+    def probe(command: str, name: str, expected: str) -> Probe:
+        def take(scratch: Scratch) -> Sample:
+            return _repeated([JOBYARD, command, name], _finished(work, scratch), expected)
+
+        return Probe(f"jobyard {command} {name}, {work}", take)
+
+    def figures(one: Sample, status: Sample, every: Sample, listed: Sample) -> Iterator[Figure]:
+        label = f"`why`, {work.jobs:,} jobs"
+        yield _time_ratio(f"{label}: one of them, time against `status`", one, status, 2)
+        yield _time_ratio(f"{label}: all of them, time against `status '*'`", every, listed, 2)
+
+    one, every = probe("why", "out/c0", "up to date"), probe("why", "*", "up to date")
+    return Row([one, _status(work), every, probe("status", "*", f"{work.jobs:,} done")], figures)
+
+
+def _provenance(work: Workload) -> Row:
+    def take(scratch: Scratch) -> Sample:
+        argv = [JOBYARD, "provenance", f"out/c{work.size // 3 - 1}"]
+        return _repeated(argv, _finished(work, scratch), "made by 3 jobs")
+
+    def figures(ours: Sample, status: Sample) -> Iterator[Figure]:
+        label = f"`provenance` of one file, {work.jobs:,} jobs: time against `status`"
+        yield _time_ratio(label, ours, status, 2)
+
+    return Row([Probe(f"jobyard provenance, {work}", take), _status(work)], figures)
+
+
+def _against_python(label: str, probe: Probe, bar: float, goal: float | None = None) -> Row:
     def python(scratch: Scratch) -> Sample:
         return _repeated([sys.executable, "-c", "pass"], scratch.folder(), "")
 
     def figures(ours: Sample, bare: Sample) -> Iterator[Figure]:
-        yield _time_ratio(f"{label}: time against `python -c pass`", ours, bare, bar)
+        yield _time_ratio(f"{label}: time against `python -c pass`", ours, bare, bar, goal)
 
     return Row([probe, Probe("python -c pass", python)], figures)
 
@@ -186,6 +226,18 @@ def _version() -> Probe:
         return _repeated([JOBYARD, "--version"], scratch.folder(), "jobyard ")
 
     return Probe("jobyard --version", take)
+
+
+def _submit() -> Probe:
+    def take(scratch: Scratch) -> Sample:
+        folder = scratch.folder()
+        timed([JOBYARD, "submit", "-j1", "sleep", "600"], folder)  # the others stay queued
+        try:
+            return _repeated([JOBYARD, "submit", "-j1", "true"], folder, "true-")
+        finally:
+            timed([JOBYARD, "cancel", "--all"], folder)
+
+    return Probe("jobyard submit", take)
 
 
 def _status(work: Workload) -> Probe:

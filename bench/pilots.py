@@ -9,19 +9,19 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.harness import Figure, Probe, Row, Sample, Scratch, require, timed
+from bench.harness import Figure, Probe, Row, Sample, Scratch, add_sizes, require, timed
 from bench.workloads import Workload, write
 
 _SIMULATOR = Path(__file__).with_name("pilots_simulated.py")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    for flag, default, meaning in (
+    add_sizes(
+        parser,
         ("--crowd", 1_000, "simulated pilots, of one core each, in the crowd row"),
         ("--crowd-jobs", 200_000, "jobs in the crowd row"),
-    ):
-        help_text = f"{meaning} (default: {default:,})"
-        parser.add_argument(flag, type=_positive, default=default, metavar="N", help=help_text)
+        parse=_positive,
+    )
 
 
 def rows(options: argparse.Namespace) -> dict[str, Row]:

@@ -13,15 +13,16 @@ import sys
 import time
 
 from jobyard.channel import protocol
+from jobyard.channel.client import connect
 from jobyard.channel.contact import CONTACT
-from jobyard.channel.dialer import dial
 from jobyard.model import messages
 from jobyard.model.layout import JOINING, Spool
+from jobyard.model.order import Order
 from jobyard.model.outcome import Cause, Outcome
+from jobyard.system.claim import claim
+from jobyard.system.mailbox import Reader, Writer
+from jobyard.system.process_id import ProcessId
 from jobyard.worker import outputs
-from jobyard.worker.claim import claim
-from jobyard.worker.identity import ProcessId
-from jobyard.worker.mailbox import Reader, Writer
 
 _SUCCESS = Outcome(Cause.SUCCESS, 0, wall=0.001)
 
@@ -38,12 +39,19 @@ class Pilot:
         claim(spool, process)
         self._journal.add(messages.Joined("simulated", messages.Offer(1, 1 << 30, process=process)))
         self._journal.flush()
-        self.wire, _ = dial(CONTACT, protocol.Hello(protocol.VERSION, name))
-        self.wire.socket.setblocking(False)
+        self.connection, _ = connect(CONTACT, protocol.Hello(protocol.VERSION, name))
+        self._pinged = time.monotonic()
+
+    def ping_if_due(self) -> None:
+        if time.monotonic() - self._pinged >= protocol.PING_INTERVAL:
+            self._pinged = time.monotonic()
+            self.connection.send(protocol.Ping())
 
     def answer(self) -> None:
-        self.wire.fill()
-        if protocol.Ring() not in list(iter(self.wire.take, None)):
+        frames = [self.connection.receive()]
+        while self.connection.socket.pending():
+            frames.append(self.connection.receive())
+        if protocol.Wakeup() not in frames:
             return
         size = self._journal.size
         for message in self._inbox.read():
@@ -57,9 +65,9 @@ class Pilot:
                 break
         self._journal.flush()
         if self._journal.size != size:
-            self.wire.send(protocol.Ring())
+            self.connection.send(protocol.Wakeup())
 
-    def _run(self, order: messages.Order) -> None:
+    def _run(self, order: Order) -> None:
         for path in order.outputs:
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         self._journal.add(
@@ -73,18 +81,22 @@ def main(count: int) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     while not os.path.exists(CONTACT):
         time.sleep(0.02)
-    pilots = [Pilot(f"{number:017x}/0") for number in range(1, count + 1)]
+    pilots: list[Pilot] = []
+    for number in range(1, count + 1):
+        pilots.append(Pilot(f"{number:017x}/0"))
+        for pilot in pilots:  # connecting them all can take longer than a pilot may be silent
+            pilot.ping_if_due()
     selector = selectors.DefaultSelector()
     os.makedirs(JOINING, exist_ok=True)
     for pilot in pilots:  # only now, so that the whole run has all of them
-        selector.register(pilot.wire.socket, selectors.EVENT_READ, pilot)
+        selector.register(pilot.connection.socket, selectors.EVENT_READ, pilot)
         open(f"{JOINING}/{pilot.spool.token}", "w").close()
-    next_ping = 0.0
+    next_look = 0.0
     while keys := selector.get_map():
-        if time.monotonic() >= next_ping:
-            next_ping = time.monotonic() + protocol.PING_INTERVAL
+        if time.monotonic() >= next_look:
+            next_look = time.monotonic() + 1
             for key in keys.values():
-                key.data.wire.send(protocol.Ping())
+                key.data.ping_if_due()
         for key, _ in selector.select(1):
             key.data.answer()
             if key.data.has_left:

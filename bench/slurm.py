@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.harness import JOBYARD, Figure, Probe, Row, Sample, Scratch, require, timed
+from bench.harness import JOBYARD, Figure, Probe, Row, Sample, Scratch, add_sizes, require, timed
 from bench.workloads import Workload, write
 
 _COMMANDS = "sbatch", "squeue", "sacct", "scancel", "scontrol", "sinfo"
@@ -28,12 +28,11 @@ until [ "$(ls out | wc -l)" = "$1" ]; do sleep 0.25; done
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    for flag, default, meaning in (
+    add_sizes(
+        parser,
         ("--like", 1_000, "jobs in the array row, and in the hand-written array"),
         ("--short", 10_000, "jobs in the pilots row"),
-    ):
-        help_text = f"{meaning} (default: {default:,})"
-        parser.add_argument(flag, type=int, default=default, metavar="N", help=help_text)
+    )
 
 
 def rows(options: argparse.Namespace) -> dict[str, Row]:
@@ -123,11 +122,19 @@ def _timed(argv: list[str], work: Workload, folder: Path) -> Sample:
         note = f'echo "{name} $*" >>{shlex.quote(str(folder / "calls"))}'
         (folder / "bin" / name).write_text(f'#!/bin/sh\n{note}\nexec {shlex.quote(real)} "$@"\n')
         (folder / "bin" / name).chmod(0o755)
+    await_empty_queue()
+    sample = timed(argv, folder, environment() | {"PATH": f"{folder}/bin:{os.environ['PATH']}"})
+    work.check_made(folder)
+    return sample
+
+
+def await_empty_queue() -> None:
     deadline = time.monotonic() + 120
     while subprocess.check_output(["squeue", "--noheader"]):
         require(time.monotonic() < deadline, "Slurm has other jobs")
         time.sleep(0.5)
-    env = {name: value for name, value in os.environ.items() if name == "SLURM_CONF"}
-    sample = timed(argv, folder, env | {"PATH": f"{folder}/bin:{os.environ['PATH']}"})
-    work.check_made(folder)
-    return sample
+
+
+def environment() -> dict[str, str]:
+    """The variables that Slurm's commands need."""
+    return {name: os.environ[name] for name in ("PATH", "SLURM_CONF") if name in os.environ}

@@ -18,11 +18,11 @@ from statistics import fmean, geometric_mean
 from bench.harness import Figure, Row, require
 from bench.shapes import SHAPES, generate
 from jobyard.control.options import Options
-from jobyard.control.queries.traces import replay
 from jobyard.formats import wfformat
 from jobyard.formats.wfformat import Trace
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Job
+from jobyard.queries.traces import replay
 
 CORES = (4, 16, 64)
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.harness import CORES, JOBYARD, require
+from jobyard.system.processes import BASH
 
 TOUCH = "touch @"  # @ is the output
 SHELL = "touch @ && true"  # no tool runs this without a shell
 BUILT_IN = "echo @ > @"  # nothing but the shell starts, so its own cost shows most
+NINJA_WITH_BASH = "ninja with bash"
 
 _FLAT = """\
 wf.rule("one", output="out/{{i}}", shell={command!r})
@@ -83,9 +86,12 @@ def write(tool: str, work: Workload, folder: Path) -> list[str]:
         header = "from jobyard import Workflow, expand\nwf = Workflow()\n"
         (folder / "workflow.py").write_text(header + rules)
         return [JOBYARD, "run", f"-j{CORES}"]
-    if tool == "ninja":
+    if tool in ("ninja", NINJA_WITH_BASH):
+        command = work.command.replace("@", "$out")
+        if tool == NINJA_WITH_BASH:  # ninja starts `sh` whatever it is told, so that makes way
+            command = "exec " + shlex.join([*BASH, "-c", command])
         with open(folder / "build.ninja", "w") as file:
-            file.write(f"rule job\n  command = {work.command.replace('@', '$out')}\n")
+            file.write(f"rule job\n  command = {command}\n")
             file.writelines(f"build {out}: job {' '.join(ins)}\n" for out, ins in work.edges())
         return ["ninja", f"-j{CORES}"]
     goals = "out/all" if work.chained else " ".join(out for out, _ in work.edges())

@@ -1,14 +1,19 @@
 """Run a graph of jobs on a laptop or a cluster."""
 
+from jobyard.model.version import VERSION
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from jobyard.api import RunFailed, RunResult, Workflow
+    from jobyard.executor.pool import Executor
     from jobyard.formats.paths import directory, expand, glob_wildcards, pipe, protected, temp
     from jobyard.formats.samples import read_samples
-    from jobyard.model.errors import JobyardError
+    from jobyard.model.errors import CallFailed, JobyardError
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
+    "CallFailed",
+    "Executor",
     "JobyardError",
     "RunFailed",
     "RunResult",
@@ -21,6 +26,12 @@ __all__ = [
     "read_samples",
     "temp",
 ]
+_HOMES = {
+    "CallFailed": "model.errors",
+    "Executor": "executor.pool",
+    "JobyardError": "model.errors",
+    "read_samples": "formats.samples",
+}
 
 
 def __getattr__(name: str) -> object:
@@ -29,6 +40,5 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'jobyard' has no attribute {name!r}")
     from importlib import import_module
 
-    home = "formats.paths" if name.islower() else "model.errors" if "Error" in name else "api"
-    home = "formats.samples" if name == "read_samples" else home
+    home = _HOMES.get(name, "formats.paths" if name.islower() else "api")
     return getattr(import_module(f"jobyard.{home}"), name)

@@ -8,9 +8,11 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from jobyard.config.lists import flatten
 from jobyard.formats.builder import Builder, Handover, blueprint_of
-from jobyard.formats.paths import PathLike, as_text, flatten
+from jobyard.formats.paths import PathLike, as_text
 from jobyard.model.errors import JobyardError
+from jobyard.model.question import Unanswered
 from jobyard.model.records import Source
 
 
@@ -39,8 +41,10 @@ class Workflow(Builder):
         cores: int | None = None,
         memory: str | int | None = None,
         resources: Mapping[str, int] | None = None,
+        set_resources: Mapping[str, Mapping[str, object]] | None = None,
         disk: str | int | None = None,
         order: str = "time",
+        cache: PathLike | None = None,
         on: str | None = None,
         site_options: Mapping[str, object] | None = None,
         local_cores: int | None = None,
@@ -49,6 +53,8 @@ class Workflow(Builder):
         dry_run: bool = False,
         touch: bool = False,
         force: str | Iterable[str] = (),
+        keep: bool = False,
+        remake: bool = False,
         keep_going: bool = False,
         retries: int | None = None,
         wait: bool = False,
@@ -64,7 +70,9 @@ class Workflow(Builder):
         """
         if Builder._loading:
             raise Handover(self)
-        from jobyard.cli import console, launch
+        from jobyard.cli import common, console, launch
+
+        common.open_missing_streams()
 
         try:
             options = launch.read_options(
@@ -73,25 +81,35 @@ class Workflow(Builder):
                 resources=resources or {},
                 disk=disk,
                 order=order,
+                cache=cache,
                 on=on,
                 site_options=site_options,
                 local_cores=local_cores,
                 pilots=pilots,
                 submit_all=submit_all,
                 force=flatten(force),
+                keep=keep,
+                remake=remake,
                 keep_going=keep_going,
                 wait=wait,
                 policy={"retries": retries},
                 notify={"user_log": user_log, "events": events},
             )
             source = _this_script(tuple(map(as_text, flatten(targets))))
+            source.set_resources = tuple(
+                f"{rule}:{key}={value}"
+                for rule, values in (set_resources or {}).items()
+                for key, value in values.items()
+            )
             with launch.without_collection():
                 status, counts = launch.launch(
                     blueprint_of(self), source, options, dry_run=dry_run, touch=touch, quiet=quiet
                 )
         except JobyardError as error:
+            if isinstance(error, Unanswered):
+                error = Unanswered(error.questions, "run(..., keep=True)", "run(..., remake=True)")
             if not check:
-                raise
+                raise error from None
             console.error(str(error))
             status, counts = 2, {}
         result = RunResult(status, counts)

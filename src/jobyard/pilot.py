@@ -1,4 +1,4 @@
-"""`python -m jobyard.pilot ALLOCATION SETTINGS`: a worker that takes job after job."""
+"""Run a worker that takes job after job: `python -m jobyard.pilot ALLOCATION SETTINGS`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import msgspec
 
 from jobyard.model.layout import JOINING, Spool
 from jobyard.model.messages import PilotSettings
-from jobyard.worker.claim import claim
-from jobyard.worker.identity import DOORBELL, ProcessId
+from jobyard.system.claim import claim
+from jobyard.system.offer import find_offer, slurm_job, widen_to_grant
+from jobyard.system.process_id import WAKEUP_SIGNAL, ProcessId, this_user
+from jobyard.system.processes import adopt_orphans
 from jobyard.worker.loop import Worker
-from jobyard.worker.offer import find_offer, slurm_job
-from jobyard.worker.processes import adopt_orphans
 
 
 def main(allocation: str, settings: PilotSettings) -> int:
@@ -23,15 +23,17 @@ def main(allocation: str, settings: PilotSettings) -> int:
         os.makedirs(spool.folder, exist_ok=True)
     if not claim(spool, str(ProcessId.of(worker))):
         return 0
-    # Blocked until each process has its handler, so that no early ring is lost.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [DOORBELL])
+    # Blocked until each process has its handler, so that no early wake-up is lost.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [WAKEUP_SIGNAL])
     if not (relay := os.fork()):
         os._exit(_relay(allocation, worker, settings))
     offer = find_offer(settings.cores, settings.memory, settings.seconds)
+    if settings.headroom is not None:
+        widen_to_grant(offer, settings.headroom)
     offer.process, offer.slurm_job = str(ProcessId.of(worker)), slurm_job()
     if settings.by_hand and not settings.sandboxed:
         os.makedirs(JOINING, exist_ok=True)
-        with open(f"{JOINING}/{spool.token}", "w"):
+        with open(f"{JOINING}/{spool.token}@{this_user()}", "w"):
             pass
     adopt_orphans()
     Worker(spool, offer, ProcessId.of(relay), settings.patience).run()
@@ -50,7 +52,7 @@ def _relay(allocation: str, worker: int, settings: PilotSettings) -> int:
         from jobyard.channel.contact import CONTACT
         from jobyard.channel.relay import run_relay
 
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [DOORBELL])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [WAKEUP_SIGNAL])
         status = run_relay(
             allocation,
             worker,

@@ -36,7 +36,7 @@ def new_token() -> str:
     return secrets.token_hex(8)
 
 
-class Driver:
+class BackendDriver:
     """Uses a back end as the controller does. Reaches files only through its transport."""
 
     def __init__(self, make_backend: Callable[[], Backend[Any]], folder: str) -> None:
@@ -142,15 +142,15 @@ class BackendConformance:
     @pytest.fixture
     def driver(
         self, make_backend: Callable[[], Backend[Any]], work_folder: str
-    ) -> Iterator[Driver]:
-        driver = Driver(make_backend, str(work_folder))
+    ) -> Iterator[BackendDriver]:
+        driver = BackendDriver(make_backend, str(work_folder))
         yield driver
         driver.close()
 
-    def _wait_for_end(self, driver: Driver, tickets: Sequence[Ticket]) -> list[Report]:
+    def _wait_for_end(self, driver: BackendDriver, tickets: Sequence[Ticket]) -> list[Report]:
         return driver.wait(tickets, *([Phase.ENDED] if self.remembers_ended else OVER))
 
-    def test_accepts_the_site_and_a_plain_request(self, driver: Driver) -> None:
+    def test_accepts_the_site_and_a_plain_request(self, driver: BackendDriver) -> None:
         driver.backend.check()
         driver.backend.check_request(Resources(), driver.backend.options)
         assert driver.backend.largest_submission() >= 1
@@ -158,14 +158,16 @@ class BackendConformance:
     @pytest.mark.parametrize(
         "name", ["plain", 'it\'s a "café" $HOME `id` 100%j;#,:*'], ids=["plain", "awkward"]
     )
-    def test_runs_in_its_folder_and_keeps_both_streams(self, driver: Driver, name: str) -> None:
+    def test_runs_in_its_folder_and_keeps_both_streams(
+        self, driver: BackendDriver, name: str
+    ) -> None:
         script = f'cat {_INPUT}; echo "index $JOBYARD_INDEX" >&2'
         (ticket,) = driver.submit(script, name=name, folder=f"{driver.folder}/{name}")
         (report,) = self._wait_for_end(driver, [ticket])
         assert report.cause in (None, Cause.SUCCESS), report
         assert {_INPUT_TEXT, "index 0"} <= set(driver.output(ticket).splitlines()), report
 
-    def test_each_member_runs_once_with_its_index(self, driver: Driver) -> None:
+    def test_each_member_runs_once_with_its_index(self, driver: BackendDriver) -> None:
         size = min(3, driver.backend.largest_submission())
         tickets = driver.submit('echo "member $JOBYARD_INDEX"', size)
         self._wait_for_end(driver, tickets)
@@ -176,7 +178,7 @@ class BackendConformance:
                 result = driver.read(f"{ticket.spool}/result-{ticket.index}")
                 assert result == f"result {ticket.index}\n", result
 
-    def test_a_new_instance_follows_a_job_to_its_end(self, driver: Driver) -> None:
+    def test_a_new_instance_follows_a_job_to_its_end(self, driver: BackendDriver) -> None:
         tickets = driver.submit(f"{driver.gated()}; echo finished")
         driver.wait(tickets, Phase.RUNNING)
         driver.restart()
@@ -189,11 +191,11 @@ class BackendConformance:
         driver.restart()
         assert driver.report(tickets[0]).phase in OVER
 
-    def test_a_failed_script_ends_without_success(self, driver: Driver) -> None:
+    def test_a_failed_script_ends_without_success(self, driver: BackendDriver) -> None:
         (report,) = self._wait_for_end(driver, driver.submit("exit 3"))
         assert report.cause in (None, Cause.EXIT_CODE), report
 
-    def test_cancels_one_running_member_and_may_repeat_it(self, driver: Driver) -> None:
+    def test_cancels_one_running_member_and_may_repeat_it(self, driver: BackendDriver) -> None:
         size = min(2, driver.backend.largest_submission())
         first, *others = tickets = driver.submit("sleep 600", size)
         driver.wait(tickets, Phase.RUNNING)
@@ -205,7 +207,7 @@ class BackendConformance:
         driver.backend.cancel([first])
         assert all(driver.report(other).phase is Phase.RUNNING for other in others)
 
-    def test_cancels_a_job_that_has_not_started(self, driver: Driver) -> None:
+    def test_cancels_a_job_that_has_not_started(self, driver: BackendDriver) -> None:
         # Without dependencies nothing keeps it queued, and the cancel races with the start.
         blockers = driver.submit("sleep 600") if driver.backend.has_dependencies else []
         tickets = driver.submit("sleep 600", after=tuple(each.native_id for each in blockers))
@@ -215,7 +217,7 @@ class BackendConformance:
         (report,) = driver.wait(tickets, *OVER)
         assert report.cause is not Cause.SUCCESS, report
 
-    def test_a_new_instance_finds_a_submission_by_its_token(self, driver: Driver) -> None:
+    def test_a_new_instance_finds_a_submission_by_its_token(self, driver: BackendDriver) -> None:
         tickets = driver.submit(driver.gated(), min(2, driver.backend.largest_submission()))
         expected = {ticket.index: ticket.native_id for ticket in tickets}
         driver.restart()
@@ -227,12 +229,14 @@ class BackendConformance:
         found = driver.find(tickets[0])
         assert found == expected or not (found or self.remembers_ended), found
 
-    def test_finds_nothing_for_an_unknown_token(self, driver: Driver) -> None:
+    def test_finds_nothing_for_an_unknown_token(self, driver: BackendDriver) -> None:
         driver.submit(driver.gated())
         unsent = driver.submission("true")
         assert not driver.backend.find(unsent.token, time.time() - 60, unsent.spool)
 
-    def test_leaves_alone_a_job_that_has_our_id_and_another_token(self, driver: Driver) -> None:
+    def test_leaves_alone_a_job_that_has_our_id_and_another_token(
+        self, driver: BackendDriver
+    ) -> None:
         (theirs,) = driver.submit(f"{driver.gated()}; echo finished")
         driver.wait([theirs], Phase.RUNNING)
         lost = driver.submission("true")
@@ -245,7 +249,9 @@ class BackendConformance:
         self._wait_for_end(driver, [theirs])
         assert "finished" in driver.output(theirs)
 
-    def test_a_dependent_starts_after_its_parents_however_they_end(self, driver: Driver) -> None:
+    def test_a_dependent_starts_after_its_parents_however_they_end(
+        self, driver: BackendDriver
+    ) -> None:
         if not driver.backend.has_dependencies:
             pytest.skip("the back end has no dependencies")
         size = min(2, driver.backend.largest_submission())
@@ -261,11 +267,12 @@ class BackendConformance:
         self._wait_for_end(driver, [child])
         assert "ran" in driver.output(child)
 
-    def test_keeps_a_job_on_or_off_a_node(self, driver: Driver) -> None:
+    def test_keeps_a_job_on_or_off_a_node(self, driver: BackendDriver) -> None:
         backend = driver.backend
         if not backend.places_jobs:
             pytest.skip("it does not place jobs")
-        *others, last = (node.name for node in backend.nodes_for(backend.options) if node.usable)
+        nodes = backend.nodes_for(backend.options)
+        *others, last = (node.name for node in nodes if node.usable and not node.on_request)
         script = 'echo "on ${JOBYARD_NODE:-$(uname -n)}."'
         tickets = driver.submit(script, resources=Resources(pin=Pin(last)))
         tickets += driver.submit(script, avoid=tuple(others))
@@ -273,7 +280,7 @@ class BackendConformance:
         for ticket in tickets:
             assert f"on {last}." in driver.output(ticket)
 
-    def test_surveys_the_site(self, driver: Driver) -> None:
+    def test_surveys_the_site(self, driver: BackendDriver) -> None:
         driver.wait(driver.submit(driver.gated()), Phase.RUNNING)
 
         def probe() -> Survey | None:  # a pool's totals may lag behind its queue

@@ -97,3 +97,17 @@ def test_extra_cannot_add_jobs_or_restarts(line):
 def test_text_that_a_description_cannot_hold_is_refused(text):
     with pytest.raises(Refused):
         description(submission(attributes={"Note": text}), False, ())
+
+
+@pytest.mark.parametrize(
+    ("default", "slots", "mebibytes"),
+    [
+        ("128", "4096 500", 8192),
+        ("2048", "4096", 16384),
+        ("128", "500", 4000),
+        ("a ?: 1", "", 8192),
+    ],
+)
+def test_eight_cores_get_more_than_the_default_memory_of_one_job(default, slots, mebibytes):
+    backend = pool({"JOB_DEFAULT_REQUESTMEMORY": Reply(0, default, ""), "-af": Reply(0, slots, "")})
+    assert backend.default_memory(8) == mebibytes << 20

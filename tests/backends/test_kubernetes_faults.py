@@ -8,12 +8,15 @@ from msgspec.structs import replace
 from jobyard.backends import kubernetes_status as status
 from jobyard.backends.base import Busy, Phase, Refused, Submission
 from jobyard.backends.kubernetes import KubernetesBackend
-from jobyard.backends.kubernetes_api import Declined
-from jobyard.backends.kubernetes_job import KubernetesOptions, job_for
+from jobyard.backends.kubernetes_api import KubernetesError
+from jobyard.backends.kubernetes_job import KubernetesOptions, NamespaceRules, job_for
 from jobyard.backends.transport import LocalTransport
 from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
 from jobyard.model.resources import Resources
+
+NODE_IS_FULL = "The node was low on resource: ephemeral-storage."
+POD_IS_FULL = "Pod ephemeral local storage usage exceeds the total limit of containers 8Mi."
 
 
 def pod(phase, deleted=False, **facts):
@@ -35,6 +38,8 @@ def ended(name, code, reason):
         (pod("Failed", conditions=disrupted("DeletionByPodGC")), Phase.ENDED, Cause.NODE_LOST),
         (pod("Failed", reason="OutOfcpu"), Phase.ENDED, Cause.NODE_LOST),
         (pod("Failed", reason="Evicted"), Phase.ENDED, Cause.PREEMPTED),
+        (pod("Failed", reason="Evicted", message=NODE_IS_FULL), Phase.ENDED, Cause.PREEMPTED),
+        (pod("Failed", reason="Evicted", message=POD_IS_FULL), Phase.ENDED, Cause.OUT_OF_DISK),
         (pod("Failed", reason="DeadlineExceeded"), Phase.ENDED, Cause.OUT_OF_TIME),
         (pod("Running", deleted=True), Phase.ABSENT, None),
     ],
@@ -66,7 +71,9 @@ def test_claims_gpus_and_avoided_nodes_reach_the_pod():
         extra={"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": [zone]}}}},
     )
     submission = Submission("t", "n", "true", 1, Resources(2, 1 << 30, 1), options, "/a", "/a/s")
-    job = job_for(replace(submission, avoid=("n1", "n2")), shared=True, secret=False)
+    job = job_for(
+        replace(submission, avoid=("n1", "n2")), NamespaceRules(), shared=True, secret=False
+    )
     spec = job["spec"]["template"]["spec"]
     (container,) = spec["containers"]
     assert [next(iter(volume)) for volume in spec["volumes"]] == ["persistentVolumeClaim", "nfs"]
@@ -86,6 +93,7 @@ def test_claims_gpus_and_avoided_nodes_reach_the_pod():
         ({"user": "root"}, "UID:GID"),
         ({"getenv": ("NOT_SET_ANYWHERE",)}, "is not set"),
         ({"extra": {"containers": []}}, "extra cannot set containers"),
+        ({"container_extra": {"command": []}}, "container_extra cannot set command"),
         ({"namespace": "other"}, "cannot differ by rule"),
     ],
 )
@@ -116,11 +124,19 @@ def test_what_is_missing_is_named_before_anything_is_submitted(project, file, wo
 def test_a_job_that_is_turned_down_leaves_no_secret(words, error):
     options = KubernetesOptions(volumes=("/a",), getenv=("PATH",))
     backend, api = KubernetesBackend(options, LocalTransport()), Mock()
-    vars(backend).update(_api=api, _watch=Mock())
+    vars(backend).update(_api=api, _watch=Mock(), _rules=NamespaceRules())
     api.call = lambda method, **request: method(**request)
-    api.batch.create_namespaced_job.side_effect = Declined(403, words)
+    api.batch.create_namespaced_job.side_effect = KubernetesError(403, words)
     with pytest.raises(error):
         backend.submit(Submission("t", "n", "true", 1, Resources(), options, "/a", "/a/s"))
     api.core.create_namespaced_secret.assert_called_once()
     delete = api.core.delete_collection_namespaced_secret
     delete.assert_called_once_with(label_selector="jobyard/token in (t)")
+
+
+def test_a_session_token_goes_to_pods_only_when_asked_for(project):
+    project.workflow("wf.job('only', shell='true')")
+    project.env |= {"AWS_SESSION_TOKEN": "soon over", "KUBECONFIG": "config"}
+    site = "--on", "kubernetes", "-o", "storage=s3://bucket/runs", "-n"
+    assert "AWS_SESSION_TOKEN will expire" in project.run(*site, expect=2).stderr
+    project.run(*site, "-o", "getenv=AWS_*")

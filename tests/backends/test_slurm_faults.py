@@ -1,12 +1,15 @@
 """Answers that the real testbed cannot be made to give."""
 
 import pytest
+from msgspec.structs import replace
 
 from jobyard.backends.base import Busy, Phase, Refused, Submission, Ticket, Unavailable
 from jobyard.backends.slurm import SlurmBackend, SlurmOptions
+from jobyard.backends.slurm_submit import arguments_for
 from jobyard.backends.transport import NoAnswer, Reply, Transport
 from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
+from jobyard.model.partition import choose
 from jobyard.model.resources import Resources
 
 
@@ -50,6 +53,11 @@ def submission(size=1, resources=None, after=()):
         (["7|OUT_OF_MEMORY|n1|1|p|a.tok|OutOfMemory"], Phase.ENDED, Cause.OUT_OF_MEMORY),
         (["7|BOOT_FAIL|n1|1|p|a.tok|None"], Phase.ENDED, Cause.NODE_LOST),
         (["7|STAGE_OUT|n1|1|p|a.tok|None"], Phase.RUNNING, None),
+        (
+            ["7|COMPLETED|n1|1|p|a.tok|burst_buffer/lua: JobHeldAdmin: slurm_bb_data_out failed"],
+            Phase.ENDED,
+            Cause.STAGE_OUT,
+        ),
         (["7|A_NEW_STATE|n1|1|p|a.tok|None"], Phase.RUNNING, None),
         (["7|REQUEUED||1|p|a.tok|BeginTime"], Phase.QUEUED, None),
         (["7|PENDING||0|p|a.tok|burst_buffer/lua: a|b failed"], Phase.HELD, None),
@@ -147,3 +155,72 @@ def test_extra_cannot_take_a_job_out_of_sight(argument):
 def test_tasks_must_share_the_cores_evenly():
     with pytest.raises(JobyardError, match="evenly"):
         slurm().check_request(Resources(components=(Resources(cores=3, tasks=2),)), SlurmOptions())
+
+
+def test_a_node_that_a_topology_block_keeps_idle_is_usable():
+    nodes = slurm(sinfo="n1|blocked|8|100|p*||\nn2|down|8|100|p*||").nodes_for(SlurmOptions())
+    assert [node.usable for node in nodes] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("variables", "cluster", "words"),
+    [({"SBATCH_CLUSTERS": "a"}, "", "does not look"), ({}, "a,b", "cannot be the clusters")],
+)
+def test_a_site_is_one_cluster(monkeypatch, variables, cluster, words):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    options = SlurmOptions(cluster=cluster)
+    with pytest.raises(JobyardError, match=words):
+        SlurmBackend(options, Scripted({})).check_request(Resources(), options)
+
+
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ({"extra": ("--nodes=4",)}, "--ntasks-per-node=1 --cpus-per-task=2 --mem=600M --nodes=4"),
+        ({"extra": ("-n", "3", "--mem-per-cpu=1G")}, "--cpus-per-task=2 -n 3 --mem-per-cpu=1G"),
+        (
+            {"extra": ("--ntasks-per-core=1",), "memory_per_cpu": True},
+            "--nodes=1 --ntasks=1 --ntasks-per-node=1 --cpus-per-task=2 --mem-per-cpu=300M"
+            " --ntasks-per-core=1",
+        ),
+    ],
+)
+def test_flags_of_the_user_replace_those_that_would_contradict_them(options, expected):
+    asked = submission(resources=Resources(2, 600 << 20))
+    words = " ".join(arguments_for(replace(asked, options=SlurmOptions(**options))))
+    assert words.partition(" --job-name")[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("wanted", "options", "chosen"),
+    [
+        (Resources(time=1800), {}, "debug"),
+        (Resources(time=7200), {}, "week"),
+        (Resources(64, time=7200), {}, None),  # the QOS of `week` allows 32 cores
+        (Resources(time=30 * 86400), {}, None),
+        (Resources(gpus=1), {"gpu_type": "a100"}, "new"),
+        (Resources(gpus=1), {"gpu_type": "v100"}, "old"),
+        (Resources(time=7200), {"reservation": "course"}, None),
+    ],
+)
+def test_a_partition_is_chosen_by_its_qos_its_groups_and_its_gpus(wanted, options, chosen):
+    partitions = {
+        "debug": "Default=YES MaxTime=01:00:00",
+        "spare": "QoS=low MaxTime=UNLIMITED",
+        "owners": "AllowGroups=physics MaxTime=UNLIMITED",
+        "week": "QoS=week MaxTime=UNLIMITED",
+        "new": "MaxTime=1-00:00:00",
+        "old": "MaxTime=1-00:00:00",
+    }
+    gres = {"new": "gpu:a100:4(S:0-1)", "old": "gpu:v100:2"}
+    backend = slurm(
+        config="AccountingStorageEnforce = associations,limits\nPreemptType = preempt/qos",
+        sh="Name = me\nGroups = biology",
+        partition="\n".join(f"PartitionName={name} {rest}" for name, rest in partitions.items()),
+        sinfo="\n".join(f"{p}|9|128|512000|{gres.get(p, '(null)')}|(null)" for p in partitions),
+        user="lab|lab|||normal||||||",
+        qos="normal||low||||||||\nlow||||||||||\nweek|||||7-00:00:00|||cpu=32,mem=1.50T||",
+    )
+    found = choose(backend.partitions(SlurmOptions(**options)), wanted)
+    assert (found and found.name) == chosen

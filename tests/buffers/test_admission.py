@@ -8,15 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from jobyard.buffers.ledger_file import LedgerFile
 from jobyard.model.buffer import Persistent, parse_amount
 from jobyard.model.errors import JobyardError
 from jobyard.model.pool import Pool
-from jobyard.model.pool_ledger import Entry, Ledger, Owner, Phase, Reply
+from jobyard.model.pool_ledger import BufferPhase, Entry, Ledger, Owner, SpaceAnswer
+from jobyard.pools.ledger_file import LedgerFile
 from jobyard.schedule.admission import admit
 
 POOL = Pool(name="p", path="", capacity=100, granularity=5, user_limits={"b": 60})
-NEXT = {Phase.STAGING_IN: Phase.STAGED_IN, Phase.STAGED_IN: Phase.RUNNING}
+NEXT = {BufferPhase.STAGING_IN: BufferPhase.STAGED_IN, BufferPhase.STAGED_IN: BufferPhase.RUNNING}
 
 
 def request(key, size, expected=0.0, user="a", **fields):
@@ -39,18 +39,20 @@ def ask_and_check(ledger, entry):
     revoked = [
         old
         for key, old in before.items()
-        if old.state is not Phase.TEARDOWN
+        if old.state is not BufferPhase.TEARDOWN
         and key in ledger.entries
-        and ledger.entries[key].state is Phase.TEARDOWN
+        and ledger.entries[key].state is BufferPhase.TEARDOWN
     ]
     if revoked:
-        assert answer.reply is Reply.SPACE
-        assert all(one.state is Phase.STAGED_IN and not one.name for one in revoked)
+        assert answer.reply is SpaceAnswer.SPACE
+        assert all(one.state is BufferPhase.STAGED_IN and not one.name for one in revoked)
         earliest = min(revoked, key=lambda one: (one.expected, one.key))
         assert earliest.expected > entry.expected
-        spared = [one for one in ledger.holders() if one.state is Phase.STAGED_IN and not one.name]
+        spared = [
+            one for one in ledger.holders() if one.state is BufferPhase.STAGED_IN and not one.name
+        ]
         assert all(one.expected <= earliest.expected for one in spared)
-        leaving = sum(one.size for one in ledger.holders() if one.state is Phase.TEARDOWN)
+        leaving = sum(one.size for one in ledger.holders() if one.state is BufferPhase.TEARDOWN)
         assert leaving - earliest.size < answer.short <= leaving  # enough, and no more
         assert held(ledger) - leaving + ledger.need(POOL, entry) <= 100
     again = {key: structs.replace(one) for key, one in ledger.entries.items()}
@@ -62,7 +64,7 @@ def advance(ledger, entry):
     if entry.state in NEXT:
         for made in ledger.holders():
             if made.work == entry.key:
-                made.state = Phase.STAGED_IN
+                made.state = BufferPhase.STAGED_IN
         entry.state = NEXT[entry.state]
     else:
         ledger.release(entry.key, 0.0)
@@ -85,7 +87,7 @@ def test_no_order_of_events_overbooks_revokes_wrongly_or_deadlocks(wanted, moves
 
     def offer(entry):
         answer = ask_and_check(ledger, entry)
-        if answer.reply is Reply.START or answer.final:
+        if answer.reply is SpaceAnswer.START or answer.final:
             waiting.remove(entry)
         return answer
 
@@ -97,7 +99,7 @@ def test_no_order_of_events_overbooks_revokes_wrongly_or_deadlocks(wanted, moves
             offer(waiting[move % len(waiting)])
         elif jobs():
             entry = jobs()[move % len(jobs())]
-            if entry.state is not Phase.STAGED_IN or move % 3 == 0:
+            if entry.state is not BufferPhase.STAGED_IN or move % 3 == 0:
                 advance(ledger, entry)
     for _ in range(len(waiting) + 1):
         while jobs():
@@ -111,12 +113,12 @@ def test_no_order_of_events_overbooks_revokes_wrongly_or_deadlocks(wanted, moves
 
 def test_a_large_request_keeps_its_turn_unless_its_run_falls_silent():
     ledger = Ledger()
-    assert ask(ledger, request("first", 30)).reply is Reply.START
+    assert ask(ledger, request("first", 30)).reply is SpaceAnswer.START
     assert str(ask(ledger, request("large", 86, 1))) == (
         "not enough space now: it needs 90B, and p has 70B free"
     )
     assert "it comes after large" in str(ask(ledger, request("small", 5, 2)))
-    assert ask(ledger, request("small", 5, 2), now=61).reply is Reply.START
+    assert ask(ledger, request("small", 5, 2), now=61).reply is SpaceAnswer.START
 
 
 def test_limits_lists_and_accounts():
@@ -124,7 +126,7 @@ def test_limits_lists_and_accounts():
     ask(ledger, request("one", 50, user="b"), now=1800)
     answer = ask(ledger, request("two", 20, user="b"), now=1800)
     assert str(answer) == "exceeds a limit: it needs 20B, and user b has 50B of 60B in p"
-    assert ask(ledger, request("other", 50, 1), now=1800).reply is Reply.START
+    assert ask(ledger, request("other", 50, 1), now=1800).reply is SpaceAnswer.START
     ledger.release("one", 3600)
     assert ledger.byte_hours(5400) == {Owner("b"): 25, Owner("a"): 50}
     charged = Entry("x", 20, Owner("a", "lab"))
@@ -171,10 +173,10 @@ def test_racing_writers_lose_nothing_and_a_torn_version_is_passed_over(tmp_path)
 def test_the_results_of_a_run_that_has_gone_are_named_and_stop_only_what_they_must():
     ledger = Ledger()
     ask(ledger, request("left", 60, folder="/old"))
-    ledger.entries["left"].state = Phase.RUNNING
+    ledger.entries["left"].state = BufferPhase.RUNNING
     answer = ask(ledger, large := request("large", 50, 1))
     assert not answer.stuck and "jobs in /old use the pool too" in answer.detail
     small = admit(ledger, POOL, request("small", 10, 2), 100, 0.0, lambda one: one.key == "left")
     answer = admit(ledger, POOL, large, 100, 0.0, lambda one: one.key == "left")
-    assert small.reply is Reply.START
+    assert small.reply is SpaceAnswer.START
     assert answer.stuck and "left (its run has gone; `jobyard run` in /old" in answer.detail

@@ -8,8 +8,12 @@ import time
 from collections import Counter
 
 import pytest
+from support.faults import Injected
 from support.pools import COPY, Pool, gate, gate_for
 from support.project import Project, until
+
+from jobyard.model.pool_ledger import Entry, Owner
+from jobyard.pools.folder import Folder
 
 IN_EACH_STATE = {
     "down": "teardown",
@@ -34,18 +38,20 @@ def test_a_kill_in_each_state_leaks_nothing_and_reruns_no_finished_command(
     }
     pool = Pool(project, capacity=f"{len(expected) - 1}M", node_local=node_local, commands=commands)
     project.write("source", "data\n")
+    project.write("own", "data\n")  # on a node, the others share their copy
     project.workflow(f"""
         wf.job("parent", shell="until [ -e at-runs -a -e at-in -a -e at-out -a -e at-down ]; "
                                "do sleep 0.05; done", priority=9)
         for place, name in enumerate({list(expected)}):
             wait = "{gate("runs")}; " * (name == "runs")
-            wf.job(name, input="source", output=f"made/{{name}}", scratch="1M", priority=-place,
+            wf.job(name, input="own" if name == "in" else "source", output=f"made/{{name}}",
+                   scratch="1M", priority=-place,
                    after="parent" if name == "waits" else None,
                    cores=5 if name == "staged" else 1,
                    shell=wait + f"cp {{{{input}}}} {{{{output}}}}; echo {{name}} >> finished")
     """)
     run = project.start("-j", 5)
-    until(lambda: pool.states() == expected)
+    until(lambda: pool.states() == expected | ({"source": "staged_in"} if node_local else {}))
     if victims != "workers":
         run.kill()
     if victims != "controller":
@@ -130,3 +136,25 @@ def test_two_runs_that_want_ten_times_the_pool_never_overfill_it(project, tmp_pa
             run.finish()
             assert len(os.listdir(one / "out")) == 100
     assert capacity / 2 < peak <= capacity and pool.is_empty()
+
+
+def test_a_buffer_is_made_though_its_mkdir_reports_failure(project):
+    pool = Pool(project, project.path.parent / "pool.jobyard")  # a name that the fault applies to
+    (injected := Injected(project)).start("lost-replies")
+    project.workflow("wf.job('a', output='a', scratch='1M', shell='echo made > {output}')")
+    project.run()
+    assert project.read("a") == "made\n" and "mkdir" in injected.failures
+    until(pool.is_empty)
+
+
+@pytest.mark.parametrize("kind", ["full", "open to others", "link"])
+def test_a_folder_that_was_there_before_is_not_taken_for_a_new_buffer(tmp_path, kind):
+    (there := tmp_path / "persistent-a").mkdir(0o700)
+    if kind == "full":
+        (there / "file").touch()
+    elif kind == "link":
+        there.symlink_to(there.rename(tmp_path / "elsewhere"))
+    else:
+        there.chmod(0o777)
+    with pytest.raises(FileExistsError):
+        Folder(str(tmp_path), there.name).make(Entry(there.name, 0, Owner("")), private=True)

@@ -58,7 +58,7 @@ def main() -> int:
 
 def _import_everything() -> None:
     """Once for all seeds, and before the standard library is tampered with."""
-    for name in "control", "plan", "schedule", "buffers", "notify", "cli":
+    for name in "control", "plan", "schedule", "sites", "buffers", "pools", "notify", "cli":
         package = importlib.import_module(f"jobyard.{name}")
         for module in pkgutil.walk_packages(package.__path__, f"jobyard.{name}."):
             importlib.import_module(module.name)

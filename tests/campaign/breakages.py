@@ -2,8 +2,8 @@
 
 from jobyard import pilot
 from jobyard.store import lease
+from jobyard.system import mounts, processes
 from jobyard.worker import __main__ as worker
-from jobyard.worker import processes
 
 
 def claim() -> None:
@@ -22,4 +22,15 @@ def lease_check() -> None:
     lease.Lease.is_held = lambda self: True
 
 
-BREAKAGES = {"claim": claim, "receipt-order": receipt_order, "lease": lease_check}
+def fresh_view() -> None:
+    """Every file system is taken for a local disk, so no cache is ever refreshed."""
+    mounts.has_network_mounts = lambda: False
+    mounts.is_network = lambda device: False
+
+
+BREAKAGES = {
+    "claim": claim,
+    "receipt-order": receipt_order,
+    "lease": lease_check,
+    "fresh-view": fresh_view,
+}

@@ -7,17 +7,34 @@ import re
 import shlex
 import signal
 import subprocess
-from types import SimpleNamespace
 
-from campaign.kernel import Kernel
+from campaign.kernel import Kernel, Process
 from campaign.promises import Promises, text_of
 from campaign.workflows import chunks, content
 
-from jobyard.buffers.staging import Staging
-from jobyard.buffers.steps import run_step
-from jobyard.model.messages import Order
+from jobyard.cli.progress import Lines
+from jobyard.control.queue import background
+from jobyard.model.order import Order
+from jobyard.pools.staging import Staging
+from jobyard.pools.steps import run_step
 from jobyard.worker import __main__ as worker
 from jobyard.worker.spawn import Spawner
+
+
+class _Child:
+    """Stands for a `Popen`."""
+
+    def __init__(self, process: Process, kernel: Kernel) -> None:
+        self.pid, self._process, self._kernel = process.pid, process, kernel
+
+    def poll(self) -> int | None:
+        status = self._process.status
+        return status and os.waitstatus_to_exitcode(status)
+
+    returncode = property(poll)
+
+    def wait(self, seconds: float = 0.0) -> None:
+        self._kernel.sleep(seconds)
 
 
 class Programs:
@@ -30,35 +47,41 @@ class Programs:
         self._note = note
         self._streams: dict[tuple[int, ...], str] = {}  # what has gone through each pipe
         self._writers: dict[tuple[int, ...], object] = {}
-        subprocess.Popen = self._start_worker
-        Spawner.__init__ = lambda _: None
+        subprocess.Popen = self._start
+        Spawner.__init__ = lambda spawner, _: setattr(spawner, "calls", None)
         Spawner.spawn = lambda _, order, *files: self._spawn(order)
 
-    def _start_worker(self, argv: list[str], **_):
+    def _start(self, argv: list[str], **_):
         kernel, name = self._kernel, shlex.split(argv[-1])[-1]
         kernel.step()
-        session = name.partition("/")[0]
-        process = kernel.spawn("worker", lambda: worker.main(name), session=session)
+        if name == "serve":
+            self._note("starts a controller")
+            process = kernel.spawn("controller", lambda: background.serve(Lines(quiet=True)))
+        else:
+            session = name.partition("/")[0]
+            process = kernel.spawn("worker", lambda: worker.main(name), session=session)
         kernel.step()
-        return SimpleNamespace(pid=process.pid, poll=lambda: process.status, wait=kernel.sleep)
+        return _Child(process, kernel)
 
     def _spawn(self, order: Order) -> int:
         self._kernel.step()
-        if order.step:
-            self._note(f"{order.step} for {order.job}")
+        if order.executable.step:
+            self._note(f"{order.executable.step} for {order.job}")
             return self._kernel.spawn("copy", lambda: run_step(order)).pid
-        if order.staging and Staging.unpack(order.staging).repeats:  # only its copy is left
+        if (
+            order.transfers.buffer and Staging.unpack(order.transfers.buffer).repeats
+        ):  # only its copy is left
             return self._kernel.spawn("job", lambda: 0).pid
         process = self._kernel.spawn(f"job {order.job}", lambda: self._make(order))
         self._note(f"starts {order.job} as {order.token}: {order.reason}")
         self._promises.started(order, process)
         if order.pipes:
-            self._writers[order.mates] = process
+            self._writers[order.peers.mates] = process
         return process.pid
 
     def _make(self, order: Order) -> int:
         kernel, random = self._kernel, self._random
-        _, output, *inputs = shlex.split(order.command)
+        _, output, *inputs = shlex.split(order.executable.command)
         if random.random() < 0.2:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._read(order, [path for path in inputs if not path.startswith("pipe/")])
@@ -67,10 +90,10 @@ class Programs:
         fails = random.random() < self.flakiness or kernel.process.host == self.bad_node
         name = order.outputs[0]
         if order.pipes:
-            self._streams[order.mates] = content(name, texts)[: 9 if fails else None]
+            self._streams[order.peers.mates] = content(name, texts)[: 9 if fails else None]
             return int(fails)
-        if order.checkpoint and self._saves(order, content(name, texts)):
-            return order.checkpoint.exit_code
+        if order.conditions.checkpoint and self._saves(order, content(name, texts)):
+            return order.conditions.checkpoint.exit_code
         files = {name: content(name, texts)}
         if name.endswith(".chunks"):
             os.makedirs(output, exist_ok=True)
@@ -91,7 +114,7 @@ class Programs:
 
     def _saves(self, order: Order, work: str) -> bool:
         """At most once. What it resumes from must be of the same inputs."""
-        state = f"{order.checkpoint_folder}/state"
+        state = f"{order.conditions.checkpoint_folder}/state"
         if saved := text_of(state):
             self._promises.resumed(order, saved, work)
         elif self._random.random() < 0.5:
@@ -110,12 +133,12 @@ class Programs:
         for path in paths:
             if path.startswith("pipe/"):  # a writer that dies looks like the end of the stream
                 self._kernel.wait_for(
-                    lambda: order.mates in writers and not writers[order.mates].alive, 60
+                    lambda: order.peers.mates in writers and not writers[order.peers.mates].alive,
+                    60,
                 )
-                texts.append(self._streams.get(order.mates, ""))
+                texts.append(self._streams.get(order.peers.mates, ""))
             else:
-                self._promises.read(order, path, text := text_of(path))
-                texts.append(text)
+                texts.append(self._promises.read(order, path))
         return texts
 
 

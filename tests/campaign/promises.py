@@ -9,33 +9,36 @@ import re
 from collections.abc import Callable
 from typing import NoReturn
 
+from campaign.caches import Caches
 from campaign.kernel import Kernel, Process
 from campaign.workflows import EVENTS, is_whole
 
-from jobyard.control.queries.explain import Explainer
-from jobyard.control.queries.view import View
 from jobyard.formats.builder import blueprint_of
 from jobyard.model.layout import LEASES
-from jobyard.model.messages import Entry, Instruction, Order, Orders, Receipt, Started
+from jobyard.model.messages import Entry, Instruction, Orders, Receipt, Started
+from jobyard.model.order import Order
 from jobyard.model.outcome import Cause
 from jobyard.plan.resolve import resolve
-from jobyard.worker.claim import latest_lease
-from jobyard.worker.identity import ProcessId
-from jobyard.worker.mailbox import Reader
+from jobyard.queries.explain import Explainer
+from jobyard.queries.view import StateView
+from jobyard.system.claim import latest_lease
+from jobyard.system.mailbox import Reader
+from jobyard.system.process_id import ProcessId
 
 _MOST_POLLS = 12  # by one controller, in ten seconds
 
 
 class Promises:
-    def __init__(self, kernel: Kernel, broken: Callable[[str], NoReturn]) -> None:
+    def __init__(self, kernel: Kernel, caches: Caches, broken: Callable[[str], NoReturn]) -> None:
         self.broken = broken
         self.orders: dict[int, Order] = {}  # that have started
         self.remakes_temporary = False  # a deleted file may rightly be needed again
-        self._kernel = kernel
+        self._kernel, self._caches = kernel, caches
         self._processes: dict[str, list[Process]] = {}  # of each job's latest attempt
         self._succeeded: set[int] = set()
         self._latest: dict[str, Order] = {}
         self._remakes: dict[int, Order] = {}
+        self._hidden: dict[int, str | None] = {}  # by token
         self._readers: dict[str, Reader] = {}
         self._polls: dict[Process, list[float]] = {}
         self._ousted: set[Process] = set()
@@ -48,6 +51,8 @@ class Promises:
         if order.token in self.orders:
             self.broken(f"promise 2: one attempt of {job} was started twice")
         if previous and self._has_receipt(previous) and not self._is_needed_again(order):
+            if hidden := self._hidden.get(order.token):
+                self.broken(f"promise 2: {job} runs again, because a cache hid {hidden}")
             self.broken(f"promise 2: {job} has a receipt, and runs again ({order.reason})")
         if not order.reason:
             self.broken(f"promise 5: {job} runs for no reason")
@@ -57,9 +62,15 @@ class Promises:
     def forked(self, order: Order, process: Process) -> None:
         self._processes[order.job].append(process)
 
-    def read(self, order: Order, path: str, text: str | None) -> None:
+    def read(self, order: Order, path: str) -> str:
+        """Read an input as its job does."""
+        size, text = seen = _size_of(path), text_of(path)
+        with self._caches.bypassed():
+            if seen != (_size_of(path), text_of(path)):
+                self.broken(f"promise 4: a cache showed {order.job} {path} as {size}, {text!r}")
         if text is None or not is_whole(text):
             self.broken(f"promise 4: {order.job} read {path} as {text!r}")
+        return text
 
     def resumed(self, order: Order, saved: str, work: str) -> None:
         if saved != work:
@@ -67,9 +78,12 @@ class Promises:
 
     def appended(self, path: str) -> None:
         kind = {".journal": Entry, ".inbox": Instruction}.get(os.path.splitext(path)[1])
-        for line in self._readers.setdefault(path, Reader(path, kind)).read() if kind else ():
+        with self._caches.bypassed():
+            lines = self._readers.setdefault(path, Reader(path, kind)).read() if kind else ()
+        for line in lines:
             if type(line) is Orders:
                 self._remakes |= {o.token: o for o in line.orders if self._is_needed_again(o)}
+                self._hidden |= {o.token: self._output_overlooked(o) for o in line.orders}
             elif type(line) is Receipt and line.outcome.cause is Cause.SUCCESS:
                 self._succeeded.add(line.token)
             elif type(line) is Started and line.token in self._remakes:  # if only to fail at once
@@ -77,12 +91,17 @@ class Promises:
 
     def forget(self, chosen: Callable[[Order], bool]) -> None:
         """These have become stale."""
-        self._latest = {job: order for job, order in self._latest.items() if not chosen(order)}
+        self._latest = {
+            job: order
+            for job, order in self._latest.items()
+            if job.startswith("make-") or not chosen(order)
+        }
 
     def committed(self) -> None:
         """One that froze in a commit may finish it, into a file that is no longer the store."""
         writer = self._kernel.process
-        holder = ProcessId.parse(text_of(f"{LEASES}/{latest_lease()}") or "")
+        with self._caches.bypassed():
+            holder = ProcessId.parse(text_of(f"{LEASES}/{latest_lease()}") or "")
         if not holder or holder.pid != writer.pid:
             if writer in self._ousted:
                 self.broken("promise 1: a controller that has lost the lease goes on writing")
@@ -95,7 +114,7 @@ class Promises:
             self.broken(f"promise 6: over {_MOST_POLLS} polls in ten seconds")
 
     def ask_why(self, workflow) -> None:
-        with View.open() as view:
+        with StateView.open() as view:
             plan = view.plan(resolve(blueprint_of(workflow), ()))
             explainer = Explainer(view, plan)
             for job in plan.graph.jobs:
@@ -126,9 +145,19 @@ class Promises:
         pattern = "which was deleted|pipe|handed out with"
         return self.remakes_temporary and bool(re.search(pattern, order.reason))
 
+    def _output_overlooked(self, order: Order) -> str | None:
+        """One that is there, although the job is ordered for want of it."""
+        missed = re.fullmatch(r"output (\S+) is missing", order.reason)
+        with self._caches.bypassed():
+            return missed[1] if missed and os.path.exists(missed[1]) else None
+
     def _has_receipt(self, order: Order) -> bool:
         """The jobs of a pipeline succeed as one."""
-        return self._succeeded.issuperset(order.mates or [order.token])
+        return self._succeeded.issuperset(order.peers.mates or [order.token])
+
+
+def _size_of(path: str) -> int | None:
+    return os.path.getsize(path) if os.path.exists(path) else None
 
 
 def text_of(path: str) -> str | None:

@@ -1,13 +1,11 @@
-"""Run real jobs on the Slurm testbed, kill things at random, and check the promises.
+"""Run real jobs on Slurm and a network file system, kill things at random, and check the promises.
 
 tests/clusters/run slurm --exec python tests/campaign/slurm_soak.py JOBS [SEED]
 """
 
 import contextlib
-import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -18,16 +16,17 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from support.project import Project
+from support.sharedfs import SharedProject
 
 from jobyard.model.messages import Entry, Receipt
-from jobyard.worker.mailbox import Reader
+from jobyard.system.mailbox import Reader
 
 # A job holds a lock while it runs, and writes its output in two parts. What it sees goes to `log`.
 WORKFLOW = """
     GUARD = (
-        "exec 9>>locks/$JOBYARD_JOB; flock -n -E 75 9 || "  # it also fails when it is killed
-        "{ test $? = 75 && echo overlap $JOBYARD_JOB $JOBYARD_TOKEN >>log; exit 1; }; "
-        "echo start $JOBYARD_JOB $JOBYARD_TOKEN >>log; "
+        "exec 9>>$SERVER/locks/$JOBYARD_JOB; flock -n -E 75 9 || "  # it also fails if killed
+        "{ test $? = 75 && echo overlap $JOBYARD_JOB $JOBYARD_TOKEN >>$SERVER/log; exit 1; }; "
+        "echo start $JOBYARD_JOB $JOBYARD_TOKEN >>$SERVER/log; "
     )
     POLICY = dict(max_starts=1000, retries=1000)
     wf.rule("first", output=temp("first/{n}"), **POLICY,
@@ -39,8 +38,9 @@ WORKFLOW = """
 
 
 def main(jobs: int, seed: int = 0) -> None:
-    print("Working in", root := tempfile.mkdtemp(), "which is kept if a promise is broken")
-    with contextlib.closing(Project(root)) as project:
+    with contextlib.closing(SharedProject("soak")) as project:
+        project.env["SERVER"] = str(project / "")
+        print("Working in", project / "", "which is kept until the testbed next starts")
         project.workflow(WORKFLOW)
         (project / "locks").mkdir()
         arguments = ["-q", "--on", "slurm", "--pilots", 3, "--set", f"pairs={jobs // 2}"]
@@ -52,7 +52,6 @@ def main(jobs: int, seed: int = 0) -> None:
         check(project, jobs // 2)
         killed = ", ".join(f"{number} {name}s" for name, number in sorted(kills.items()))
         print(f"{jobs} jobs, {starts} starts, {seconds:.0f} s; killed {killed}. The promises held.")
-    shutil.rmtree(root)
 
 
 def storm(project: Project, arguments: list, random: Random) -> Counter:

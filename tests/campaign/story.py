@@ -13,17 +13,22 @@ from random import Random
 from typing import NoReturn
 
 from campaign import system
+from campaign.caches import Caches
 from campaign.cluster import NODES, Cluster
 from campaign.kernel import Kernel, Process
 from campaign.programs import Programs
-from campaign.promises import Promises
+from campaign.promises import Promises, text_of
 from campaign.workflows import FEATURES, SOURCES, Project, content
 
 from jobyard import JobyardError
+from jobyard.cli.submit import submit
+from jobyard.cli.wait import wait
 from jobyard.control import steering
 from jobyard.control.options import Reporter
 from jobyard.control.requests import Request
 from jobyard.model.outcome import Cause
+from jobyard.model.records import State
+from jobyard.queries.view import StateView
 from jobyard.store.lease import LeaseBusy, LeaseLost
 
 HOME, ELSEWHERE = "login1", "login2"
@@ -39,6 +44,7 @@ class Story:
         self.kernel = kernel = Kernel(random)
         self.faults: list[str] = []  # that happened
         self._conclude = conclude
+        self._submitted: dict[str, bool] = {}  # by output, whether `submit` printed its id
 
         # Each seed has only some features and faults, so that rare pairs are not drowned out.
         self.features = {name for name in FEATURES if random.random() < 0.55}
@@ -52,7 +58,9 @@ class Story:
             file.write(self.project.settings_file(scratch))
         self.log.append(f"{self.project} {sorted(self.features)}")
 
-        self.promises = Promises(kernel, self.fail)
+        hosts = (HOME, ELSEWHERE, *NODES) * ("caches" in self.features)
+        (caches := Caches(kernel, os.path.abspath(".."), hosts)).install()
+        self.promises = Promises(kernel, caches, self.fail)
         self.disk = system.install(kernel)
         self.disk.on_append, self.disk.on_commit = self.promises.appended, self.promises.committed
         self.programs = Programs(kernel, self.promises, self.note)
@@ -131,6 +139,31 @@ class Story:
         if not any(self._release_and_run(HOME) for _ in range(_CALM_RUNS)):
             self.fail("promise 1: the run does not succeed once the faults have stopped")
         self.promises.finished(self.project.expected(self._sources))
+        self._await_submitted()
+
+    def _await_submitted(self) -> None:
+        """Each job whose id was printed has ended, and is right unless the storm failed it."""
+
+        def main() -> None:
+            wait.main([], standalone_mode=False)
+            with StateView.open() as view:
+                records = view.records()
+            made = {one.result.outputs[0].path for one in records if one.result}
+            for output in made & self._submitted.keys():
+                if text_of(output) != content(output, [self._sources[SOURCES[1]]]):
+                    self.fail(f"promise 1: in the end {output} holds {text_of(output)!r}")
+            lost = sum(self._submitted.values()) - len(made & self._submitted.keys())
+            failed = [one for one in records if one.id.startswith("make-") and not one.result]
+            if lost > sum(
+                one.state in (State.FAILED, State.CANCELLED, State.HELD) for one in failed
+            ):
+                self.fail("promise 1: a job that was submitted has been lost")
+
+        waiter = self.kernel.spawn("wait", main, host=HOME) if self._submitted else None
+        if not self.kernel.wait_for(lambda: not self._running("wait"), _PATIENCE, 1):
+            self.fail(
+                f"promise 1: {'`wait`' if waiter and waiter.alive else 'a controller'} does not end"
+            )
 
     def _release_and_run(self, host: str) -> bool:
         self._steer("release", self._jobs(everything=True))
@@ -149,11 +182,13 @@ class Story:
     def _running(self, *others: str) -> list[Process]:
         return self.kernel.living(lambda one: one.name in ("controller", *others))
 
-    def _start_controller(self, host: str, submit_all: bool = False) -> Process:
+    def _start_controller(self, host: str, submit_all: bool = False, targets=()) -> Process:
         def main() -> int:
-            self.note("jobyard run" + " --submit-all" * submit_all)
+            self.note(
+                "jobyard run" + " --submit-all" * submit_all + "".join(f" {one}" for one in targets)
+            )
             options = self.project.options | {"disk": self.project.budget, "submit_all": submit_all}
-            result = self.project.workflow().run(check=False, **options)
+            result = self.project.workflow().run(*targets, check=False, **options)
             if result.exit_status == 1 and {*result.counts} - {"done"} == {"waiting"}:
                 self._stopped_short()
             return result.exit_status
@@ -174,7 +209,10 @@ class Story:
         excuse = "" if has_skipped and self.promises.remakes_temporary else ".*of failed attempts"
         if asked := re.search(rf"Give --disk (\d+){excuse}", str(error)):
             self.project.budget = int(asked[1])
-        if not (is_full or is_ousted or is_forced or asked):
+        # A run that has died on another host still seems to want its jobs for a while.
+        hosts = {one.host for one in self.kernel.processes.values() if one.name == "controller"}
+        is_contested = "is still out" in str(error) and len(hosts) > 1
+        if not (is_full or is_ousted or is_forced or is_contested or asked):
             self.log.append("".join(traceback.format_exception(error)))
             name = self.kernel.process.name.split()[0]
             self.fail(f"promise 1: a {name} crashed: {type(error).__name__}: {error}")
@@ -193,7 +231,7 @@ class Story:
         after = self.project.expected(self._sources)
         same = {path for path, _ in before.items() & after.items() if path.startswith("file/")}
         self.promises.remakes_temporary = True
-        self.promises.forget(lambda order: bool(order.mates) or order.outputs[0] not in same)
+        self.promises.forget(lambda order: bool(order.peers.mates) or order.outputs[0] not in same)
 
     def _choose_budget(self) -> None:
         """The smallest that Jobyard accepts, or a little more."""
@@ -236,14 +274,31 @@ class Story:
     # The blows
 
     def kill_controller(self) -> None:
-        self._at_some_step(self._running("steer"), self._kill)
+        self._at_some_step(self._running("steer", "submit"), self._kill)
 
     def interrupt_controller(self) -> None:
         for process in self._running():
             self.kernel.signal(process, self.random.choice([signal.SIGINT, signal.SIGTERM]))
 
-    def second_controller(self) -> None:
-        self._start_controller(self.random.choice([HOME, ELSEWHERE]))
+    def second_run(self) -> None:
+        """It joins the first, or waits for its turn. It may want only some of the same files."""
+        targets = [step.output for step in self.project.steps if step.kind == "file"]
+        some = self.random.choice([[], [self.random.choice(targets)]])
+        some *= "temp" not in self.features  # or it would delete files that the rest still need
+        self._start_controller(self.random.choice([HOME, HOME, ELSEWHERE]), targets=some)
+
+    def submit(self) -> None:
+        output = f"file/submitted{len(self._submitted)}"
+        site = ["--on", "simulated"] * ("cluster" in self.features and self.random.random() < 0.7)
+        words = ["--retries", "3", "-i", SOURCES[1], "--output", output, *site]
+
+        def main() -> None:
+            self.note(f"jobyard submit {output}")
+            submit.main([*words, "make {output} {input}"], standalone_mode=False)
+            self._submitted[output] = True
+
+        self._submitted[output] = False
+        self.kernel.spawn("submit", main, host=HOME)
 
     def freeze_controller(self) -> None:
         """For long enough that one on another host takes over; often with a file in its hands."""
@@ -251,7 +306,7 @@ class Story:
 
         def freeze(process: Process) -> None:
             calls = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-            if is_aimed and {"tidy", "discard"}.isdisjoint(calls):
+            if is_aimed and {"clean_up_attempt", "discard"}.isdisjoint(calls):
                 process.traps.setdefault(process.steps + 1, lambda: freeze(process))
                 return
             self.note("freezes")
@@ -291,7 +346,7 @@ class Story:
 
     def lose_store(self) -> None:
         if not self.kernel.living(lambda one: one.name == "why"):
-            self.kernel.kill_all(lambda one: one.name in ("controller", "steer"))
+            self.kernel.kill_all(lambda one: one.name in ("controller", "steer", "submit"))
             for path in sorted(glob.glob(".jobyard/state.db*")):
                 os.unlink(path)
             # With it goes the memory of what a deleted file had decided.
@@ -309,7 +364,14 @@ class Story:
 
 _BLOWS = (
     *(Story.kill_controller, Story.kill_controller, Story.interrupt_controller),
-    *(Story.second_controller, Story.freeze_controller, Story.kill_worker, Story.kill_job),
+    *(
+        Story.second_run,
+        Story.second_run,
+        Story.submit,
+        Story.freeze_controller,
+        Story.kill_worker,
+        Story.kill_job,
+    ),
     *(Story.lose_node, Story.preempt, Story.fill_disk, Story.jump_clock, Story.lose_store),
     *(Story.hold, Story.release, Story.cancel),
 )

@@ -24,14 +24,13 @@ from collections.abc import Callable
 
 from campaign.kernel import EPOCH, Kernel, Thread
 
-from jobyard.control.buffers.pool_queue import Want
-from jobyard.control.link import Link
+from jobyard.buffers.pool_queue import QueuedJob
 from jobyard.model.job import Job, Rule
 from jobyard.schedule.task import Task
-from jobyard.worker import identity, processes
-from jobyard.worker import kernel as linux
+from jobyard.sites.allocations import Allocation
+from jobyard.system import kernel as linux
+from jobyard.system import process_id, processes
 
-real_open, _utime = open, os.utime
 _USAGE = resource.struct_rusage((0.1, 0.0, 1024, *[0] * 13))
 
 
@@ -41,6 +40,7 @@ class Disk:
         self.on_append: Callable[[str], None] = lambda path: None
         self.on_commit: Callable[[], None] = lambda: None
         self._kernel = kernel
+        self._real_open, self._real_utime = open, os.utime
         self._unstamped: list[str] = []
         self._paths: dict[int, str] = {}  # of the descriptors that are open for writing
         self._selecting: dict[int, Thread] = {}
@@ -83,13 +83,14 @@ class Disk:
                 self._utime(self._unstamped.pop())
 
     def _utime(self, path, *times, **named) -> None:
-        _utime(path, *(times or (named and [None]) or [(EPOCH + self._kernel.now,) * 2]), **named)
+        times = times or (named and [None]) or [(EPOCH + self._kernel.now,) * 2]
+        self._real_utime(path, *times, **named)
 
     def _open(self, path, mode="r", *rest, **named):
         if mode in ("r", "rb") or isinstance(path, int):
-            return real_open(path, mode, *rest, **named)
+            return self._real_open(path, mode, *rest, **named)
         self._step(takes_room=False)
-        file = real_open(path, mode, *rest, **named)
+        file = self._real_open(path, mode, *rest, **named)
         self._utime(path)
         if self.is_full:  # an empty file takes no room
             file.close()
@@ -153,7 +154,7 @@ class Disk:
 
         class Connection(sqlite3.Connection):
             def execute(self, statement, *values):
-                if statement != "COMMIT" or disk._kernel.process.name == "why":
+                if statement != "COMMIT" or self.is_copy:
                     return super().execute(statement, *values)
                 disk._step(takes_room=False)
                 if disk.is_full:
@@ -165,7 +166,12 @@ class Disk:
                 disk._step(takes_room=False)
                 return cursor
 
-        sqlite3.connect = lambda *given, **named: connect(*given, **named, factory=Connection)
+        def connect_(name, **named):
+            connection = connect(name, **named, factory=Connection)
+            connection.is_copy = not name.startswith("file:.jobyard/")
+            return connection
+
+        sqlite3.connect = connect_
 
 
 def _no_space() -> OSError:
@@ -190,9 +196,9 @@ def _order_sets() -> None:
     """These hash by their addresses, which would make no two runs of a seed alike."""
     Job.__hash__ = lambda job: hash(job.id)
     Task.__hash__ = lambda task: hash(task.record.id)
-    Want.__hash__ = lambda want: hash(want.task)
+    QueuedJob.__hash__ = lambda queued: hash(queued.task)
     Rule.__hash__ = lambda rule: hash(getattr(rule, "name", ""))
-    Link.__hash__ = lambda link: hash(link.allocation.name)
+    Allocation.__hash__ = lambda allocation: hash(allocation.name)
 
 
 def _install_threads(kernel: Kernel) -> None:
@@ -214,6 +220,9 @@ def _install_threads(kernel: Kernel) -> None:
 
         def set(self):
             self._is_set = True
+
+        def is_set(self):
+            return self._is_set
 
         def wait(self, seconds):
             return kernel.wait_for(lambda: self._is_set, seconds, seconds)
@@ -300,9 +309,11 @@ def _install_processes(kernel: Kernel) -> None:
     subprocess.Popen = None  # see `programs`
 
     # What Jobyard reads from /proc.
-    identity._here = lambda: (kernel.process.host, f"boot-{kernel.process.host}", "1")
-    identity._birth = birth
+    process_id._here = lambda: (kernel.process.host, f"boot-{kernel.process.host}", "1")
+    process_id._birth = birth
     processes.tree = lambda group, *_: [one.pid for one in in_group(group)]
+    processes.Orphans.__init__ = lambda _: None
+    processes.Orphans.has_any_of = lambda *_: False
     processes.survivors = survivors
     processes.outside_group = lambda *_: []
     processes.resident_memory = lambda *_, **__: 0

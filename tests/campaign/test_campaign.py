@@ -13,7 +13,10 @@ def campaign(*arguments):
     return subprocess.run([*CAMPAIGN, *arguments], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("seeds", [SEEDS] if SEEDS else ["0-49", "50-99", "100-149", "150-199"])
+@pytest.mark.timeout(600)  # Fifty seeds take minutes on a busy machine.
+@pytest.mark.parametrize(
+    "seeds", [SEEDS] if SEEDS else [f"{n}-{n + 49}" for n in range(0, 250, 50)]
+)
 def test_the_promises_hold(seeds):
     done = campaign(seeds)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -23,8 +26,9 @@ def test_the_promises_hold(seeds):
     ("breakage", "complaint"),
     [
         ("claim", "promise 3: two attempts"),
-        ("receipt-order", "promise 4: "),
+        ("receipt-order", "promise 4: j"),
         ("lease", "has lost the lease goes on writing"),
+        ("fresh-view", "because a cache hid"),
     ],
 )
 def test_it_fails_if_jobyard_is_broken_and_the_failure_replays(breakage, complaint):

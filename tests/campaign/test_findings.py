@@ -11,9 +11,10 @@ from support.faults import is_running, linux_only
 from support.pools import Pool, gate
 from support.project import until
 
-from jobyard.model.messages import Entry, Order, Orders, Returned
+from jobyard.model.messages import Entry, Orders, Returned
+from jobyard.model.order import Executable, Order
 from jobyard.model.resources import Resources
-from jobyard.worker.mailbox import Reader, Writer
+from jobyard.system.mailbox import Reader, Writer
 
 SCATTER = """
     wf.rule("split", output=temp(directory("chunks")), decides=True,
@@ -111,7 +112,7 @@ def test_a_worker_gives_back_the_orders_of_a_controller_that_was_replaced(projec
     project.write(".jobyard/allocations/a/0.inbox")
     inbox = Writer(str(project / ".jobyard/allocations/a/0.inbox"))
     for lease in 1, 2:
-        order = Order(lease, "job", "job", 1, f"echo {lease} >>ran", Resources())
+        order = Order(lease, "job", "job", 1, Executable(f"echo {lease} >>ran"), Resources())
         inbox.add(Orders([order], last=lease == 2, lease=lease))
     inbox.flush()
     subprocess.run([sys.executable, "-m", "jobyard.worker", "a/0"], cwd=project.path, check=True)

@@ -11,7 +11,7 @@ from jobyard import Workflow, directory, pipe, temp
 
 FEATURES = (
     *("cluster", "pilots", "handover", "temp", "disk", "growth", "pipes", "groups", "buffers"),
-    *("policies", "checkpoints", "notices"),
+    *("policies", "checkpoints", "notices", "caches"),
 )
 EVENTS = "events.jsonl"
 SOURCES = ("in/a", "in/b")

@@ -1,4 +1,4 @@
-"""A switchboard in this process, and real workers with their relays in others."""
+"""A channel server in this process, and real workers with their relays in others."""
 
 import contextlib
 import os
@@ -13,20 +13,22 @@ import pytest
 from support.project import until
 
 from jobyard.channel import contact
-from jobyard.channel.switchboard import Switchboard
+from jobyard.channel.events import ChannelEvents
+from jobyard.channel.server import ChannelServer
 from jobyard.model.fingerprint import Fingerprint
 from jobyard.model.layout import Spool
-from jobyard.model.messages import Entry, Order, Orders, Receipt, Terms
+from jobyard.model.messages import Entry, Orders, Receipt, WorkerSettings
+from jobyard.model.order import Executable, Order
 from jobyard.model.resources import Resources
-from jobyard.worker.mailbox import Reader, Writer
-from jobyard.worker.observe import observe
+from jobyard.system.mailbox import Reader, Writer
+from jobyard.system.observe import observe
 
 PILOT = """
 import os, signal, sys
 from jobyard.channel import relay
 from jobyard.model.layout import Spool
-from jobyard.worker.claim import claim
-from jobyard.worker.identity import ProcessId
+from jobyard.system.claim import claim
+from jobyard.system.process_id import ProcessId
 from jobyard.worker.loop import Worker
 
 name, sandboxed, patience, first_connection = sys.argv[1:]
@@ -41,13 +43,13 @@ if not (child := os.fork()):
     os._exit(status)
 loop = Worker(spool)
 flush = loop._flush
-loop._flush = lambda: (flush(), ProcessId.of(child).ring())[0]
+loop._flush = lambda: (flush(), ProcessId.of(child).wake())[0]
 loop.run()
 """
 
 
 class Pilot:
-    """Both ends of one allocation. Its worker never polls, so only a ring can move it."""
+    """Both ends of one allocation. Its worker never polls, so only a wake-up can move it."""
 
     def __init__(self, rig, name, sandboxed):
         self.rig, self.name, self.sandboxed = rig, name, sandboxed
@@ -77,20 +79,27 @@ class Pilot:
 
     def prepare(self):
         os.makedirs(self.spool.folder, exist_ok=True)
-        self.tell(Terms(poll=3600, sandbox=self.sandboxed))
+        self.tell(WorkerSettings(poll=3600, sandbox=self.sandboxed))
         return self
 
     def tell(self, *messages):
         self.inbox.add(*messages)
         self.inbox.flush()
-        if self.rig.board:
-            self.rig.board.ring(self.name)
+        if self.rig.server:
+            self.rig.server.wake(self.name)
 
     def order(self, command, inputs=(), outputs=(), **more):
         self.rig.token += 1
         digests = {path: state.digest if (state := observe(path)) else "x" for path in inputs}
         fingerprint = Fingerprint("", {}, digests, {})
-        job = self.rig.token, "job", "rule", 1, command, Resources()
+        job = (
+            self.rig.token,
+            "job",
+            "rule",
+            1,
+            command if isinstance(command, Executable) else Executable(command),
+            Resources(),
+        )
         self.tell(Orders([Order(*job, fingerprint=fingerprint, outputs=tuple(outputs), **more)]))
         return self.rig.token
 
@@ -107,7 +116,7 @@ class Pilot:
         return self.receipt(self.order(*arguments, **options))
 
     def connected(self):
-        until(lambda: self.rig.board.is_connected(self.name))
+        until(lambda: self.rig.server.is_connected(self.name))
         return self
 
     def status(self):
@@ -120,19 +129,20 @@ class Pilot:
 class Rig:
     def __init__(self, root):
         self.root, self.home = root, Path.cwd()
-        self.board = None
+        self.server = None
         self.woken = threading.Event()
         self.processes = []
         self.token = self.names = 0
         self._problems = []
 
     def open(self, **options):
-        self.board = Switchboard(self.woken.set, listen="127.0.0.1", **options)
+        self.events = ChannelEvents(self.woken.set)
+        self.server = ChannelServer(self.events, listen="127.0.0.1", **options)
 
     def shut(self):
-        if self.board:
-            self.board.close()
-        self.board = None
+        if self.server:
+            self.server.close()
+        self.server = None
 
     def allocation(self, sandboxed, name=None):
         self.names += 1
@@ -141,8 +151,17 @@ class Rig:
     def pilot(self, sandboxed, **options):
         return self.allocation(sandboxed).prepare().start(**options).connected()
 
+    def news(self):
+        return set(self.events.take("news"))
+
+    def dropped(self):
+        return set(self.events.take("dropped"))
+
+    def newcomers(self):
+        return self.events.take("newcomers")
+
     def problems(self):
-        self._problems += self.board.problems()
+        self._problems += self.events.take("problems")
         return "\n".join(self._problems)
 
 

@@ -11,32 +11,32 @@ import msgspec
 import pytest
 from support.project import until
 
-from jobyard.channel import contact, exchange, protocol
-from jobyard.channel.dialer import dial
+from jobyard.channel import contact, protocol, server
+from jobyard.channel.client import connect
+from jobyard.channel.connection import SocketConnection
 from jobyard.channel.protocol import (
     VERSION,
-    Breach,
     Checksum,
+    ConnectionLost,
     Data,
     End,
-    File,
-    Folder,
+    FileRequest,
     Hello,
-    Lines,
-    Lost,
+    LineChunk,
     Output,
     Ping,
+    ProtocolError,
     Pull,
-    Ring,
     Stored,
-    Want,
+    TreeFile,
+    TreeFolder,
+    Wakeup,
 )
 from jobyard.channel.secret import make_secret, tls_context
-from jobyard.channel.wire import Wire
 from jobyard.model.files import FileState
 from jobyard.model.messages import Header, Left, LogSpan, Receipt, Returned, Started
 from jobyard.model.outcome import Cause, Outcome
-from jobyard.worker.mailbox import cksum, frame
+from jobyard.system.mailbox import cksum, frame
 
 SUCCESS = Outcome(Cause.SUCCESS)
 
@@ -46,7 +46,7 @@ def bystander(rig):
     pilot = rig.pilot(sandboxed=False)
     yield pilot
     assert pilot.run("true").outcome.cause is Cause.SUCCESS
-    assert pilot.name not in rig.board.dropped()
+    assert pilot.name not in rig.dropped()
 
 
 @pytest.fixture
@@ -63,21 +63,21 @@ def plain(sockets):
 @pytest.fixture
 def join(sockets):
     def join(name, role):
-        wire, _ = dial(contact.CONTACT, Hello(VERSION, name, role, "owner"))
-        sockets(wire.socket)
-        return wire
+        connection, _ = connect(contact.CONTACT, Hello(VERSION, name, role, "owner"))
+        sockets(connection.socket)
+        return connection
 
     return join
 
 
-def assert_dropped(wire):
-    with pytest.raises((Lost, Breach)) as caught:
-        wire.receive()
+def assert_dropped(connection):
+    with pytest.raises((ConnectionLost, ProtocolError)) as caught:
+        connection.receive()
     assert "timed out" not in str(caught.value)
 
 
 def file(name=b""):
-    return File(name, 0o644, 1, 0), Data(b"x"), Checksum(sha256(b"x").digest())
+    return TreeFile(name, 0o644, 1, 0), Data(b"x"), Checksum(sha256(b"x").digest())
 
 
 @pytest.mark.parametrize("has_a_key", [False, True])
@@ -86,20 +86,20 @@ def test_a_client_without_the_secret(rig, plain, sockets, has_a_key):
     context = context or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     for _ in range(3):
-        wire = Wire(sockets(context.wrap_socket(plain())))
-        with contextlib.suppress(Lost):
-            wire.send(Hello(VERSION, "new/0", "journal"))
-        assert_dropped(wire)
+        connection = SocketConnection(sockets(context.wrap_socket(plain())))
+        with contextlib.suppress(ConnectionLost):
+            connection.send(Hello(VERSION, "new/0", "journal"))
+        assert_dropped(connection)
     until(rig.problems)
     assert rig.problems().count("does not hold this run's secret") == 1
-    assert not rig.board.newcomers()
+    assert not rig.newcomers()
 
 
 def test_a_pilot_does_not_trust_a_controller_with_another_secret(rig):
     other = msgspec.structs.replace(contact.read(), secret=make_secret())
     (path := rig.root / "other.json").write_bytes(msgspec.json.encode(other))
-    with pytest.raises(Lost, match="has another secret"):
-        dial(str(path), Hello(VERSION, "new/0"))
+    with pytest.raises(ConnectionLost, match="has another secret"):
+        connect(str(path), Hello(VERSION, "new/0"))
 
 
 def test_a_client_that_does_not_speak_tls(rig, plain):
@@ -108,8 +108,8 @@ def test_a_client_that_does_not_speak_tls(rig, plain):
 
 
 def test_silent_clients_are_capped_and_then_dropped(rig, plain, join, monkeypatch):
-    monkeypatch.setattr(exchange, "MOST_STRANGERS", 4)
-    monkeypatch.setattr(exchange, "HANDSHAKE", 1.0)
+    monkeypatch.setattr(server, "MOST_HANDSHAKES", 4)
+    monkeypatch.setattr(server, "HANDSHAKE", 1.0)
     silent = [plain() for _ in range(6)]
     join("new/0", "bell")
     silent[0].setblocking(False)
@@ -129,39 +129,39 @@ def test_silent_clients_are_capped_and_then_dropped(rig, plain, join, monkeypatc
     ids=["garbled", "empty", "oversized", "misplaced"],
 )
 def test_a_bad_frame(rig, join, role, data, words):
-    wire = join("new/0", role)
-    wire.socket.sendall(data)
-    assert_dropped(wire)
+    connection = join("new/0", role)
+    connection.socket.sendall(data)
+    assert_dropped(connection)
     assert words in rig.problems()
 
 
 def test_another_version(rig):
-    with pytest.raises(Lost, match=r"version 99\.1 .* use the same version of Jobyard"):
-        dial(contact.CONTACT, Hello("99.1", "new/0"))
+    with pytest.raises(ConnectionLost, match=r"version 99\.1 .* use the same version of Jobyard"):
+        connect(contact.CONTACT, Hello("99.1", "new/0"))
     assert "version 99.1" in rig.problems()
 
 
 def test_names_that_are_not_an_allocation(rig, join):
     for name in "", "../0", "a/../b", "/tmp/0", "a/0\n", "a":
-        with pytest.raises(Lost, match="not the name of an allocation"):
+        with pytest.raises(ConnectionLost, match="not the name of an allocation"):
             join(name, "journal")
     assert len(os.listdir(".jobyard/allocations")) == 1
 
 
-def test_a_silent_doorbell_is_dropped_and_a_second_replaces_the_first(rig, join):
+def test_a_silent_pilot_is_dropped_and_a_second_replaces_the_first(rig, join):
     first, second = join("new/0", "bell"), join("new/0", "bell")
     assert_dropped(first)
-    rig.board.ring("new/0")
-    second.expect(Ring)
+    rig.server.wake("new/0")
+    second.expect(Wakeup)
     second.send(Ping())
     second.expect(Ping)
-    assert not rig.board.dropped()
-    rig.board._exchange.bells["new/0"].heard -= protocol.SILENCE
-    assert until(rig.board.dropped) == {"new/0"}
+    assert not rig.dropped()
+    rig.server._peers["new/0", "bell"].last_heard -= protocol.SILENCE
+    assert until(rig.dropped) == {"new/0"}
 
 
 def lines(*entries):
-    return Lines(b"".join(map(frame, entries)))
+    return LineChunk(b"".join(map(frame, entries)))
 
 
 UNKNOWN = b'{"type":"unknown"}'
@@ -170,8 +170,8 @@ OFFENCES = {
     "an input": lambda t: [Output(t, "in"), *file(), End()],
     "outside": lambda t: [Output(t, "../outside"), *file(), End()],
     "another's output": lambda t: [Output(t + 1, "theirs"), *file(), End()],
-    "climbing out": lambda t: [Output(t, "out"), Folder(b"", 0o755), *file(b"../../x"), End()],
-    "absolute member": lambda t: [Output(t, "out"), Folder(b"", 0o755), *file(b"/x/y"), End()],
+    "climbing out": lambda t: [Output(t, "out"), TreeFolder(b"", 0o755), *file(b"../../x"), End()],
+    "absolute member": lambda t: [Output(t, "out"), TreeFolder(b"", 0o755), *file(b"/x/y"), End()],
     "damaged": lambda t: [
         *(Output(t, "out"), *file()[:2], Checksum(b"no"), End()),
         lines(Receipt(t, SUCCESS)),
@@ -182,9 +182,9 @@ OFFENCES = {
     "another's return": lambda t: [lines(Returned([t + 1]))],
     "another's log": lambda t: [lines(Receipt(t, SUCCESS, log=LogSpan("../../state.db", 0, 1)))],
     "vouching": lambda t: [lines(Receipt(t, SUCCESS, (FileState("in", "", 0, 0, 0, 0),)))],
-    "unreadable line": lambda t: [Lines(b"%d %s\n" % (cksum(UNKNOWN), UNKNOWN))],
+    "unreadable line": lambda t: [LineChunk(b"%d %s\n" % (cksum(UNKNOWN), UNKNOWN))],
     "newer journal": lambda t: [lines(Header(99))],
-    "half a line": lambda t: [Lines(b"123 {")],
+    "half a line": lambda t: [LineChunk(b"123 {")],
 }
 
 
@@ -193,9 +193,9 @@ def test_a_pilot_may_deliver_only_what_its_orders_declare(rig, join, offence):
     pilot, other = (rig.allocation(sandboxed=True).prepare() for _ in range(2))
     token = pilot.order("true", ["in"], ["out", "../outside"])
     other.order("true", outputs=["theirs"])
-    wire = join(pilot.name, "journal")
-    wire.send(*OFFENCES[offence](token), Ping())
-    assert_dropped(wire)
+    connection = join(pilot.name, "journal")
+    connection.send(*OFFENCES[offence](token), Ping())
+    assert_dropped(connection)
     assert pilot.name in rig.problems()
     assert os.listdir() == [".jobyard"] and not Path("../outside").exists()
     assert sorted(os.listdir(pilot.spool.folder)) == ["0.claim", "0.inbox"]
@@ -204,15 +204,15 @@ def test_a_pilot_may_deliver_only_what_its_orders_declare(rig, join, offence):
 def test_an_order_that_has_its_receipt_permits_nothing_more(rig, join):
     pilot = rig.allocation(sandboxed=True).prepare()
     token = pilot.order("true", outputs=["out"])
-    wire = join(pilot.name, "journal")
-    wire.send(Output(token, "out"), *file(), End(), lines(Receipt(token, SUCCESS)), Ping())
-    wire.expect(Stored)
+    connection = join(pilot.name, "journal")
+    connection.send(Output(token, "out"), *file(), End(), lines(Receipt(token, SUCCESS)), Ping())
+    connection.expect(Stored)
     assert Path("out").read_text() == "x"
     for _ in "on this connection", "on the next":
-        wire.send(Output(token, "out"))
-        with pytest.raises(Breach, match="does not hold"):
-            wire.receive()
-        wire = join(pilot.name, "journal")
+        connection.send(Output(token, "out"))
+        with pytest.raises(ProtocolError, match="does not hold"):
+            connection.receive()
+        connection = join(pilot.name, "journal")
 
 
 @pytest.mark.parametrize("path", ["private", contact.CONTACT, "in/../private", "../outside"])
@@ -220,25 +220,25 @@ def test_a_pilot_gets_only_what_its_orders_name(rig, join, path):
     pilot = rig.allocation(sandboxed=True).prepare()
     Path("private").write_text("x")
     token = pilot.order("true", ["in", "../outside"])
-    wire = join(pilot.name, "inbox")
-    wire.send(Pull(0, b""), Want(token, [path]))
-    wire.expect(Lines)
-    with pytest.raises(Breach, match="does not name"):
-        wire.receive()
+    connection = join(pilot.name, "inbox")
+    connection.send(Pull(0, b""), FileRequest(token, [path]))
+    connection.expect(LineChunk)
+    with pytest.raises(ProtocolError, match="does not name"):
+        connection.receive()
 
 
 def test_an_inbox_that_has_diverged_is_not_added_to(rig, join):
-    wire = join(rig.allocation(sandboxed=True).prepare().name, "inbox")
-    wire.send(Pull(5, b"other"))
-    with pytest.raises(Breach, match="not a copy"):
-        wire.receive()
+    connection = join(rig.allocation(sandboxed=True).prepare().name, "inbox")
+    connection.send(Pull(5, b"other"))
+    with pytest.raises(ProtocolError, match="not a copy"):
+        connection.receive()
 
 
 def test_a_pilot_that_has_left_hears_so_even_if_its_claim_has_gone(rig, join):
     pilot = rig.allocation(sandboxed=True).prepare()
-    wire = join(pilot.name, "journal")
-    wire.send(lines(Left()))
+    connection = join(pilot.name, "journal")
+    connection.send(lines(Left()))
     until(lambda: pilot.find(Left))
     os.unlink(pilot.spool.claim)
-    wire.send(Ping())
-    assert wire.expect(Stored).size == len(frame(Left()))
+    connection.send(Ping())
+    assert connection.expect(Stored).size == len(frame(Left()))

@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 from support.project import until
 
-from jobyard.channel import contact, trees
-from jobyard.channel.wire import Wire
+from jobyard.channel import contact, journal_receiver, trees
+from jobyard.channel.peer import Peer
 from jobyard.model.files import DIRECTORY, PROTECTED
 from jobyard.model.messages import Receipt, Started
+from jobyard.model.order import Conditions, Executable
 from jobyard.model.outcome import Cause
-from jobyard.worker.observe import observe
+from jobyard.system.observe import observe
 
 LARGE = random.Random(0).randbytes(5_000_001)
 
@@ -42,7 +43,7 @@ def sent(monkeypatch):
     """The paths that the controller sends."""
     paths, send = [], trees.send_tree
     monkeypatch.setattr(
-        trees, "send_tree", lambda wire, path: (paths.append(path), send(wire, path))[1]
+        trees, "send_tree", lambda connection, path: (paths.append(path), send(connection, path))[1]
     )
     return paths
 
@@ -84,7 +85,7 @@ def test_what_the_pilot_has_or_made_is_not_sent_again(pilot, sent):
     assert Path("d").read_bytes() == b"twooneoneone"
 
 
-def test_a_file_too_large_to_hash_keeps_the_stamp_that_stands_for_it(pilot):
+def test_a_copy_keeps_its_time(pilot):
     write("in")
     os.utime("in", ns=(0, 1_234_567_891_234_567_891))
     pilot.run("cp -p in out", ["in"], ["out"])
@@ -121,14 +122,17 @@ def test_a_changed_input_folder_is_updated_around_a_running_job(pilot):
 
 def test_a_function_is_sent(pilot):
     write(path := ".jobyard/functions/0123", pickle.dumps([]) + pickle.dumps(os.mkdir))
-    pilot.run("", outputs=["made"], function=path, argument=pickle.dumps("made"))
+    pilot.run(Executable(function=path, argument=pickle.dumps("made")), outputs=["made"])
     assert Path("made").is_dir()
 
 
 def test_a_checkpoint_moves_between_pilots(rig, pilot):
     folder, other = ".jobyard/checkpoints/a/b", rig.pilot(sandboxed=True)
     for number, one in enumerate([pilot, other, pilot]):
-        one.run(f"echo {number} >> {folder}/state; exit 85", checkpoint_folder=folder)
+        one.run(
+            f"echo {number} >> {folder}/state; exit 85",
+            conditions=Conditions(checkpoint_folder=folder),
+        )
     assert contents(folder) == {"state": b"0\n1\n2\n"}
 
 
@@ -153,10 +157,10 @@ def test_only_our_own_earlier_outputs_are_deleted_and_none_passes_for_new(rig, p
 
 
 def test_a_folder_with_an_unreadable_file_is_reported_and_left_out_whole(rig, pilot, monkeypatch):
-    def send_file(wire, source, name, real=trees._send_file):  # root may read anything
+    def send_file(connection, source, name, real=trees._send_file):  # root may read anything
         if name == b"b":
             raise PermissionError(errno.EACCES, "Permission denied", source)
-        real(wire, source, name)
+        real(connection, source, name)
 
     monkeypatch.setattr(trees, "_send_file", send_file)
     for name in "abc":
@@ -179,22 +183,21 @@ def test_an_output_crosses_to_another_file_system(pilot, monkeypatch):
 @pytest.mark.parametrize("method", ["send", "receive"])
 def test_a_copy_that_is_cut_off_shows_nothing_and_starts_again(rig, pilot, monkeypatch, method):
     write("in", LARGE)
-    real, calls, shown = getattr(Wire, method), [], []
+    real, calls, shown = getattr(Peer, method), [], []
 
-    def cut(wire, *frames):
-        result = real(wire, *frames)
+    def cut(connection, *frames):
+        result = real(connection, *frames)
         if any(type(one).__name__ == "Data" for one in (*frames, result)):
             calls.append(None)
             if len(calls) in (3, 9):
-                wire.hang_up()
-                wire.socket.close()
+                connection.disconnect()
                 if method == "send":
                     shown.append((pilot.folder / "in").exists() or bool(pilot.find(Started)))
                 else:
                     shown.append(Path("out").exists() or bool(pilot.find(Receipt)))
         return result
 
-    monkeypatch.setattr(Wire, method, cut)
+    monkeypatch.setattr(Peer, method, cut)
     token = pilot.order("cat in >> out", ["in"], ["out"])
     until(lambda: len(shown) == 2)
     assert pilot.receipt(token).outcome.cause is Cause.SUCCESS
@@ -207,7 +210,7 @@ def test_a_full_disk_holds_back_the_receipt_and_no_other_pilot(rig, pilot, monke
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(trees, "place", full)
+        patch.setattr(journal_receiver, "put_in_place", full)
         token = pilot.order("echo x > out", outputs=["out"])
         until(lambda: "No space left" in rig.problems())
         assert rig.pilot(sandboxed=True).run("true").outcome.cause is Cause.SUCCESS
@@ -228,8 +231,9 @@ def test_the_user_hears_of_an_input_that_the_pilot_cannot_store(rig, pilot):
 
 DOOMED = """
 import os, signal, sys, threading
-from jobyard.channel import mirror, trees
-from jobyard.channel.switchboard import Switchboard
+from jobyard.channel import journal_receiver, mirror, trees
+from jobyard.channel.events import ChannelEvents
+from jobyard.channel.server import ChannelServer
 
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
@@ -239,12 +243,12 @@ def write_half(path, offset, data, write=mirror.write_at):
     if b'"receipt"' in data:
         die()
 
-place, receive_file = trees.place, trees._receive_file
+place, receive_chunks = journal_receiver.put_in_place, trees._receive_chunks
 match sys.argv[1]:
-    case "in a folder": trees._receive_file = lambda *given: die(receive_file(*given))
-    case "between renames": trees.place = lambda *given: die(place(*given))
+    case "in a folder": trees._receive_chunks = lambda *given: map(die, receive_chunks(*given))
+    case "between renames": journal_receiver.put_in_place = lambda *given: die(place(*given))
     case "in the receipt": mirror.write_at = write_half
-Switchboard(lambda: None, listen="127.0.0.1")
+ChannelServer(ChannelEvents(lambda: None), listen="127.0.0.1")
 threading.Event().wait()
 """
 

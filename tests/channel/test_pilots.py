@@ -1,4 +1,4 @@
-"""Doorbells, leaving and rejoining, for both kinds of pilot."""
+"""Wake-ups, leaving and rejoining, for both kinds of pilot."""
 
 import os
 import signal
@@ -11,30 +11,30 @@ from support.project import until
 from jobyard.channel import contact
 from jobyard.model.messages import Close, Joined, Left, Started
 from jobyard.model.outcome import Cause
-from jobyard.worker.claim import fence
+from jobyard.system.claim import fence
 
 both = pytest.mark.parametrize("sandboxed", [False, True], ids=["shared", "sandboxed"])
 GATE = "until [ -e go ] || [ ! -e /proc/$PPID ]; do sleep 0.02; done"
 
 
 @both
-def test_rings_carry_orders_out_and_news_back(rig, sandboxed):
+def test_wakeups_carry_orders_out_and_news_back(rig, sandboxed):
     pilot = rig.pilot(sandboxed)
-    until(lambda: pilot.find(Joined) and pilot.name in rig.board.news())
+    until(lambda: pilot.find(Joined) and pilot.name in rig.news())
     for number in range(3):
-        rig.board.news()
+        rig.news()
         rig.woken.clear()
         assert pilot.run(f"echo {number} > out", outputs=["out"]).outcome.cause is Cause.SUCCESS
         assert Path("out").read_text() == f"{number}\n"
         assert rig.woken.wait(60)
-        until(lambda: pilot.name in rig.board.news())
+        until(lambda: pilot.name in rig.news())
         os.unlink("out")
     pilot.tell(Close())
     assert pilot.status() == 0
     assert pilot.find(Left)
-    until(lambda: pilot.name in rig.board.dropped())
-    assert not rig.board.is_connected(pilot.name)
-    assert (rig.problems(), rig.board.newcomers()) == ("", [])
+    until(lambda: pilot.name in rig.dropped())
+    assert not rig.server.is_connected(pilot.name)
+    assert (rig.problems(), rig.newcomers()) == ("", [])
 
 
 @both
@@ -120,11 +120,11 @@ def test_a_sandboxed_pilot_that_never_connects_says_why_and_ends_its_worker(rig)
 
 def test_a_newcomer_is_announced_until_it_has_an_inbox(rig):
     pilot = rig.allocation(sandboxed=True).start().connected()
-    assert rig.board.newcomers() == [pilot.name]
-    assert rig.board.newcomers() == []
+    assert rig.newcomers() == [pilot.name]
+    assert rig.newcomers() == []
     rig.shut()
     rig.open()
-    until(lambda: rig.board.newcomers() == [pilot.name])
+    until(lambda: rig.newcomers() == [pilot.name])
     assert pilot.prepare().run("true").outcome.cause is Cause.SUCCESS
 
 

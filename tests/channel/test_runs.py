@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support.hashing import LARGE, write_sparse
 from support.project import until
 
 from jobyard.channel.contact import CONTACT
@@ -40,6 +41,23 @@ def test_sandboxed_workers_run_each_job_once_through_three_crashes(project, tmp_
         worker.finish()
 
 
+def test_a_large_output_of_a_sandboxed_worker_is_known_by_its_contents(project, tmp_path):
+    write_sparse(project / "reads")
+    project.workflow("""
+        wf.job("copy", input="reads", output="bam", shell="cp reads bam")
+        wf.job("size", input="bam", output="size", shell="wc -c <bam >size")
+    """)
+    run = project.start(*ON_WORKERS)
+    until((project / CONTACT).exists)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    shutil.copy(project / CONTACT, elsewhere)
+    worker = project.start("-C", elsewhere, "--contact", "contact.json", command="worker")
+    run.finish()
+    worker.finish()
+    (project / "bam").touch()
+    assert "Nothing to do" in project.run().text and project.lines("size") == [str(LARGE)]
+
+
 def test_the_simulated_pilots_of_the_benchmark_finish_a_run(project):
     project.workflow("""
         wf.rule("one", output="{i}.out", shell="false")
@@ -51,3 +69,12 @@ def test_the_simulated_pilots_of_the_benchmark_finish_a_run(project):
     )
     run.finish()
     assert project.json("status")["counts"]["done"] == 200
+
+
+def test_a_local_run_and_its_worker_do_without_asyncio(project):
+    project.workflow('wf.job("one", shell="true")')
+    project.command = ["env", "PYTHONPROFILEIMPORTTIME=1", *project.command]
+    imported = project.run().stderr
+    imported += "".join(map(Path.read_text, project.path.glob(".jobyard/allocations/*/*.out")))
+    assert "jobyard.control.run" in imported and "jobyard.worker.loop" in imported
+    assert "asyncio" not in imported

@@ -136,6 +136,12 @@ def test_requests_and_attributes_reach_the_job_unchanged(driver):
     )
 
 
+def test_a_job_that_states_no_memory_gets_some_for_each_core(driver):
+    options = having(driver, requirements=NOWHERE)
+    (ticket,) = driver.submit("true", options=options, resources=Resources(cores=3))
+    assert condor("condor_q", ticket.native_id, "-af", "RequestMemory").strip() == "3072"
+
+
 @pytest.mark.parametrize("make_backend", [site(), site(transfer_files=False)])
 def test_requirements_choose_the_machine_even_in_another_file_system_domain(driver):
     wanted = 'Machine == "sitec.test" && TARGET.FileSystemDomain =!= undefined'

@@ -9,9 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.htcondor_cases import CASES, assert_as_here, results, run_case
 from support.project import Project, until
-from support.site_runs import on
+from support.site_runs import PATIENCE, on
 
 _ROOM = 40  # jobs in the queue; the pool allows 60, and DAGMan is slow to try again
+# To save time: these differ only in what the controller does, which is the same for every site.
+_ONLY_HERE = (
+    *("functions", "conditions", "queue_in", "queue_from", "several_queues", "windows_script"),
+    *("local_universe", "retries_end", "on_exit_remove", "hold_and_release", "deferral"),
+)
+_ON_THE_POOL = [
+    name for name, case in CASES.items() if ".sub" in case.main and name not in _ONLY_HERE
+]
 
 
 def condor(*words, **options):
@@ -45,18 +53,23 @@ def is_at_rest(ad):
 @pytest.mark.exclusive
 @pytest.mark.timeout(600)
 def test_every_case_ends_as_under_htcondor(tmp_path):
-    def under_jobyard(case):
-        (tmp_path / case.name).mkdir()
-        project = Project(tmp_path / case.name)
-        return run_case(case, project).status == 0, results(project.path)
+    """Each is run by HTCondor and by Jobyard here, and most submit files on the pool too."""
 
+    def under_jobyard(run):
+        name, site = run
+        (root := tmp_path / site / name).mkdir(parents=True)
+        project = Project(root)
+        reply = run_case(CASES[name], project, *(on(site, poll=2) if site != "local" else ()))
+        return reply.status, results(project.path)
+
+    runs = [(name, "htcondor") for name in _ON_THE_POOL] + [(name, "local") for name in CASES]
     labelled, accepted = "Case =!= undefined", {}
     try:
         for case in sorted(CASES.values(), key=lambda case: not case.main.endswith(".dag")):
             until(lambda: len(condor("condor_q", "-af", "ProcId").stdout.split()) < _ROOM, 200, 0.5)
             accepted[case.name] = submit(case, tmp_path / "real" / case.name)
-        with ThreadPoolExecutor(3) as threads:
-            ours = dict(zip(CASES, threads.map(under_jobyard, CASES.values()), strict=True))
+        with ThreadPoolExecutor(6) as threads:
+            ours = dict(zip(runs, threads.map(under_jobyard, runs), strict=True))
         until(lambda: all(map(is_at_rest, ads("condor_q", labelled))), 200, 1)
         ended = ads("condor_q", labelled) + ads("condor_history", labelled)
     finally:
@@ -68,8 +81,15 @@ def test_every_case_ends_as_under_htcondor(tmp_path):
         name: (accepted[name] and name not in failed, results(tmp_path / "real" / name))
         for name in CASES
     }
-    for name in CASES:
-        assert (name, ours[name]) == (name, real[name])
+    differences = {}
+    for (name, site), (status, files) in ours.items():
+        if CASES[name].needs_htcondor and site == "local":
+            agrees = status == 2 and files.keys() == CASES[name].files.keys()
+        else:
+            agrees = (status == 0, files) == real[name]
+        if not agrees:
+            differences[name, site] = status, real[name][0], files.items() ^ real[name][1].items()
+    assert not differences, str(differences)
     assert {name: real[name][0] for name in CASES} == {n: c.succeeds for n, c in CASES.items()}
 
 
@@ -80,6 +100,7 @@ def test_every_case_ends_as_under_htcondor(tmp_path):
         ("queue_folders", {}, "1"),
         ("written_at_run_time", {}, "off"),
         ("one_fails", {"transfer_files": "false"}, "off"),
+        ("checkpoint_files", {"python": "none"}, "off"),
     ],
 )
 def test_on_the_pool_as_on_this_machine(project, name, options, pilots):
@@ -102,9 +123,74 @@ def test_other_commands_reach_the_pool(project, tmp_path):
         queue site in SiteA SiteC
         """,
     )
-    assert "ignored" not in project.run("job.sub", *on("htcondor", poll=5)).text
+    assert "warning" not in project.run("job.sub", *on("htcondor", poll=5)).text
     for site in "SiteA", "SiteC":
         expected = f'carried\nMachine = "{site.lower()}.test"\n'
         assert (tmp_path / f"{site}.out").read_text() == expected
     found = until(lambda: ads("condor_history", f'Tag == "{tag} $(x)"'), pause=1)
     assert found[0]["RequestDisk"] == 2048
+
+
+def test_urls_are_transferred_for_a_job_that_shares_our_files(project):
+    site = on("htcondor", poll=2, transfer_files="false")
+    reply = run_case(CASES["transfer_plugin"], project, *site)
+    assert reply.status == 0, reply.text
+    assert (project.read("vault/joined"), project.read("note")) == ("big\nsmall\n", "done\n")
+    assert "Nothing to do" in project.run("job.sub", *site).text
+
+
+@pytest.mark.parametrize("transfer_files", ["true", "false"])
+@pytest.mark.parametrize(
+    ("commands", "saving", "seen"),
+    [
+        ("checkpoint_exit_code = 85", "[ $n = 2 ] || exit 85", ["0", "1", "2", "2"]),
+        (
+            "when_to_transfer_output = ON_EXIT_OR_EVICT\nkill_sig = SIGUSR2",
+            "trap 'echo 5 > count; exit 0' USR2",
+            ["0", "5"],
+        ),
+    ],
+    ids=["on exit", "on eviction"],
+)
+def test_a_checkpoint_survives_an_eviction(project, transfer_files, commands, saving, seen):
+    tag = f"{os.getpid()}-{time.time()}"
+    project.write(
+        "step.sh",
+        f"""#!/bin/sh
+        n=$(cat count 2>/dev/null || echo 0); echo $n | tee -a "$1/seen"
+        [ ! -e "$1/waiting" ] || exit 0
+        echo $((n + 1)) > count
+        {saving}
+        touch "$1/waiting"
+        while :; do sleep 0.1; done
+        """,
+    )
+    project.write(
+        "job.sub",
+        f'executable = step.sh\narguments = {project.path}\noutput = out\n+Tag = "{tag}"\n'
+        f"should_transfer_files = YES\n{commands}\nqueue",
+    )
+    run = project.start("job.sub", *on("htcondor", poll=2, transfer_files=transfer_files))
+    until((project / "waiting").exists, PATIENCE)
+    assert condor("condor_vacate_job", "-constraint", f'Tag == "{tag}"').returncode == 0
+    run.finish()
+    assert project.lines("seen") == seen
+    assert project.lines("out") == list(dict.fromkeys(seen))
+    assert project.read("count") == f"{seen[-1]}\n"
+
+
+def test_a_stream_is_seen_while_the_job_runs(project):
+    project.write(
+        "job.sub",
+        f"""
+        shell = echo early; until test -e {project.path}/go; do sleep 0.1; done; echo late
+        output = new/out
+        stream_output = true
+        queue
+        """,
+    )
+    run = project.start("job.sub", *on("htcondor", poll=2))
+    until(lambda: project.lines("new/out") == ["early"], PATIENCE)
+    project.write("go")
+    run.finish()
+    assert project.lines("new/out") == ["early", "late"]

@@ -9,7 +9,7 @@ from support.pods import IMAGE, NODE, kubectl, new_namespace, objects
 
 from jobyard.backends.base import Busy, Phase, Refused
 from jobyard.backends.kubernetes import KubernetesBackend
-from jobyard.backends.kubernetes_api import Api, Declined
+from jobyard.backends.kubernetes_api import KubernetesApi, KubernetesError
 from jobyard.backends.kubernetes_job import KubernetesOptions
 from jobyard.backends.transport import LocalTransport
 from jobyard.model.errors import JobyardError
@@ -80,14 +80,36 @@ def test_what_cannot_start_is_given_up_with_the_reason(driver, options, make_bac
         "InvalidImageName": {"image": "No Such"},
         "node affinity/selector": {"node_selector": {"pool": "none"}},
         '"nobody" not found': {"service_account": "nobody"},
+        "FailedMount": {"volumes": (*options.volumes, {"mount": "/a", "configMap": {"name": "a"}})},
     }
     tickets = [driver.submit("true", options=replace(options, **c))[0] for c in cases.values()]
     waits = driver.submit("true", resources=Resources(gpus=1))
     reports = driver.wait(tickets, Phase.HELD)
-    assert [report.cause for report in reports] == [*[Cause.MISSED_START] * 2, None, None]
+    assert [report.cause for report in reports] == [*[Cause.MISSED_START] * 2, None, None, None]
     assert all(words in one.reason for words, one in zip(cases, reports, strict=True)), reports
     (report,) = driver.wait(waits, Phase.QUEUED)
     assert "Insufficient nvidia.com/gpu" in report.reason
+
+
+def test_a_pod_meets_the_demands_of_its_namespace(driver, options, make_backend):
+    strict = new_namespace()
+    kubectl("label", "namespace", strict, "pod-security.kubernetes.io/enforce=restricted")
+    limits = {"limits": [{"type": "Container", "default": {"cpu": "10m"}}]}
+    ranges = {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "a"}, "spec": limits}
+    kubectl("create", "-n", strict, "-f", "-", stdin=json.dumps(ranges))
+    claims = ({"mount": options.volumes[0], "emptyDir": {}},)  # it allows no host path
+    own = {"imagePullPolicy": "Never"}
+    options = replace(options, namespace=strict, volumes=claims, container_extra=own)
+    driver.backend = make_backend(namespace=strict)
+    driver.wait(driver.submit("true", options=options), Phase.ENDED)
+    (pod,) = objects("pods", strict)
+    assert pod["spec"]["containers"][0]["imagePullPolicy"] == "Never"
+
+
+def test_a_pod_that_fills_its_own_disk_is_not_preempted(driver, options):
+    script = "head -c 20000000 /dev/zero >/tmp/large; sleep 600"
+    tickets = driver.submit(script, options=replace(options, disk=1 << 20))
+    assert driver.wait(tickets, Phase.ENDED)[0].cause is Cause.OUT_OF_DISK
 
 
 def test_an_eviction_is_a_preemption(driver, namespace):
@@ -105,7 +127,7 @@ def test_an_eviction_is_a_preemption(driver, namespace):
 @pytest.mark.exclusive  # so that it comes late, when the server has forgotten its first versions
 def test_one_watch_answers_polls_and_is_renewed_when_it_expires(driver, monkeypatch):
     requests, expiries = [], []
-    real_request, real_events = Api._request, Api.events
+    real_request, real_events = KubernetesApi._request, KubernetesApi.events
 
     def request(api, method, timeout, arguments):
         requests.append("watch" if arguments.get("watch") else method.__name__)
@@ -116,12 +138,12 @@ def test_one_watch_answers_polls_and_is_renewed_when_it_expires(driver, monkeypa
             yield from real_events(
                 api, method, **arguments | ({} if expiries else {"resource_version": "1"})
             )
-        except Declined as error:
+        except KubernetesError as error:
             expiries.append(error.status)
             raise
 
-    monkeypatch.setattr(Api, "_request", request)
-    monkeypatch.setattr(Api, "events", events)
+    monkeypatch.setattr(KubernetesApi, "_request", request)
+    monkeypatch.setattr(KubernetesApi, "events", events)
     tickets = driver.submit(driver.gated()) + driver.submit(driver.gated())
     driver.wait(tickets, Phase.RUNNING)
     assert expiries == [410]

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jobyard.storage.objects import FILES, Storage
-from jobyard.worker import copying
-from jobyard.worker.store_faults import StorageError
+from jobyard.system.urls import StorageError
+from jobyard.transfer import copying
+from jobyard.transfer.storage import FILES, Storage
 
 BUCKET = f"s3://{os.environ['TESTBED_S3_BUCKET']}"
 SITE = [

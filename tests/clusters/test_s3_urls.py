@@ -117,14 +117,15 @@ def test_a_missing_bucket_is_named_before_any_job_runs(project):
 def test_a_refused_upload_is_held_and_only_the_copy_is_repeated(project, s3, root):
     project.workflow(f"""
         wf.job("only", output=directory("{root}/tree"),
-               shell="echo ran >>events; mkdir {{output}}; ln -s $PWD/late {{output}}/link")
+               shell="echo ran >>events; mkdir {{output}}; cd {{output}}; echo text >f; chmod 0 f")
     """)
-    assert "leads to no file" in project.run(expect=1).text
+    assert "Permission denied" in project.run(expect=1).text
     assert (project.states(), causes(project)) == ({"only": "held"}, ["stage_out"])
-    project.write("late", "text")
+    (unreadable,) = project.path.glob(".jobyard/scratch/**/f")
+    unreadable.chmod(0o644)
     project.jobyard("release", "only")
     project.run()
-    assert s3.cat_file(f"{root}/tree/link") == b"text" and project.lines("events") == ["ran"]
+    assert s3.cat_file(f"{root}/tree/f") == b"text\n" and project.lines("events") == ["ran"]
 
 
 @pytest.mark.exclusive

@@ -1,5 +1,7 @@
 """The Slurm back end against a real Slurm."""
 
+import math
+import os
 import re
 import shlex
 import subprocess
@@ -18,8 +20,9 @@ from jobyard.backends.transport import LocalTransport
 from jobyard.model.outcome import Cause
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB
-from jobyard.testing import BackendConformance, Driver, eventually
+from jobyard.testing import BackendConformance, BackendDriver, eventually
 
+ACCOUNT = os.environ.get("SLURM_TESTBED_ACCOUNT", "")
 HOLD = SlurmOptions(extra=("--hold",))
 
 
@@ -34,7 +37,7 @@ class Recorder(LocalTransport):
 
 @pytest.fixture
 def make_backend():
-    return lambda: SlurmBackend(SlurmOptions(), Recorder())
+    return lambda: SlurmBackend(SlurmOptions(account=ACCOUNT), Recorder())
 
 
 def slurm(*argv):
@@ -156,7 +159,9 @@ def test_a_job_that_would_pend_for_ever_is_held(driver, resources, options, reas
 
 
 def test_a_waiting_job_has_slurms_reason(driver):
-    (ticket,) = driver.submit("true", options=SlurmOptions(extra=("--begin=now+1hour",)))
+    (ticket,) = driver.submit(
+        "true", options=SlurmOptions(account=ACCOUNT, extra=("--begin=now+1hour",))
+    )
     eventually(lambda: driver.report(ticket).reason == "BeginTime", lambda: "the reason")
     assert driver.report(ticket).phase is Phase.QUEUED
 
@@ -171,16 +176,32 @@ def test_a_submit_limit_is_busy_until_there_is_room(driver):
     assert driver.wait(driver.submit("true", options=limited), Phase.ENDED)[0].cause == "success"
 
 
-def test_the_users_environment_neither_reaches_nor_hides_a_job(driver, monkeypatch):
+def test_the_users_defaults_apply_to_a_job_and_do_not_hide_it(driver, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "7")
-    for name in "SBATCH_PARTITION", "SQUEUE_PARTITION", "SCANCEL_PARTITION":
-        monkeypatch.setenv(name, "short")
+    monkeypatch.setenv("SBATCH_PARTITION", "short")
+    for name in "SQUEUE_PARTITION", "SCANCEL_PARTITION":
+        monkeypatch.setenv(name, "main")
     script = 'echo "$SLURM_JOB_PARTITION ${SLURM_ARRAY_TASK_ID-unset}"; sleep 600'
     (ticket,) = driver.submit(script)
-    assert eventually(lambda: driver.output(ticket), lambda: "output") == "main unset\n"
+    assert eventually(lambda: driver.output(ticket), lambda: "output") == "short unset\n"
     assert driver.report(ticket).phase is Phase.RUNNING
     driver.backend.cancel([ticket])
     assert driver.wait([ticket], Phase.ENDED)[0].cause is Cause.CANCELLED
+
+
+def test_every_command_goes_to_the_sites_cluster(tmp_path):
+    def driver_on(cluster):
+        options = SlurmOptions(cluster=cluster)
+        return BackendDriver(lambda: SlurmBackend(options, LocalTransport()), str(tmp_path))
+
+    here = driver_on("testbed")
+    (ticket,) = here.submit("sleep 600")
+    assert here.backend.largest_submission() > 1 and here.backend.survey().nodes
+    here.wait([ticket], Phase.RUNNING)
+    with pytest.raises(Unavailable, match="elsewhere"):
+        driver_on("elsewhere").report(ticket)
+    here.backend.cancel([ticket])
+    assert here.wait([ticket], Phase.ENDED)[0].cause is Cause.CANCELLED
 
 
 def test_a_job_in_a_hidden_partition_is_seen(driver):
@@ -210,11 +231,31 @@ def test_the_survey_has_each_node_once(driver):
     ]
 
 
+@pytest.mark.parametrize(
+    ("options", "most_time", "most_jobs", "memory"),
+    [
+        (SlurmOptions(), math.inf, math.inf, 256),
+        (SlurmOptions(partition="short", qos="two-jobs"), 300, 2, 256),
+        (SlurmOptions(partition="hidden", extra=("-qbrief", "--mem=1G")), 300, math.inf, 1024),
+    ],
+)
+def test_the_limits_of_a_partition_and_of_a_qos_are_read(
+    make_backend, options, most_time, most_jobs, memory
+):
+    first, *others = make_backend().partitions(options)
+    assert (first.name, first.is_implied) == (options.partition or "main", True)
+    assert (first.most_time, first.most_jobs) == (most_time, most_jobs)
+    assert first.default_memory(Resources()) == memory * MIB
+    assert [one.name for one in others] == ([] if options.partition else ["short", "urgent"])
+
+
 def test_the_cluster_back_end_drives_slurm_as_its_page_shows(tmp_path):
     page = Path(__file__).parents[2] / "docs/sites/cluster.md"
     site = tomllib.loads(page.read_text().split("```toml")[1].split("```")[0])["sites"]["mine"]
     del site["backend"]
-    driver = Driver(lambda: ClusterBackend(ClusterOptions(**site), LocalTransport()), str(tmp_path))
+    driver = BackendDriver(
+        lambda: ClusterBackend(ClusterOptions(**site), LocalTransport()), str(tmp_path)
+    )
     driver.backend.check()
     tickets = driver.submit("sleep 600", resources=Resources(cores=2))
     driver.wait(tickets, Phase.RUNNING)

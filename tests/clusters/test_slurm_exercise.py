@@ -53,3 +53,24 @@ def test_a_busy_node_a_missing_input_and_a_node_that_was_set_aside(project, site
     assert statuses(report)["n2", "software"] == "pass" and report["skipped"] == ["n3"]
     assert standings(project) == {"n3": "excluded"}
     until(lambda: not subprocess.check_output(["squeue", "-h", "--me"]))
+
+
+def test_a_test_on_two_nodes_blames_only_the_bad_one(project, site):
+    header = "#!/bin/bash\n#SBATCH -N 2 --ntasks-per-node=1 -t 1\n"
+    project.write("tests/pair/t.sh", header + "srun sh -c 'test $SLURMD_NODENAME != n1'\n")
+    report = sweep(project, "pair", *site, expect=1)
+    assert troubles(report) == {("n1", "pair"): "fail"} and len(report["results"]) == 3
+    assert standings(project) == {"n1": "suspect"}
+
+
+@pytest.mark.exclusive
+def test_a_sweep_keeps_to_what_the_options_allow(project, site, as_root):
+    def swept(*options):
+        return {node for node, _ in statuses(sweep(project, "software", *site, *options))}
+
+    assert swept("-o", "extra=--exclude=n[1-2]") == {"n3"}
+    as_root("reserve", "mine", "n2")
+    try:
+        assert swept("-o", "reservation=mine") == {"n2"}
+    finally:
+        as_root("unreserve", "mine")

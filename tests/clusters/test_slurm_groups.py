@@ -1,6 +1,9 @@
 """What Slurm is asked for, when jobs share an allocation."""
 
+import pytest
 from support.site_runs import PATIENCE, on
+
+pytestmark = pytest.mark.sharedfs
 
 
 def test_a_group_sums_parallel_members_and_times_along_a_chain(project):

@@ -15,6 +15,8 @@ from support.pilot_runs import (
 from support.project import JOBYARD, until
 from support.site_runs import PATIENCE, await_events, await_job, calls, causes, gated, watch
 
+pytestmark = pytest.mark.sharedfs
+
 
 @pytest.fixture
 def site():

@@ -23,6 +23,8 @@ from support.site_runs import (
     wrap,
 )
 
+pytestmark = pytest.mark.sharedfs
+
 
 @pytest.fixture
 def site():
@@ -40,7 +42,7 @@ def queue(project):
 
 
 class TestRuns(SiteRuns):
-    @pytest.fixture(params=[{}, {"python": "none"}], ids=["worker", "stand-in"])
+    @pytest.fixture(params=[{}, {"python": "none"}], ids=["worker", "sh"])
     def site(self, request):
         return on("slurm", **request.param)
 
@@ -110,12 +112,13 @@ def test_ctrl_c_cancels_the_running_jobs(project, site):
 
 
 def test_submit_all_is_steered_and_collected_with_no_controller(project, site):
+    project.env["NOTES"] = str(project / "children")
     project.workflow(f"""
         wf.job("good", output="a", shell={gated(project, "good") + "; echo 1 > a"!r})
-        wf.job("child", input="a", output="b", shell="echo child >> children; cp a b")
-        wf.job("bad", output="c", shell="touch c; test -e mended", after=["good"])
-        wf.job("orphan", input="c", shell="echo orphan >> children")
-        wf.job("held", shell="echo held >> children", after=["good"])
+        wf.job("child", input="a", output="b", shell="echo child >> $NOTES; cp a b")
+        wf.job("bad", output="c", shell="touch c; test -e {project / "mended"}", after=["good"])
+        wf.job("orphan", input="c", shell="echo orphan >> $NOTES")
+        wf.job("held", shell="echo held >> $NOTES", after=["good"])
     """)
     project.run(*site, "--submit-all")
     assert len(queue(project)) == 5
@@ -138,7 +141,7 @@ def test_a_submit_limit_makes_jobs_wait_and_only_the_impossible_are_held(project
         wf.job("refused", shell="true", memory="9T")
         wf.job("pends", shell="true", cores=99)
         for n in range(4):
-            wf.job(f"small{n}", shell="echo ran >> events")
+            wf.job(f"small{n}", shell="true")
     """)
     reply = project.run(*site, "-k", "-o", "qos=two-jobs", expect=1, seconds=PATIENCE)
     assert "QOSMaxSubmitJobPerUserLimit" in reply.text
@@ -199,7 +202,7 @@ def test_sites_and_doctor(project):
     assert [node["name"] for node in found["nodes"]] == ["n1", "n2", "n3"]
     assert min(found["waiting"], found["running"]) >= 0
     checks = project.json("doctor", "--on", "slurm")["checks"]
-    assert [one["status"] for one in checks] == ["ok"] * 5
+    assert [one["status"] for one in checks] == ["ok"] * 6
 
 
 @pytest.mark.exclusive

@@ -3,7 +3,9 @@
 import os
 import re
 import subprocess
+from functools import partial
 
+import pytest
 from support.project import until
 from support.site_runs import PATIENCE, calls, on, watch
 
@@ -91,3 +93,36 @@ def test_each_component_keeps_its_options_and_directives(project):
     assert log.startswith("n3\n")
     assert re.findall(r"Partition=(\w+)", log) == ["short", "main"]
     assert re.findall(r"capacity=(\w+)", log) == ["1MiB", "2MiB"]
+
+
+@pytest.mark.parametrize("python", ["python3", "none"])
+def test_a_step_on_another_node_requeues_and_slurm_sees_how_each_attempt_ended(project, python):
+    project.write(
+        "job.sh",
+        "#!/bin/bash\n#SBATCH -N 2 -o %j.out\necho $SLURM_JOB_ID >>ids\n[ ! -e saved ] || exit 0\n"
+        "srun sh -c '[ $SLURM_NODEID = 0 ] || { touch saved; scontrol requeue $SLURM_JOB_ID; }\n"
+        "sleep 100 && touch survived'\n",
+    )
+    project.run("job.sh", *on("slurm", poll=2, python=python), seconds=PATIENCE)
+    first, second = ids = project.lines("ids")
+    assert all((project / f"{one}.out").exists() for one in ids)
+    state = partial(slurm, "squeue", "-htall", "-o%T", "-j")
+    until(lambda: (state(first), state(second)) == ("FAILED\n", "COMPLETED\n"), PATIENCE, pause=1)
+    assert not (project / "survived").exists()
+
+
+def test_a_signal_with_no_limit_of_its_own_goes_by_the_partitions(project):
+    project.write(
+        "job.sh",
+        "#!/bin/bash\n#SBATCH -p short --signal=B:USR1@298\n"
+        "trap 'touch warned; kill $!; exit 0' USR1; sleep 100 & wait\n",
+    )
+    project.run("job.sh", *on("slurm", poll=2), seconds=PATIENCE)
+    assert (project / "warned").exists()
+
+
+def test_a_script_that_would_lose_its_state_with_its_number_is_refused(project):
+    project.write("job.sh", "srun train saved/$SLURM_JOB_ID\nscontrol requeue $SLURM_JOB_ID\n")
+    assert (
+        "job.sh:1: after `scontrol requeue`" in project.run("job.sh", *on("slurm"), expect=2).text
+    )

@@ -39,6 +39,6 @@ use rule a as b with:
     )
     project.run(*on("slurm"), seconds=PATIENCE)
     assert project.read("here") == "1 none\n"
-    assert project.read("sized") == "short 3 500M 4:00 3\n"
+    assert project.read("sized") == "short 3 524M 4:00 3\n"
     ids = [project.read(name) for name in ("a.1", "b.1", "a.2", "b.2")]
     assert ids[0] == ids[1] != ids[2] == ids[3]

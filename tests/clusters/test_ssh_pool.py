@@ -12,7 +12,7 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
 from jobyard.model.resources import Resources
 from jobyard.model.tables import Table, read_table
-from jobyard.testing import BackendConformance, Driver, eventually, new_token
+from jobyard.testing import BackendConformance, BackendDriver, eventually, new_token
 
 CONFIG = os.environ["TESTBED_SSH_CONFIG"]
 NOISY = {"name": "tb-noisy", "cores": 3, "memory": "1G", "gpus": 2}
@@ -169,7 +169,7 @@ def test_an_unreachable_host_is_unknown_and_the_others_go_on(driver, tmp_path):
         alone.check()
 
     options = replace(options, hosts=(*options.hosts, "tb-plain"))
-    cut_off = Driver(lambda: SshBackend(options, LocalTransport()), driver.folder)
+    cut_off = BackendDriver(lambda: SshBackend(options, LocalTransport()), driver.folder)
     (other,) = cut_off.submit("true")
     assert cut_off.backend.poll([ticket, other]).keys() == {other}
     assert [node.usable for node in cut_off.backend.survey().nodes] == [False, True]

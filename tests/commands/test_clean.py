@@ -14,12 +14,13 @@ def test_by_default_only_partial_outputs_go(pipeline):
     assert names(pipeline) == before
 
 
-def test_the_outputs_of_named_jobs_go_and_are_made_again(pipeline):
+def test_the_outputs_of_named_jobs_go_and_are_made_again_when_needed(pipeline):
     pipeline.run()
     assert pipeline.jobyard("clean", "-n", "count").stdout.startswith("a.n\nb.n\nWould delete 2")
     pipeline.jobyard("clean", "a.n")
     assert names(pipeline) == {"a.txt", "b.txt", "b.n", "total"}
-    assert "Ran 1 job" in pipeline.run().stdout
+    assert "Nothing to do" in pipeline.run().stdout
+    assert "Ran 1 job" in pipeline.run("count").stdout
 
 
 def test_adopted_edited_and_protected_outputs_stay(project):
@@ -32,7 +33,7 @@ def test_adopted_edited_and_protected_outputs_stay(project):
             wf.job(path, output=directory(path), shell="mkdir {output}; touch {output}/file")
         wf.job("link", output=directory("link"), shell="ln -s data link")
     """)
-    project.run()
+    project.run("--keep")
     project.write("edited", "mine")
     project.write("shared/notes", "mine")
     assert "Kept as adopted" in project.jobyard("clean", "--outputs").stderr

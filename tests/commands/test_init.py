@@ -5,8 +5,8 @@ import tomllib
 
 import pytest
 
-from jobyard.control.sites.site_settings import SiteSettings
-from jobyard.formats.settings import read_settings
+from jobyard.config.settings import read_settings
+from jobyard.sites.settings import SiteSettings
 
 
 def test_the_starter_runs_and_nothing_is_overwritten(project):

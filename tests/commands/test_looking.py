@@ -15,7 +15,7 @@ def test_before_any_run(pipeline):
 def test_from_a_second_shell(pipeline):
     pipeline.write("a.wait")
     pipeline.write("b.wait")
-    run = pipeline.start("-j", 1)
+    run = pipeline.start("-v", "-j", 1)
     until(lambda: "started" in run.text)
     first, second = ("a", "b") if "started count[x=a]" in run.text else ("b", "a")
     running = f"count[x={first}]"
@@ -99,3 +99,42 @@ def test_the_workflow_is_loaded_as_the_last_run_loaded_it(project):
 def test_graph(pipeline, arguments, lines):
     pipeline.write('"<\\.txt')
     assert set(lines) <= set(pipeline.jobyard("graph", *arguments).stdout.splitlines())
+
+
+def test_why_says_the_same_of_one_job_as_of_all(project):
+    """One job is explained from its own part of the graph, where that is safe."""
+    project.workflow("""
+        copy = "cp {input} {output}"
+        wf.rule("first", input="{x}.in", output="{x}.mid", shell=copy)
+        check = "test ! -e {wildcards.x}.bad; "
+        wf.rule("second", input="{x}.mid", output="{x}.out", shell=check + copy)
+        wf.job("spent", input="a.in", output=temp("tmp"), shell=copy)
+        wf.job("left", input="tmp", output="left", shell=copy)
+        wf.job("right", input="tmp", output="right", shell=copy)
+        wf.target(expand("{x}.out", x=list("abcd")), "left", "right")
+    """)
+    for name in "a.in", "b.in", "c.in", "d.in", "d.bad":
+        project.write(name)
+    project.run("-k", expect=1)
+    project.jobyard("clean", "c.mid")
+    project.write("b.in", "new")
+    (project / "left").unlink()
+    every = {job["id"]: job for job in project.json("why", "*")["jobs"]}
+    assert "reruns if spent" in every["right"]["reason"]
+    assert not every["first[x=c]"]["will_run"]
+    for name in "first[x=c]", "spent", "right", *(f"second[x={x}]" for x in "abcd"):
+        assert project.json("why", name)["jobs"] == [every[name]]
+    assert project.json("why", "b.mid")["jobs"] == [every["first[x=b]"]]
+
+
+def test_logs_as_json_keep_characters_that_span_two_reads(project):
+    text = "a" * ((1 << 20) - 1) + 'é"\n'
+    project.write("text", text)
+    project.run("-", stdin="cat text; printf '\\303'\ntrue")
+    assert [one["output"] for one in project.json("logs")["logs"]] == [text + "\ufffd", ""]
+
+
+def test_a_rare_failure_is_not_crowded_out(project):
+    commands = [f"ls missing{n}" for n in range(21)] + ["false"]
+    told = project.run("-", "-k", "-j", 1, stdin="\n".join(commands), expect=1).stderr
+    assert "exit code 1" in told and "exit code 1" in project.jobyard("status").stdout

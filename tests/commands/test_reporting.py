@@ -21,12 +21,26 @@ def test_a_dry_run_gives_reasons_and_commands_and_changes_nothing(pipeline):
 
 
 def test_plain_lines(pipeline):
-    text = pipeline.run().stdout
+    text = pipeline.run("-v").stdout
     assert re.findall(r"\[(\d)/3\] done", text) == ["1", "2", "3"]
     assert text.splitlines()[-1].startswith("Ran 3 jobs in ")
     assert "\x1b" not in text and "counting" not in text
     assert pipeline.run().text == "Nothing to do: 3 jobs up to date.\n"
     assert pipeline.run("-q", "--force", "total").text == ""
+
+
+def test_off_a_terminal_a_run_prints_its_progress_now_and_then_and_failures_in_full(project):
+    project.workflow("""
+        for n in range(20):
+            wf.job(f"quick{n}", shell="true")
+        wf.job("bad", shell="echo no such genome; exit 3")
+        wf.job("slow", shell="until [ -e go ]; do sleep 0.05; done")
+    """)
+    run = project.start("-k", "-j", 2)
+    until(lambda: re.search(r"^\[20/22\] 1 running, 1 failed; \d+s so far", run.text, re.M))
+    assert "command: echo no such genome; exit 3" in run.text and "| no such genome" in run.text
+    project.write("go")
+    assert "quick" not in run.finish(1)
 
 
 def test_a_target_that_is_a_source(pipeline):

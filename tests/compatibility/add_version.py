@@ -87,7 +87,7 @@ def write_state():
     from support import interface
     from support.project import Project, until
 
-    lines, project = interface.names_and_flags(), Project(STAGE)
+    project = Project(STAGE)
     project.write("texts/a.txt", "one two\n")
     project.write("texts/b.txt", "three\n")
     project.write("commands.txt", "echo listed >>ran\n")
@@ -113,9 +113,7 @@ def write_state():
     for name in "project", "pool", "state":
         shutil.copytree(STAGE / name, kept / name, symlinks=True)
     recollections = interface.ask(project, interface.RECOLLECTIONS)
-    lines |= interface.fields_of(recollections | interface.ask(project, interface.OTHER_QUESTIONS))
     (kept / "answers.json").write_text(json.dumps(recollections))
-    (kept / "interface.txt").write_text("\n".join(sorted(lines)))
 
 
 def check_is_anonymous(folder):

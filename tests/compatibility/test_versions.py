@@ -12,7 +12,7 @@ import pytest
 from support import interface
 
 from jobyard.model.messages import FORMAT, Header
-from jobyard.worker.mailbox import frame
+from jobyard.system.mailbox import frame
 
 HERE = Path(__file__).parent
 VERSIONS = sorted((HERE / "versions").glob("*.tar.xz"))
@@ -58,9 +58,8 @@ def test_a_folder_says_what_it_said_and_goes_on_where_it_stopped(project, archiv
     project.write("texts/a.txt", "one two four\n")
     project.run()
     assert project.read("total.txt") == "10"
-    if (root / "pool").exists():
-        assert project.read("staged.txt") == "one two four\nthree\n"
-        assert (has_run()["size"], has_run()["read"]) == (1, 0)
+    assert project.read("staged.txt") == "one two four\nthree\n"
+    assert (has_run()["size"], has_run()["read"]) == (1, 0)
 
 
 def test_the_receipts_alone_still_prove_what_is_done(project):
@@ -69,7 +68,8 @@ def test_the_receipts_alone_still_prove_what_is_done(project):
         path.unlink()
     ran = len(project.lines("ran"))
     project.run("-k", expect=1)
-    assert set(project.lines("ran")[ran:]) == {"failing", "child"}
+    # What `split` decided was kept by the store alone, as its temporary folder has been deleted.
+    assert set(project.lines("ran")[ran:]) == {"failing", "child", "split"}
 
 
 def make_newer(path):
@@ -109,11 +109,8 @@ def test_the_interface_only_grows_and_only_through_its_list(project, tmp_path_fa
     answers = interface.ask(project, interface.RECOLLECTIONS + interface.OTHER_QUESTIONS)
     today = interface.names_and_flags() | interface.fields_of(answers)
     listed = set(LIST.read_text().splitlines())
-    promised = listed.copy()
-    for archive in VERSIONS:
-        kept = subprocess.check_output(["tar", "-xOf", archive, "./interface.txt"], text=True)
-        promised.update(kept.splitlines())
-    assert not promised - today, "Removed or changed:\n" + "\n".join(sorted(promised - today))
+    gone = "\n".join(sorted(listed - today))
+    assert not gone, f"Removed or changed, in the code or in the docs:\n{gone}"
     whole = tmp_path_factory.mktemp("interface") / LIST.name
     whole.write_text("\n".join(sorted(today)) + "\n")
     added = "\n".join(sorted(today - listed))

@@ -14,11 +14,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark n
 def test_every_row_is_reported():
     if absent := [tool for tool in ("ninja", "make", "time") if not shutil.which(tool)]:
         pytest.skip(f"not installed: {', '.join(absent)}")
-    sizes = ["--flat=8", "--small=7", "--large=13", "--huge=31"]
+    sizes = ["--flat=8", "--small=7", "--large=13", "--huge=31", "--traced=13"]
     command = [sys.executable, "-m", "bench", "--rounds=1", *sizes]
     report = subprocess.check_output(command, cwd=CHECKOUT, text=True)
     rows = [line for line in report.splitlines() if line.startswith("|")][2:]
-    assert len(rows) == 13
+    assert len(rows) == 18
     assert all("meets the" in row or "MISSES THE BAR" in row for row in rows)
 
 
@@ -47,7 +47,31 @@ def test_wrong_outputs_are_refused(tmp_path, monkeypatch):
         work.check_made(tmp_path)
 
 
+def test_the_row_for_sizes_counts_every_attempt(monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT)
+    from bench.shapes import SHAPES, generate
+    from bench.sizes import replay
+
+    trace = generate(next(iter(SHAPES)), 30, 0)
+    job = trace.graph.jobs[0]
+    trace.memory, trace.seconds[job] = {job: 3 << 30}, 1
+    total = replay(trace, 1 << 30, 1000)
+    assert (total["used"], total["reserved"], total["repeats"]) == (3 << 30, 7 << 30, 2)
+
+
 def test_the_row_for_buffers_is_reported():
     sizes = ["--rows=buffers", "--staged=2", "--compute=0.02"]
     command = [sys.executable, "-m", "bench", "--rounds=1", *sizes]
     assert "copying inside each" in subprocess.check_output(command, cwd=CHECKOUT, text=True)
+
+
+def test_the_row_for_hashing_is_reported():
+    command = [sys.executable, "-m", "bench", "--rounds=1", "--rows=hash", "--hashed=8"]
+    assert "against sha256sum" in subprocess.check_output(command, cwd=CHECKOUT, text=True)
+
+
+@pytest.mark.soak
+def test_the_rows_for_calls_are_reported():
+    rows = "--rows", "calls", "functions", "queued", "--calls=5", "--functions=3", "--queued=5"
+    command = [sys.executable, "-m", "bench", "--rounds=1", *rows]
+    assert subprocess.check_output(command, cwd=CHECKOUT, text=True).count("\n|") == 4

@@ -12,12 +12,12 @@ from support.manual import CHECKOUT, PAGES, blocks, page, prose, shell
 
 from jobyard import Workflow
 from jobyard.backends.registry import backend_class
-from jobyard.control.sites.site_settings import Common
 from jobyard.formats.rule_settings import KEYWORDS
 from jobyard.model import layout
 from jobyard.model.outcome import Cause
 from jobyard.model.pool import Pool
 from jobyard.notify.settings import NotifySettings
+from jobyard.sites.settings import Common
 
 # The files that a page's examples take the reader to have.
 GIVEN = {
@@ -29,7 +29,7 @@ GIVEN = {
 # Blocks that cannot be tried, by their first lines. Their `jobyard` commands are still parsed.
 UNCHECKED = {
     "docs/architecture.md": {
-        "formats ──> plan ──> schedule ──> control ──> inbox ──> worker ──> the job": "a diagram",
+        "formats ──> plan ──> schedule ──> control ──> site ──> inbox ──> worker": "a diagram",
     },
     "docs/exercise.md": {
         "$ jobyard exercise cpu scratch --on slurm -q": "it needs a cluster with broken nodes",
@@ -115,7 +115,7 @@ def test_the_table_of_quoting(project):
 
 
 def test_every_flag_is_documented():
-    text = "".join(page(f"docs/{name}.md") for name in ("commands", "exercise", "buffers"))
+    text = "".join(page(f"docs/{name}.md") for name in ("commands", "exercise", "buffers", "queue"))
     flags = {flag for command in manual.commands() for flag in manual.flags(command)}
     assert {"--dry-run", "--hurry"} <= flags
     assert {flag for flag in flags if not re.search(rf"[` ]{flag}[` ]", text)} == set()
@@ -126,7 +126,7 @@ def test_every_setting_cause_extra_and_stored_file_is_documented():
     stored = [path for name, path in vars(layout).items() if name.isupper() and "/" in path]
     expected = {
         ("clusters", "pilots"): Common.__struct_fields__,
-        ("buffers",): set(Pool.__struct_fields__) - {"name"},
+        ("buffers",): set(Pool.__struct_fields__) - {"name", "defined_in", "read_at"},
         ("notices",): NotifySettings.__struct_fields__,
         ("policies",): list(Cause),
         ("installing",): extras.keys() - {"dev"},

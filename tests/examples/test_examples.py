@@ -7,28 +7,21 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
-import pytest
-
-CHECKOUT = Path(__file__).resolve().parents[2]
-DATA = Path(os.environ.get("JOBYARD_TEST_DATA", CHECKOUT.parent / "shared/data")).resolve()
+from support.examples import EXAMPLES, real_data, require_tools, variants
 
 
 def copy_of(name, tmp_path):
     """In a folder whose name needs quoting."""
-    if not (DATA / name).is_dir():
-        pytest.skip(f"there is no {DATA / name}; set JOBYARD_TEST_DATA")
     copy = tmp_path / "my data"
     copy.mkdir()
-    for path in (DATA / name).iterdir():
+    for path in real_data(name).iterdir():
         shutil.copyfile(path, copy / path.name)
     return copy
 
 
 def jobs_run(project, example, data, *arguments):
     before = Counter(attempt["job"] for attempt in project.history())
-    project.run(
-        CHECKOUT / "examples" / example / "workflow.py", "--set", f"data={data}", *arguments
-    )
+    project.run(EXAMPLES / example / "workflow.py", "--set", f"data={data}", *arguments)
     return set(Counter(attempt["job"] for attempt in project.history()) - before)
 
 
@@ -79,7 +72,7 @@ def test_wordcount_on_the_files_of_the_demo(project):
 
 def test_a_folder_without_data_is_refused(project):
     for example in "wordcount", "variants":
-        workflow = CHECKOUT / "examples" / example / "workflow.py"
+        workflow = EXAMPLES / example / "workflow.py"
         assert "nowhere" in project.run(workflow, "--set", "data=nowhere", expect=2).stderr
 
 
@@ -94,20 +87,16 @@ CALL_BY_HAND = r"""
 
 
 def check_calls(project, data, folder):
-    def records(lines):  # the header holds paths and a date
-        return [line for line in lines if not line.startswith("##")]
-
-    expected = records(by_hand(CALL_BY_HAND, folder, data=data).splitlines())
+    expected = variants(by_hand(CALL_BY_HAND, folder, data=data).splitlines())
     assert len(expected) > 10
-    assert records(project.lines("calls.vcf")) == expected
+    assert variants(project.lines("calls.vcf")) == expected
     for bam in "a.chr21.bam", "b.chr21.bam":
         view = f"samtools view {bam} | cksum"
         assert by_hand(view, project / "mapped") == by_hand(view, folder)
 
 
 def test_variants(project, tmp_path):
-    if absent := [tool for tool in ("bwa", "samtools", "bcftools") if not shutil.which(tool)]:
-        pytest.skip(f"not installed: {', '.join(absent)}")
+    require_tools("bwa", "samtools", "bcftools")
     data = copy_of("chr21", tmp_path)
     ran = jobs_run(project, "variants", data)
     assert ran == {"index", "map[sample=a.chr21]", "map[sample=b.chr21]", "call"}

@@ -156,3 +156,19 @@ def test_a_missing_tool_is_named_and_not_taken_for_broken_hardware(tmp_path, che
     )
     assert done.returncode == 1
     assert done.stdout in (b"there is no sha256sum\n", b"there is no stat\n")
+
+
+def test_a_sweep_can_be_left_and_any_can_be_shown_by_its_time(project):
+    project.write("t/a/a.sh", f"#!/bin/sh\nuntil [ -e {project / 'go'} ]; do sleep .1; done\n")
+    earlier = sweep(project, "software")["sweep"]
+    said = project.jobyard("exercise", "-t", "t", "-q", "--detach").stdout
+    left = sweeps(project)[-1]
+    assert f"`jobyard exercise --show {left}`" in said
+    early = sweep(project, "--show", left, expect=1)
+    assert not early["finished"] and "it is still" in early["results"][0]["reason"]
+    project.write("go")
+    until((project / "working" / left / "result.json").exists)
+    assert by_test(sweep(project, "--show", left[:4])) == {"a": "pass"}
+    assert by_test(sweep(project, "--show", earlier)) == {"software": "pass"}
+    assert left in project.jobyard("exercise", "--show", "2001-2", expect=2).text
+    assert "not a time" in project.jobyard("exercise", "--show", "noon", expect=2).text

@@ -12,7 +12,7 @@ from jobyard.backends import htcondor_submit
 from jobyard.backends.base import Node, Refused, Submission
 from jobyard.backends.slurm_listing import read_sinfo
 from jobyard.exercise import history, sampling
-from jobyard.exercise.records import Cell, Result, Sample, Status
+from jobyard.exercise.records import Cell, Sample, Status, SweepResult
 from jobyard.model.resources import Pin, Resources
 
 ATTRIBUTE = "GLIDEIN_ResourceName"
@@ -35,7 +35,7 @@ def test_samples_are_rounded_up_exactly_and_go_round_all_usable_machines():
 
 
 def test_a_resources_name_cannot_escape_a_path_or_an_expression():
-    safe = set(map(sampling.harmless, HOSTILE))
+    safe = set(map(sampling.safe_name, HOSTILE))
     assert len(safe) == len(HOSTILE)
     assert all(re.fullmatch(r"[\w-][\w.-]{0,120}", name, re.ASCII) for name in safe)
 
@@ -58,7 +58,7 @@ def test_only_a_node_that_is_far_slower_is_named(tmp_path):
         )
         for test, all in times.items()
     ]
-    report = history.report_on(Result("now", "slurm", 0, 0, cells, []), str(tmp_path))
+    report = history.report_on(SweepResult("now", "slurm", 0, 0, cells, []), str(tmp_path))
     assert [(one.node, one.test, one.typical) for one in report.slow] == [("m3", "cpu", 11)]
 
 

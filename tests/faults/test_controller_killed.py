@@ -73,6 +73,18 @@ def test_a_failure_with_no_controller_spends_one_retry(project, yard):
     assert not (project / "out/a").exists()
 
 
+def test_a_job_that_failed_with_no_controller_starts_again_in_the_next_run(project, yard):
+    yard.workflow("job('a')")
+    project.write("fail/a")
+    yard.start(running=["a"]).kill()
+    yard.open("a")
+    yard.await_quiet()
+    assert "the next run starts it again" in project.jobyard("why", "a").stdout
+    (project / "fail/a").unlink()
+    assert "exit code 3, before this run began; it starts again" in project.run().text
+    assert yard.starts == {"a": 2} and project.states() == {"a": "done"}
+
+
 @seeds(1, 2, 3)
 def test_killed_at_random_instants_every_body_runs_once(project, yard, seed):
     chance, chains = random.Random(seed), 40
@@ -139,8 +151,17 @@ class TestChangedBeforeTheRerun:
         project.write("source", "2")
         self.rerun_replaces_it(project, yard, "input source changed")
 
-    def test_a_renamed_rule_never_runs_beside_it(self, project, yard):
+    def test_a_renamed_rule_adopts_it(self, project, yard):
         project.write("workflow.py", project.read("workflow.py").replace("rule('a'", "rule('z'"))
+        second = project.start()
+        until(lambda: "1 adopted" in second.text)
+        yard.open("a")
+        second.finish()
+        assert yard.starts == {"a": 1, "b": 1} and project.states() == {"z": "done", "b": "done"}
+
+    def test_a_renamed_and_changed_rule_never_runs_beside_it(self, project, yard):
+        text = project.read("workflow.py").replace("rule('a'", "rule('z'")
+        project.write("workflow.py", text.replace(".sh a'", ".sh a new'"))
         self.rerun_replaces_it(project, yard, "another job now makes its outputs")
 
     def test_a_renamed_rule_inherits_its_receipt(self, project, yard):

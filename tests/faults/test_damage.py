@@ -1,10 +1,12 @@
 """Damage is named, intact records are kept, and only jobs without proof run again."""
 
 import contextlib
+import os
 import random
 import resource
 import shutil
 import sqlite3
+import time
 
 import psutil
 import pytest
@@ -12,7 +14,7 @@ from support.faults import linux_only, seeds
 from support.project import until
 
 from jobyard.model.messages import FORMAT, Header
-from jobyard.worker.mailbox import frame
+from jobyard.system.mailbox import frame
 
 CHAIN = "job('a'); job('b', 'a'); job('half', 'b'); job('last', 'half')"
 ONLY_HALF_AGAIN = {"a": 1, "b": 1, "half": 2, "last": 1}
@@ -34,13 +36,19 @@ def torn(path):
     path.write_bytes(path.read_bytes()[:-7])
 
 
+def write_long_ago(path, data):
+    """Zeros in a file that has just been written would be waited for."""
+    path.write_bytes(data)
+    os.utime(path, (time.time() - 3600,) * 2)
+
+
 def zeroed(path):
-    path.write_bytes(bytes(path.stat().st_size))
+    write_long_ago(path, bytes(path.stat().st_size))
 
 
 def zeroed_at_the_end(path):
     kept = path.stat().st_size * 2 // 3
-    path.write_bytes(path.read_bytes()[:kept].ljust(path.stat().st_size, b"\0"))
+    write_long_ago(path, path.read_bytes()[:kept].ljust(path.stat().st_size, b"\0"))
 
 
 HARMS = [deleted, halved, torn, zeroed, zeroed_at_the_end]
@@ -54,7 +62,7 @@ def lose_store(yard):
 def zero_lines(path, wanted):
     lines = path.read_bytes().splitlines(keepends=True)
     assert any(map(wanted, lines))
-    path.write_bytes(b"".join(bytes(len(line)) if wanted(line) else line for line in lines))
+    write_long_ago(path, b"".join(bytes(len(line)) if wanted(line) else line for line in lines))
 
 
 @pytest.fixture
@@ -232,6 +240,20 @@ class TestFullDisk:
         finish(project, yard)
         assert list(yard.starts.values()) == [1] * 4
 
+    def test_the_first_run_with_room_repeats_what_failed_without(self, project, yard):
+        yard.workflow(CHAIN)
+        run = yard.start(running=["half"])
+        [worker], journal = project.workers(), yard.spool("journal")
+        self.limit(worker.pid, size := journal.stat().st_size + 20)
+        run.kill()
+        project.write("fail/half")
+        yard.open("half")
+        until(lambda: journal.stat().st_size == size)
+        (project / "fail/half").unlink()
+        self.limit(worker.pid, resource.RLIM_INFINITY)
+        finish(project, yard)
+        assert yard.starts == ONLY_HALF_AGAIN
+
     def test_a_worker_keeps_its_receipt_until_there_is_room(self, project, yard):
         yard.workflow(CHAIN)
         run = yard.start(running=["half"])
@@ -255,6 +277,13 @@ class TestNewerFormats:
         for command in "run", "status":
             assert "format 999, from a newer Jobyard" in project.jobyard(command, expect=2).text
         assert (yard.state / "state.db").read_bytes() == before
+
+    def test_a_newer_request_is_refused_and_left_alone(self, project, yard):
+        yard.workflow(CHAIN)
+        request = yard.state / "requests/1-a.json"
+        project.write(request, '{"format": 2, "action": "pause"}')
+        assert project.run("a").text.count("1-a.json has format 2, from a newer Jobyard") == 1
+        assert request.exists()
 
     @pytest.mark.parametrize("kind", ["journal", "inbox"])
     def test_a_newer_worker_s_file_is_refused(self, project, yard, crashed, kind):

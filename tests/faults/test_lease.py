@@ -10,6 +10,7 @@ import pytest
 from support.project import until
 
 ELSEWHERE = "far-away another-boot 1 4242 1"
+NAMESAKE = f"{os.uname().nodename} another-boot 1 4242 1"
 
 
 def newest_lease(yard):
@@ -20,17 +21,8 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_second_controller_is_refused_and_told_of_the_first(project, yard):
-    yard.workflow("job('a')")
-    first = yard.start(running=["a"])
-    assert f"already running in this folder (process {first.pid}" in project.run(expect=2).text
-    yard.open("a")
-    first.finish()
-    assert yard.starts == {"a": 1}
-
-
 @pytest.mark.parametrize("after_a_crash", [False, True])
-def test_one_of_racing_starters_wins(project, yard, after_a_crash):
+def test_one_of_racing_starters_wins_and_the_others_join_it(project, yard, after_a_crash):
     yard.workflow(
         """
         import os, time
@@ -47,11 +39,11 @@ def test_one_of_racing_starters_wins(project, yard, after_a_crash):
     racers = [project.start() for _ in range(5)]
     until(lambda: all((project / f"ready-{racer.pid}").exists() for racer in racers))
     (project / "hold").unlink()
-    until(lambda: sum(racer.process.poll() is None for racer in racers) <= 1)
+    until(lambda: all("1 to run" in racer.text for racer in racers))
+    assert newest_lease(yard).name == str(1 + after_a_crash)
     yard.open("a")
-    assert sorted(racer.process.wait(60) for racer in racers) == [0, 2, 2, 2, 2]
+    assert [racer.process.wait(60) for racer in racers] == [0] * 5
     assert yard.starts == {"a": 1}
-    assert len(list(yard.state.glob("lease/*"))) == 1
 
 
 def test_a_dead_holder_s_recycled_process_id_keeps_no_one_out(project, yard):
@@ -67,17 +59,47 @@ def test_a_holder_on_another_host_keeps_the_folder_while_it_beats(project, yard)
     yard.workflow("job('a')")
     project.write(".jobyard/lease/7", ELSEWHERE)
     run = project.start()
-    until(lambda: newest_lease(yard).touch() or run.process.poll() is not None)
-    assert "process 4242 on far-away" in run.finish(expect=2)
+    until(lambda: newest_lease(yard).touch() or "process 4242 on far-away" in run.text)
     assert not yard.starts
 
 
 def test_a_silent_holder_on_another_host_is_replaced(project, yard):
+    yard.workflow("import jobyard.store.lease as lease; lease.EXPIRY = 1; job('a')")
+    project.write(".jobyard/lease/7", ELSEWHERE)
+    assert "Waiting up to 1s" in project.run().text
+    assert yard.starts == {"a": 1}
+
+
+def test_a_holder_that_was_silent_for_two_minutes_may_have_met_a_stalled_server(project, yard):
     yard.workflow("job('a')")
     project.write(".jobyard/lease/7", ELSEWHERE)
-    os.utime(newest_lease(yard), (time.time() - 28,) * 2)
-    project.run()
-    assert yard.starts == {"a": 1}
+    os.utime(newest_lease(yard), (time.time() - 120,) * 2)
+    run = project.start()
+    until(lambda: "Waiting" in run.text or run.process.poll() is not None)
+    newest_lease(yard).touch()
+    until(lambda: newest_lease(yard).touch() or "process 4242 on far-away" in run.text)
+    assert not yard.starts
+
+
+def test_a_holder_on_another_machine_of_the_same_name_keeps_the_folder(project, yard):
+    yard.workflow("job('a')")
+    project.write(".jobyard/lease/7", NAMESAKE)
+    run = project.start()
+    until(lambda: newest_lease(yard).touch() or "Waiting for a turn" in run.text)
+    assert newest_lease(yard).name == "7" and not yard.starts
+
+
+def test_a_reboot_ends_the_controller_and_the_worker_of_this_machine(project, yard):
+    yard.workflow("job('a')")
+    yard.cut_power(yard.start(running=["a"]))
+    for path in yard.state.glob("state.db*"):
+        path.unlink()
+    for path in newest_lease(yard), yard.spool("claim"):
+        path.write_text(NAMESAKE)
+        os.utime(path, (psutil.boot_time() - 3600,) * 2)
+    yard.open("a")
+    assert "Waiting" not in project.run().text
+    assert yard.starts == {"a": 2}
 
 
 @pytest.mark.parametrize("how", ["silence", "deletion"])
@@ -173,19 +195,40 @@ def test_a_file_that_cannot_be_written_is_named_as_its_user_knows_it(project):
     assert "after a: records/a.part: Is a directory" in project.run().text
 
 
-def test_a_worker_on_another_host_is_awaited_until_a_person_says_it_is_dead(project, yard):
+@pytest.mark.parametrize("worker", [ELSEWHERE, NAMESAKE], ids=["other name", "same name"])
+def test_a_worker_on_another_host_is_awaited_until_a_person_says_it_is_dead(project, yard, worker):
+    host = worker.split()[0]
     yard.workflow("job('a')")
     yard.cut_power(yard.start(running=["a"]))
     for path in yard.state.glob("state.db*"):
         path.unlink()
-    yard.spool("claim").write_text(ELSEWHERE)
+    yard.spool("claim").write_text(worker)
     yard.open("a")
 
     run = project.start()
-    until(lambda: "its worker is on far-away" in run.text)
-    until(lambda: "far-away" in project.jobyard("why", "a").text)
+    until(lambda: f"its worker is on {host}" in run.text)
+    until(lambda: f"is on {host}" in project.jobyard("why", "a").text)
     assert yard.starts == {"a": 1}
     project.jobyard("cancel", "--assume-dead", "a")
     run.finish(expect=1)
     project.run()
     assert yard.starts == {"a": 2}
+
+
+def test_assuming_one_job_dead_starts_no_other_job_of_its_worker_again(project, yard):
+    yard.workflow("job('a'); job('b')")
+    yard.cut_power(yard.start("-j", 2, running=["a", "b"]))
+    for path in yard.state.glob("state.db*"):
+        path.unlink()
+    yard.spool("claim").write_text(ELSEWHERE)
+    yard.open("a")
+    yard.open("b")
+
+    run = project.start("-j", 2, "-k")
+    until(lambda: "its worker is on" in run.text)
+    project.jobyard("cancel", "--assume-dead", "a")
+    until(lambda: "Still waiting for b" in run.text)
+    yard.await_state(a="cancelled", b="running")
+    project.jobyard("cancel", "--assume-dead", "b")
+    run.finish(expect=1)
+    assert yard.starts == {"a": 1, "b": 1}

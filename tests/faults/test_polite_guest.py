@@ -45,7 +45,7 @@ def test_everything_works_with_file_locks_refused(project, yard):
     run = yard.start("-j", 2, running=["a", "b"])
     assert project.lines("out/probe") == ["ENOLCK", "ENOLCK", "SQLite fails"]
     yard.await_state(probe="done", a="running", b="running")
-    assert "already running" in project.run(expect=2).text
+    assert "already running" in project.run("--touch", expect=2).text
     run.kill()
     project.jobyard("cancel", "b")
     yard.open("a", "b")

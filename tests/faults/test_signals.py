@@ -210,7 +210,7 @@ class TestDetach:
 
     def test_the_run_goes_on_in_a_session_of_its_own(self, project, yard, controller):
         assert os.getsid(controller.pid) == controller.pid
-        assert "already running" in project.run("--detach", expect=2).text
+        assert "already running" in project.run("--touch", expect=2).text
         yard.open("a")
         until(lambda: not is_running(controller.pid))
         assert yard.are_whole("a", "b")

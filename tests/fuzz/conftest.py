@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from jobyard.formats.htcondor.reading import Reader
+from jobyard.formats.htcondor.reading import FileReader
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def harmless(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in "XDG_CONFIG_HOME", "XDG_STATE_HOME":
         monkeypatch.setenv(name, str(tmp_path / name))
-    monkeypatch.setattr(Reader, "output_of", lambda *_: "a = 1\n")
+    monkeypatch.setattr(FileReader, "output_of", lambda *_: "a = 1\n")
     monkeypatch.setattr(subprocess.Popen, "__init__", forbidden)
     for name in "system", "fork", "posix_spawn", "posix_spawnp":
         monkeypatch.setattr(os, name, forbidden)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.fuzzing import answered_or_refused, fuzz, spoiled
 
 from jobyard.formats.batch import request
-from jobyard.formats.batch.header import Script
+from jobyard.formats.batch.header import BatchScript
 from jobyard.formats.htcondor import reading, words
 from jobyard.formats.htcondor.dag_file import read_dag
 from jobyard.formats.load import load
@@ -165,7 +165,7 @@ def test_directives_mean_the_same_to_both_schedulers(nodes, cores, hours, minute
     oar = f"#OAR -l /nodes={nodes}/core={cores},walltime={hours}:{minutes} --array{equals}{nodes}"
     for text in slurm, oar:
         Path("job.sh").write_text(text)
-        asked = Script("job.sh").request()
+        asked = BatchScript("job.sh").request()
         assert (asked.resources.nodes, asked.resources.cores) == (nodes, cores)
         assert asked.resources.time == hours * 3600 + minutes * 60
         assert list(asked.tasks) == list(range(1, nodes + 1))
@@ -207,6 +207,6 @@ def test_a_dag_has_the_edges_that_were_written_in_any_order(edges, done, random)
     random.shuffle(lines)
     Path("job.dag").write_text("\r\n".join(lines))
     Path("job.dag.rescue001").write_text("".join(f"DONE {name}\n" for name in done))
-    dag = read_dag("job.dag", ".", reading.Reader())
+    dag = read_dag("job.dag", ".", reading.FileReader())
     assert {(parent.name, child.name) for [parent], [child] in dag.links} == edges
     assert {name for name, node in dag.nodes.items() if node.is_done} == done

@@ -1,5 +1,6 @@
 """What Jobyard writes for itself, after a crash, a bad disk or an editor has been at it."""
 
+import io
 import json
 import os
 import time
@@ -12,24 +13,25 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from support.fuzzing import answered_or_refused, bounded, damaged_json, fuzz, spoiled
 
-from jobyard.buffers.ledger_file import LedgerFile
-from jobyard.channel import protocol, wire
-from jobyard.control.nodes.node_standing import due_for_test, standings
+from jobyard.channel import connection, protocol
 from jobyard.exercise import folders, history, records
 from jobyard.model import messages
+from jobyard.model.order import Executable, Order
 from jobyard.model.outcome import Cause, Outcome
-from jobyard.model.pool_ledger import Entry, Ledger, Owner, Phase
+from jobyard.model.pool_ledger import BufferPhase, Entry, Ledger, Owner
 from jobyard.model.resources import Resources
-from jobyard.model.standing import Fact, Finding
+from jobyard.model.standing import Fact, NodeFinding
+from jobyard.pools.ledger_file import LedgerFile
+from jobyard.sites.node_standing import due_for_test, standings
 from jobyard.store.node_facts import NodeFacts
-from jobyard.worker.mailbox import Reader, cksum, frame
+from jobyard.system.mailbox import Reader, cksum, frame
 
-ORDER = messages.Order(
-    1, "é[a=1]", "é", 1, "echo '\n'", Resources(2), outputs=("a",), argument=b"\0"
+ORDER = Order(
+    1, "é[a=1]", "é", 1, Executable("echo '\n'", argument=b"\0"), Resources(2), outputs=("a",)
 )
 MESSAGES = [
     messages.Header(1),
-    messages.Terms(cores=2),
+    messages.WorkerSettings(cores=2),
     messages.Orders([ORDER]),
     messages.Stop([1]),
     messages.Started(1, 5.0, kept=(("a", "b"),)),
@@ -39,17 +41,20 @@ MESSAGES = [
 ANY_MESSAGE = messages.Instruction | messages.Entry
 FRAMES = [
     protocol.Hello("1.1", "a/0"),
-    protocol.Lines(b"a\n", more=True),
-    protocol.Want(1, ["é"]),
-    protocol.File(b"a", 0o644, 5, 10**18),
+    protocol.LineChunk(b"a\n", more=True),
+    protocol.FileRequest(1, ["é"]),
+    protocol.TreeFile(b"a", 0o644, 5, 10**18),
     protocol.End(),
 ]
 LEDGER = Ledger(
-    entries={"k": Entry("k", 5, Owner("u"), Phase.RUNNING, uses=("g",))}, spent=[(Owner("u"), 2.0)]
+    entries={"k": Entry("k", 5, Owner("u"), BufferPhase.RUNNING, uses=("g",))},
+    spent=[(Owner("u"), 2.0)],
 )
-FACTS = [Fact("n1", finding, 4e9, "rule", "job") for finding in (*[Finding.FAILED] * 3, *Finding)]
+FACTS = [
+    Fact("n1", finding, 4e9, "rule", "job") for finding in (*[NodeFinding.FAILED] * 3, *NodeFinding)
+]
 SAMPLE = records.Sample(0, "n1", records.Status.PASS, seconds=1.0)
-RESULT = records.Result("s", "local", 1.0, 2.0, [records.Cell.of("n1", "cpu", [SAMPLE])], [])
+RESULT = records.SweepResult("s", "local", 1.0, 2.0, [records.Cell.of("n1", "cpu", [SAMPLE])], [])
 DEEP = '{"format": 1, "unknown": ' + "[" * 100_000
 EDITS = st.lists(
     st.tuples(st.integers(0, 999), st.integers(0, 9), st.binary(max_size=4)), max_size=3
@@ -85,6 +90,7 @@ def test_a_mailbox_gives_each_whole_line_and_invents_none(lines, size):
     with open("journal", "wb", buffering=0) as file, bounded():
         for piece in in_pieces(data, size):
             file.write(piece)
+            os.utime("journal", (0, 0))  # or zeros would be waited for
             read += reader.read()
     assert read == whole and reader.offset == len(data)
 
@@ -101,9 +107,13 @@ def test_nonsense_with_a_right_checksum_costs_only_its_line(text):
 
 
 def frames_in(pieces):
-    pieces, found = iter(pieces), []
-    end = wire.Wire(SimpleNamespace(recv=lambda _: next(pieces, b"")))
-    with bounded(), pytest.raises((protocol.Lost, protocol.Breach)):
+    pieces, found = list(map(io.BytesIO, pieces)), []
+
+    def recv(size):
+        return next(filter(None, (piece.read(size) for piece in pieces)), b"")
+
+    end = connection.SocketConnection(SimpleNamespace(recv=recv))
+    with bounded(), pytest.raises((protocol.ConnectionLost, protocol.ProtocolError)):
         while True:
             found.append(end.receive())
     return found
@@ -112,7 +122,7 @@ def frames_in(pieces):
 @fuzz(200)
 @given(st.lists(st.sampled_from(FRAMES), max_size=4), st.integers(1, 50), EDITS)
 def test_frames_arrive_however_they_are_cut_until_the_first_bad_one(frames, size, edits):
-    good, bad = b"".join(map(wire.pack, frames)), b"".join(map(wire.pack, FRAMES))
+    good, bad = b"".join(map(connection.pack, frames)), b"".join(map(connection.pack, FRAMES))
     assert frames_in(in_pieces(good, size)) == frames
     for place, length, new in edits:
         bad = bad[: place % len(bad)] + new + bad[place % len(bad) + length :]
@@ -138,7 +148,7 @@ def test_a_damaged_ledger_gives_way_to_the_one_before(text):
 @example('{"facts": [{"node": "é"}]}')
 def test_a_damaged_page_of_facts_does_not_hide_a_decision(text):
     if not os.path.exists((facts := NodeFacts("site")).folder):
-        facts.add([Fact("kept", Finding.EXCLUDED, time.time())])
+        facts.add([Fact("kept", NodeFinding.EXCLUDED, time.time())])
     save(Path(facts.folder, "0.json"), text)
     with answered_or_refused():
         assert {one.node: one.standing for one in standings()}["kept"] == "excluded"

@@ -10,14 +10,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from support.fuzzing import answered_or_refused, damaged_json, fuzz, reshaped, spoiled
 
-from jobyard import read_samples
-from jobyard.control.sites.site_settings import SiteSettings
+from jobyard import JobyardError, read_samples
+from jobyard.config.pools import read_pools
+from jobyard.config.settings import read_settings
 from jobyard.formats import wfformat
 from jobyard.formats.config import read_config
-from jobyard.formats.pool_settings import read_pools
-from jobyard.formats.settings import read_settings
 from jobyard.model.tables import read_table
 from jobyard.notify.settings import NotifySettings
+from jobyard.sites.settings import SiteSettings
 
 SHEETS = [
     'Title\nsample,lane,note\n007,1,"a, ""b"""\n# c\nx,2,\n',
@@ -104,7 +104,13 @@ def test_a_sheet_reads_back_as_the_csv_module_wrote_it(cells, delimiter, quoting
         writer = csv.DictWriter(file, ["sample", "né", "b c"], delimiter=delimiter, quoting=quoting)
         writer.writeheader()
         writer.writerows(rows.values())
-    assert (samples := read_samples("sheet.csv")) == rows
+    stated = None if "utf" in encoding else encoding
+    try:
+        samples = read_samples("sheet.csv", encoding=stated)
+    except JobyardError as error:  # a cell of several lines can look just like several rows
+        assert "ditto" in error.problem and any("\n" in a + b for a, b in cells)
+        return
+    assert samples == rows
     assert [row["NE\u0301"] for row in samples.values()] == [a for a, _ in cells]
 
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from support.fuzzing import answered_or_refused, fuzz, spoiled
 
 from jobyard import Workflow
+from jobyard.config.policy import read_moment
 from jobyard.exercise.folders import read_date
 from jobyard.formats import command_list
 from jobyard.formats.builder import blueprint_of
 from jobyard.formats.node_names import read_node_names
-from jobyard.formats.policy_settings import read_moment
 from jobyard.model.buffer import parse_amount
 from jobyard.model.job import Setting
 from jobyard.model.pattern import Pattern, escape_braces

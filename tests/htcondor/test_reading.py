@@ -11,7 +11,7 @@ from jobyard.formats.htcondor import classads, reading, submit
 from jobyard.formats.load import load
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Setting
-from jobyard.model.policy import Standing
+from jobyard.model.policy import PeriodicStatus
 from jobyard.model.records import Source
 from jobyard.plan.resolve import resolve
 
@@ -44,7 +44,10 @@ def jobs_of(name, text):
         ('arguments = "a \'b"\nqueue', ":2", "never closed"),
         ("environment = A\nqueue", ":2", "sets no variable"),
         ("transfer_output_remaps = a\nqueue", ":2", "renamings"),
-        ("transfer_output_remaps = a=s3://b/c\nqueue", ":2", "cannot upload"),
+        ("use template : Slurm\nqueue", ":2", "needs a template"),
+        ("kill_sig = SIGNONE\nqueue", ":2", "not a signal"),
+        ("universe = docker\nqueue", ":3", "needs an image"),
+        ("container_image = absent.sif\nqueue", ":2", "no image"),
         ("universe = grid\nqueue", ":2", "cannot do 'grid'"),
         ("request_memory = 2 lots\nqueue", ":2", "not a ClassAd"),
         ("request_cpus = -1\nqueue", ":2", "not an amount"),
@@ -52,7 +55,7 @@ def jobs_of(name, text):
         ("periodic_hold = " + "(" * 500 + "\nqueue", ":2", "nested"),
         ("+A = B + B\n+B = A\nperiodic_hold = A\nqueue", ":4", "refers to itself"),
         ("periodic_hold = [a = b + b; b = 1].a\nqueue", ":2", "no records"),
-        ("arguments = $$(Name)\nqueue", ":2", "before a machine"),
+        ("output = $$(Name)\nqueue", ":2", "before a machine"),
         ("arguments = $INT(1,%99999d)\nqueue", ":2", "not a format"),
         ("a = $(b)\nb = $(a)\narguments = $(a)\nqueue", ":4", "by way of itself"),
         ("arguments = $(a0)\n" + DOUBLING + "queue", ":2", "grows past"),
@@ -94,6 +97,11 @@ def test_a_bad_submit_file(text, place, words):
         ("RETRY A -1", "RETRY node count"),
         ("SCRIPT AFTER A x", "PRE|POST"),
         ("PROVISIONER P x", "cannot run a DAG with PROVISIONER"),
+        ("SERVICE S x", "cannot run a DAG with SERVICE"),
+        ("SCRIPT HOLD A x", "cannot run a DAG with SCRIPT HOLD"),
+        ("SCRIPT POST A x $FUTILE_COUNT", "cannot run a DAG with $FUTILE_COUNT"),
+        ("ENV SET A=1", "Export those variables"),
+        ("SUBDAG EXTERNAL S x\nCATEGORY ALL_NODES c\nMAXJOBS c 1", "cannot count a SUBDAG"),
         ("INCLUDE flow.dag", "includes itself"),
         ("SPLICE S flow.dag", "includes itself"),
         ("SUBDAG EXTERNAL S flow.dag", "SUBDAG of itself"),
@@ -179,8 +187,11 @@ def test_requests_priorities_and_limits():
 def test_a_periodic_expression_says_when_it_will_hold():
     text = "periodic_release = HoldReasonCode == 13 && time() - EnteredCurrentStatus > 3600 * 2\n"
     (clause,) = jobs_of("job.sub", f"{ECHO}{text}queue")[0].rule.policy["periodic"]
-    assert clause.limit(Standing("held", 1000.0, 1, None, 213)) == 7201
-    assert clause.limit(Standing("held", 1000.0, 1, None, 1)) is None
+    assert clause.limit(PeriodicStatus("held", 1000.0, 1, None, 213)) == 7201
+    assert clause.limit(PeriodicStatus("held", 1000.0, 1, None, 1)) is None
+    text = "periodic_remove = RemoteWallClockTime - CumulativeSuspensionTime > 60\nqueue"
+    _, running, _ = jobs_of("job.sub", ECHO + text)[0].rule.policy["periodic"]
+    assert running.limit(PeriodicStatus("running", 1000.0, 1, None, None)) == 61
     assert classads.Expression("1+" * 4000 + "1").value({}) in (None, 4001)  # too deep for it
 
 
@@ -204,6 +215,75 @@ def test_other_commands_are_passed_on_or_warned_of_once(tmp_path, capsys):
     assert [job.rule.fit_site("slurm", {}) for job in jobs] == [None, None]
     (warning,) = capsys.readouterr().err.splitlines()
     assert "job.sub:3" in warning and warning.endswith("rank, +Seed, requirements, +Mine")
+
+
+def refusal(text, backend):
+    (job,) = jobs_of("job.sub", f"{ECHO}{text}\nqueue")
+    job.rule.fit_site(backend, {"requirements": "", "extra": ()})
+    try:
+        job.rule.command(job, Setting(job.rule.resources))
+    except JobyardError as error:
+        assert error.place in ("job.sub:2", "job.sub:3") and error.remedy
+        return error.problem
+
+
+@pytest.mark.parametrize(
+    ("text", "here", "on_htcondor"),
+    [
+        ("transfer_output_remaps = a=s3://b/c", "can upload", None),
+        ("output = osdf:///a/out", "can upload", None),
+        ("transfer_input_files = s3://b/c", "can fetch", None),
+        ("container_image = osdf:///a/image.sif", "can fetch the image", None),
+        ("arguments = $$(Name)", "before a machine", None),
+        ("kill_sig = 10\ncheckpoint_exit_code = 85", "SIGUSR1", None),
+        ("cron_hour = 3", "`cron_hour`", None),
+        ("+WantIOProxy = true", "`+WantIOProxy`", None),
+        ("x509userproxy = proxy\narguments = $(x509userproxy)", "only", None),
+        ("output = out.$$(Name:here)", None, "before a machine"),
+        ('+TransferOutput = ""', "sets an attribute", "sets an attribute"),
+        ("transfer_output = false", "cannot carry out", "cannot carry out"),
+        ("java_vm_args = -Xmx1g", "cannot carry out", "cannot carry out"),
+        ("output_destination = s3://b/c", "can upload", "which files"),
+        ("transfer_input_files = osdf:///a.tar?pack=auto", "unpacks", "unpacks"),
+        ("when_to_transfer_output = ON_EXIT_OR_EVICT\noutput = s3://b/c", "upload", "also upload"),
+        ("periodic_hold = DiskUsage > 9", "uses DiskUsage", "uses DiskUsage"),
+        ("periodic_release = MemoryUsage < 9", "uses MemoryUsage", "uses MemoryUsage"),
+        ("use_x509userproxy = false\ntransfer_output = true\nkill_sig = SIGINT", None, None),
+        ("manifest = list.txt\narguments = $(manifest)", None, None),
+    ],
+)
+def test_what_a_site_cannot_carry_out_is_refused(text, here, on_htcondor):
+    for backend, words in ("local", here), ("htcondor", on_htcondor):
+        problem = refusal(text, backend)
+        assert (problem is None) if words is None else (words in problem)
+
+
+def test_a_file_chosen_for_this_platform_needs_a_machine_like_it():
+    (job,) = jobs_of("job.sub", ECHO + "transfer_input_files = lib.$$(OpSys)\nqueue")
+    options = job.rule.fit_site("htcondor", {"requirements": "", "extra": ()})
+    assert options["requirements"] == f'(TARGET.OpSys == "{classads.MACHINE["OpSys"]}")'
+
+
+def test_dagman_settings_and_rescue_files_that_would_change_the_run_are_refused(tmp_path, capsys):
+    text = NOOP + "CONFIG settings\nENV GET HOME\nDOT a.dot"
+    (tmp_path / "settings").write_text("DAGMAN_MAX_JOBS_IDLE = 5\n")
+    assert len(jobs_of("flow.dag", text)) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 2
+    (tmp_path / "settings").write_text("DAGMAN_MAX_POST_SCRIPTS = 1\n")
+    with pytest.raises(JobyardError, match=r"settings:1: .*\n.*--resource dag_scripts=N"):
+        jobs_of("flow.dag", text)
+    (tmp_path / "flow.dag.rescue001").write_text("DONE B\n")
+    with pytest.raises(JobyardError, match="rescue001:1: the DAG has no node 'B'"):
+        jobs_of("flow.dag", NOOP)
+
+
+def test_the_limit_of_a_dag_holds_within_its_subdags(tmp_path):
+    (tmp_path / "settings").write_text("DAGMAN_MAX_JOBS_SUBMITTED = 2\n")
+    (tmp_path / "inner.dag").write_text(f"JOB A {{\n{ECHO}}}\n")
+    jobs = {
+        job.id: job for job in jobs_of("flow.dag", "CONFIG settings\nSUBDAG EXTERNAL S inner.dag")
+    }
+    assert jobs["S+A"].rule.resources.named == (("dag_jobs", 1),)
 
 
 def test_only_expressions_need_the_extra(monkeypatch):

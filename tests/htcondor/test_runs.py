@@ -45,6 +45,28 @@ def test_a_second_run_has_nothing_to_do(project, name, file, text):
     assert results(project.path) == before
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "executable = show\ngetenv = true",
+        "executable = /bin/sh\narguments = show.sh\ngetenv = !OTHER",
+        "shell = echo $LR\ngetenv = true",
+        "executable = /bin/sh\narguments = hidden\ngetenv = L*, TMPDIR",
+        "executable = /bin/echo\narguments = $ENV(LR)",
+    ],
+)
+def test_a_new_value_of_a_variable_that_it_takes_and_names_runs_it_again(project, tmp_path, lines):
+    for name in "show", "show.sh", "hidden":
+        project.write(name, "#!/bin/sh\necho $LR")
+    project.write("job.sub", f"{lines}\noutput = out\nqueue")
+    for value in "0.1", "0.2":
+        project.env["LR"] = value
+        project.run("job.sub")
+        assert project.read("out") == f"{value}\n"
+    project.env |= {"TMPDIR": str(tmp_path), "OTHER": "1"}
+    assert "Nothing to do" in project.run("job.sub").text
+
+
 def test_what_makes_a_process_run_again(project):
     project.write("copy.sh", "#!/bin/sh\ncat $1")
     for name in "abc":
@@ -214,7 +236,7 @@ def test_macros_from_the_command_line_and_the_words_of_a_failure(project):
     project.write("job.sub", text.replace("queue", "queue $(n)"))
     told = project.run("job.sub", "--set", "n=2", "--set", "word=given", expect=1).text
     assert project.read("out.1") == "given\n"
-    assert "  command: /bin/sh -c 'echo given; exit 1'\n  last output" in told
+    assert "  command: /bin/sh -c 'echo given; exit 1'\n  output" in told
     assert "| given" in told
 
 
@@ -227,7 +249,7 @@ def test_the_scratch_folder_can_be_named_before_it_exists(project):
 def test_a_failure_that_is_accepted_on_a_retry_stays_accepted(project):
     project.write("job.sub", shell("exit $(RETRY)").replace("queue", "queue 2"))
     project.write("flow.dag", "JOB A job.sub\nSCRIPT POST A /usr/bin/test $RETRY = 1\nRETRY A 1")
-    assert "done A[1] (A succeeded without it)" in project.run("flow.dag").text
+    assert "done A[1] (A succeeded without it)" in project.run("flow.dag", "-v").text
     assert "Nothing to do" in project.run("flow.dag").text
 
 
@@ -240,3 +262,61 @@ def test_a_node_learns_its_parents_and_the_counts(project):
     project.write("flow.dag", f"{nodes}PARENT A B CHILD C\n{script}")
     project.run("flow.dag")
     assert (project.read("C.out"), project.read("counts")) == ("A,B\n", "2 3\n")
+
+
+def test_a_refusal_comes_before_any_job_starts(project):
+    project.write("job.sub", shell("touch ran") + shell("true", "use_oauth_services = box"))
+    told = project.run("job.sub", expect=2).text
+    assert "job.sub:7: only HTCondor" in told and "--on htcondor" in told
+    assert not (project / "ran").exists()
+
+
+def test_a_file_that_gains_what_cannot_be_carried_out_fails_its_node(project):
+    project.write("b.sub", shell("touch ran"))
+    project.write("later.sub", shell("touch ran", "cron_minute = 5"))
+    project.write("a.sub", shell("cp later.sub b.sub"))
+    project.write("flow.dag", "JOB A a.sub\nJOB B b.sub\nPARENT A CHILD B")
+    assert "`cron_minute`" in project.run("flow.dag", expect=1).text
+    assert not (project / "ran").exists()
+
+
+def test_concurrency_limits_are_named_resources(project):
+    text = shell("mkdir lock && sleep 0.2 && rmdir lock", "concurrency_limits = DB:2")
+    project.write("job.sub", text.replace("queue", "queue 3"))
+    assert "--resource db=N" in project.run("job.sub", expect=2).text
+    project.run("job.sub", "-j", 3, "--resource", "db=3")
+
+
+def test_several_files_run_with_clusters_of_their_own(project):
+    for name in "ab":
+        project.write(f"{name}.sub", shell(f"echo {name}", "output = $(Cluster).out"))
+    project.run("a.sub", "b.sub")
+    assert sorted(path.read_text() for path in project.path.glob("*.out")) == ["a\n", "b\n"]
+
+
+@pytest.mark.parametrize(
+    ("commands", "saving"),
+    [
+        ("checkpoint_exit_code = 85", "test $n = 1 || exit 85"),
+        ("when_to_transfer_output = ON_EXIT_OR_EVICT", "trap 'exit 0' TERM"),
+    ],
+    ids=["on exit", "on eviction"],
+)
+def test_a_job_that_was_stopped_goes_on_from_its_checkpoint(project, commands, saving):
+    project.write(
+        "step.sh",
+        "#!/bin/sh\nn=$(cat count 2>/dev/null || echo 0); echo $n; echo $((n + 1)) > count\n"
+        f'test ! -e "$1/waiting" || exit 0\n{saving}\n'
+        'touch "$1/waiting"; while :; do sleep 0.05; done',
+    )
+    project.write(
+        "job.sub",
+        f"executable = step.sh\narguments = {project.path}\noutput = out\n"
+        f"should_transfer_files = YES\n{commands}\nqueue",
+    )
+    first = project.start("job.sub")
+    until((project / "waiting").exists)
+    project.jobyard("cancel", "--all")
+    first.process.wait(60)
+    project.run("job.sub")
+    assert (project.lines("out"), project.read("count")) == (["0", "1"], "2\n")

@@ -6,9 +6,9 @@ import sqlite3
 import sys
 
 from jobyard.cli import main
-from jobyard.control.settlement import Settlement
+from jobyard.control.completion import Completion
 from jobyard.model.event import EventKind
-from jobyard.notify.courier import Courier
+from jobyard.notify.notifier import Notifier
 from jobyard.store.store import Store
 
 
@@ -17,11 +17,11 @@ def die(*_):
 
 
 def holds_an_ending(store):
-    return any(attempt and attempt.outcome for attempt in store.attempts.values())
+    return any(attempt and attempt.outcome for attempt in store._staged["attempts"].values())
 
 
 def after_the_receipt():
-    Settlement._end = die
+    Completion._record = die
 
 
 def inside_the_commit():
@@ -47,17 +47,17 @@ def after_the_send():
     """Every channel has taken the job's ending, and the store has heard of none of that."""
     endings, sent = set(), set()
 
-    def post(courier, notices, real=Courier.post):
+    def post(notifier, notices, real=Notifier.post):
         endings.update(one.number for one in notices if one.event.kind is EventKind.DONE)
-        real(courier, notices)
+        real(notifier, notices)
 
-    def delivered(courier, real=Courier.delivered):
-        sent.update(real(courier))
+    def delivered(notifier, real=Notifier.delivered):
+        sent.update(real(notifier))
         if endings and endings <= sent:
             die()
         return []
 
-    Courier.post, Courier.delivered = post, delivered
+    Notifier.post, Notifier.delivered = post, delivered
 
 
 def the_store_fails_once():

@@ -28,9 +28,9 @@ def test_each_url_is_its_own_channel(hook):
         broken.refusals = 100
         outbox = Outbox(urls=[f"{broken.url}/s3cret", hook.url])
         [left] = outbox.finish(failure())
-    assert left.channel == outbox.courier.route(failure())[0]
+    assert left.channel == outbox.notifier.route(failure())[0]
     assert len(hook.posts) == 1
-    problems = " ".join(outbox.courier.problems())
+    problems = " ".join(outbox.notifier.problems())
     assert left.channel in problems
     assert "s3cret" not in problems
 

@@ -41,7 +41,7 @@ def test_a_refused_mail_is_repeated_as_it_was(smtp):
     wait_for(lambda: not outbox.owed())
     assert [mail["Subject"].split()[1] for mail in smtp.mails] == ["first", "second"]
     assert {mail["Message-ID"] for mail in smtp.refused} == {smtp.mails[0]["Message-ID"]}
-    [problem] = outbox.courier.problems()
+    [problem] = outbox.notifier.problems()
     assert "451 Try again later" in problem
     assert outbox.finish() == []
 
@@ -61,7 +61,7 @@ def test_a_bad_mailbox_does_not_affect_another(smtp):
     outbox = mailing(smtp, mail=["gone@example.org", OWNER])
     assert [notice.channel for notice in outbox.finish(failure())] == ["mail:gone@example.org"]
     assert [mail["To"] for mail in smtp.mails] == [OWNER]
-    assert "550 No such mailbox" in outbox.courier.problems()[0]
+    assert "550 No such mailbox" in outbox.notifier.problems()[0]
 
 
 def test_ten_thousand_failures_make_two_short_mails(smtp):
@@ -136,7 +136,7 @@ def test_a_wrong_password_is_reported_and_not_shown(authority):
     with MailServer(server_certificate(authority), "another") as server:
         outbox = mailing(server, smtp_user="lab")
         assert len(outbox.finish(failure())) == 1
-    problems = " ".join(outbox.courier.problems())
+    problems = " ".join(outbox.notifier.problems())
     assert "login refused" in problems
     assert PASSWORD not in problems
 
@@ -151,4 +151,4 @@ def test_the_password_goes_only_to_a_verified_server(authority, fault):
         assert len(outbox.finish(failure())) == 1
     assert server.logins == server.mails == []
     complaint = "STARTTLS" if fault == "no STARTTLS" else "certificate verify failed"
-    assert complaint in outbox.courier.problems()[0]
+    assert complaint in outbox.notifier.problems()[0]

@@ -71,7 +71,7 @@ def test_writing_resumes_once_the_file_can_be_written():
     path.unlink()
     path.mkdir()
     outbox.send(failure(id="a"))
-    assert "not a regular file" in wait_for(outbox.courier.problems)[0]
+    assert "not a regular file" in wait_for(outbox.notifier.problems)[0]
     assert len(outbox.owed()) == 1
     path.rmdir()
     assert outbox.finish(failure(id="b")) == []

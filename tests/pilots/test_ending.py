@@ -11,8 +11,8 @@ from jobyard.backends.local import LocalOptions
 from jobyard.backends.transport import LocalTransport
 from jobyard.backends.workers import WorkersBackend, native_id_of
 from jobyard.model.messages import Offer
-from jobyard.worker.identity import ProcessId
-from jobyard.worker.offer import slurm_job
+from jobyard.system.offer import slurm_job
+from jobyard.system.process_id import ProcessId
 
 ANSWERS = "echo 'ClusterName   = Ours'"
 

@@ -13,8 +13,8 @@ from jobyard.model.resources import Resources
 from jobyard.model.units import format_size_at_least, parse_size
 from jobyard.plan.graph import Graph
 from jobyard.schedule.capacity import Capacity
-from jobyard.schedule.disk import Budget
-from jobyard.schedule.disk_gate import DiskGate
+from jobyard.schedule.disk import DiskBudget
+from jobyard.schedule.disk_queue import DiskQueue
 from jobyard.schedule.scheduler import Scheduler
 from jobyard.schedule.simulation import Simulation, VirtualDisk
 from jobyard.schedule.task import Task
@@ -60,18 +60,18 @@ class World:
         return {job: task.record.state for job, task in self.tasks.items()}
 
     def budget(self, limit, cores=2):
-        budget = Budget(limit, self.disk, cores)
+        budget = DiskBudget(limit, self.disk, cores)
         budget.turns = self.turns
         budget.plan(self.graph, [j for j, s in self.states().items() if s is not State.DONE], ())
         return budget
 
     def start(self, budget, cores=3, *, keep_going=True, leads=False):
         scheduler = Scheduler(Capacity(cores, places={"cluster": 3}), keep_going=keep_going)
-        scheduler.dispatcher.gate = DiskGate(budget, self.graph, leads=leads)
+        disk_queue = DiskQueue(budget, self.graph, leads=leads)
         for job in budget.steps:
             old = self.tasks[job]
             self.tasks[job] = Task(job, old.record, old.policy, old.site, resources=old.resources)
-        scheduler.add(self.graph, [self.tasks[job] for job in budget.steps], {})
+        scheduler.add(self.graph, [self.tasks[job] for job in budget.steps], {}, disk_queue)
         return Simulation(scheduler, self.disk, self._attempt)
 
     def _attempt(self, task):
@@ -130,7 +130,7 @@ def test_an_accepted_budget_is_never_exceeded_and_never_deadlocks(
         could_run = all(states[parent] is State.DONE for parent in job.parents)
         could_run &= job not in world.graph.pipelines  # its mate may be the one that failed
         if state is State.WAITING and could_run and keep_going:
-            assert doomed and simulation.scheduler.dispatcher.gate.stalled
+            assert doomed and simulation.scheduler.dispatcher.disk_queue.stalled
 
     # The same budget does for the rest, with what the failures have left on the disk.
     world.failures = dict.fromkeys(world.failures, 0)

@@ -1,7 +1,7 @@
 """Who is blamed for a failure: the node, or the job."""
 
-from jobyard.model.standing import LIFETIME, TEST, Fact, Finding, Standing
-from jobyard.schedule.health import Health, Shunned
+from jobyard.model.standing import LIFETIME, TEST, Fact, NodeFinding, Standing
+from jobyard.schedule.health import BadNodes, NodeHealth
 
 NODES = "a", "b", "c"
 PAUSE = 600
@@ -16,7 +16,7 @@ def succeed(health, job, node, now=2.0, kind="work"):
 
 
 def with_bad_node(kinds=("work",) * 3):
-    health = Health(PAUSE)
+    health = NodeHealth(PAUSE)
     for job, kind in enumerate(kinds):
         fail(health, str(job), "a", kind=kind)
     for job, kind in enumerate(kinds):
@@ -25,39 +25,39 @@ def with_bad_node(kinds=("work",) * 3):
 
 
 def test_a_node_that_fails_everything_is_avoided_at_three_and_blamed_on_proof():
-    health = Health(PAUSE)
+    health = NodeHealth(PAUSE)
     for job in "01234":
-        assert health.shunned(1).all == (("a",) if job > "2" else ())
+        assert health.bad_nodes(1).all == (("a",) if job > "2" else ())
         assert not fail(health, job, "a")
     assert not health.learned
     for job in "012":
         assert health.standing("a") is Standing.GOOD
         succeed(health, job, "b")
-    assert health.shunned(2) == Shunned(suspect=("a",))
-    assert [fact.job for fact in health.cases["a"].evidence] == ["0", "1", "2"]
+    assert health.bad_nodes(2) == BadNodes(suspect=("a",))
+    assert [fact.job for fact in health.histories["a"].evidence] == ["0", "1", "2"]
     assert health.refunds == [("3", "a"), ("4", "a")]
     assert fail(health, "5", "a", 3)
     assert not fail(health, "5", "a", 4), "where it is the only node, a bad job must still end"
 
 
 def test_jobs_that_fail_everywhere_blame_no_node():
-    health = Health(PAUSE)
+    health = NodeHealth(PAUSE)
     for node in NODES:
         for job in "0123":
             assert not fail(health, job, node)
-    assert health.shunned(2).all == () and not health.learned and not health.refunds
+    assert health.bad_nodes(2).all == () and not health.learned and not health.refunds
 
 
 def test_a_rule_that_fails_everywhere_does_not_empty_the_pool():
-    health = Health(PAUSE)
+    health = NodeHealth(PAUSE)
     for job in range(9):
         fail(health, str(job), NODES[job % 3])
-    assert health.shunned(2).sparing(NODES) == ()
-    assert health.shunned(2 + PAUSE).all == ()
+    assert health.bad_nodes(2).avoided_by_job(NODES) == ()
+    assert health.bad_nodes(2 + PAUSE).all == ()
 
 
 def test_flaky_jobs_do_not_add_up_against_a_node_that_also_succeeds():
-    health = Health(PAUSE)
+    health = NodeHealth(PAUSE)
     for n in range(0, 100, 4):
         kind = f"rule{n}" if n % 8 else "work"
         fail(health, f"flaky{n}", "a", n + 1, kind)
@@ -78,35 +78,35 @@ def test_probes_back_off_and_only_the_kind_that_failed_readmits():
     succeed(health, "probe", "a", 3001)
     assert health.standing("a") is Standing.GOOD
 
-    later = Health(PAUSE)
+    later = NodeHealth(PAUSE)
     later.know(health.learned[:-1], 3002)
     assert later.standing("a") is Standing.SUSPECT
     later.know(health.learned, 3002)
-    assert not later.cases
+    assert not later.histories
 
 
 def test_any_job_readmits_a_node_that_failed_all_kinds_but_not_one_that_failed_a_test():
     health = with_bad_node(("x", "y", "z"))
-    health.know([Fact("c", Finding.FAILED_PROBE, 1, f"{TEST}gpu")], 2)
-    assert health.shunned(2).suspect == ("c", "a")
+    health.know([Fact("c", NodeFinding.FAILED_PROBE, 1, f"{TEST}gpu")], 2)
+    assert health.bad_nodes(2).suspect == ("c", "a")
     for node in "ac":
         succeed(health, "new", node, 3, kind="new")
-    assert health.shunned(3).suspect == ("c",)
+    assert health.bad_nodes(3).suspect == ("c",)
 
 
 def test_evidence_ages_out_and_decisions_stand():
     facts = with_bad_node().learned
-    health = Health(PAUSE)
-    decisions = Fact("a", Finding.ADMITTED, 0), Fact("c", Finding.EXCLUDED, 0)
-    health.know([*decisions, *facts, Fact("c", Finding.PASSED, 5, "work")], 10)
-    assert health.shunned(10) == Shunned(excluded=("c",))
+    health = NodeHealth(PAUSE)
+    decisions = Fact("a", NodeFinding.ADMITTED, 0), Fact("c", NodeFinding.EXCLUDED, 0)
+    health.know([*decisions, *facts, Fact("c", NodeFinding.PASSED, 5, "work")], 10)
+    assert health.bad_nodes(10) == BadNodes(excluded=("c",))
     health.know([decisions[1], *facts], LIFETIME + 10)
-    assert health.shunned(LIFETIME + 10) == Shunned(excluded=("c",))
+    assert health.bad_nodes(LIFETIME + 10) == BadNodes(excluded=("c",))
 
 
 def test_enough_nodes_are_spared_and_never_one_that_a_person_excluded():
-    shunned = Shunned(("a",), ("b",), ("c",))
-    assert shunned.sparing("abcde", own=("d", "e")) == ("a", "b", "d", "e")
-    assert shunned.sparing("abcd", needed=2) == ("a", "b")
-    assert shunned.sparing("ab") == ("a", "c")
-    assert shunned.sparing("a") == ("a", "b", "c")
+    bad_nodes = BadNodes(("a",), ("b",), ("c",))
+    assert bad_nodes.avoided_by_job("abcde", own=("d", "e")) == ("a", "b", "d", "e")
+    assert bad_nodes.avoided_by_job("abcd", needed=2) == ("a", "b")
+    assert bad_nodes.avoided_by_job("ab") == ("a", "c")
+    assert bad_nodes.avoided_by_job("a") == ("a", "b", "c")

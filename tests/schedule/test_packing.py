@@ -47,6 +47,38 @@ def test_each_job_sees_only_its_own_gpus(project):
     assert (sorted([one, *two.split(",")]), none) == (["4", "5", "7"], "")
 
 
+@pytest.mark.parametrize(
+    ("shares", "devices"),
+    [
+        ([0.25] * 9, ["4"] * 4 + ["7"] * 4),
+        ([1 / 3] * 7, ["4"] * 3 + ["7"] * 3),
+        ([0.6] * 3, ["4", "7"]),  # 0.8 is left, but on no one device
+        ([0.5, 0.25, 1, 0.25, 0.25], ["4", "4", "7", "4"]),
+    ],
+)
+def test_jobs_share_a_gpu_as_far_as_it_has_room(project, shares, devices):
+    project.env["CUDA_VISIBLE_DEVICES"] = "4,7"
+    project.workflow(f"""
+        for n, share in enumerate({shares}):
+            shell = "echo $CUDA_VISIBLE_DEVICES > $JOBYARD_JOB; {GATED}"
+            wf.job(f"j{{n}}", gpus=share, priority=-n, shell=shell)
+    """)
+    run = project.start("-j12")
+    until(lambda: len(project.lines("started")) >= len(devices))
+    assert len(in_flight(project)) == len(devices)
+    assert [project.read(f"j{n}").strip() for n in range(len(devices))] == devices
+    assert "of a GPU" in project.jobyard("why", f"j{len(devices)}").stdout
+    project.write("go")
+    run.finish()
+    assert project.history("j0")[0]["gpus"] == shares[0]
+
+
+@pytest.mark.parametrize("gpus", ["1.5", "1e-9", "-0.5", "float('nan')", "'half'"])
+def test_only_one_gpu_can_be_divided(project, gpus):
+    project.workflow(f"wf.job('a', shell='true', gpus={gpus})")
+    assert "a fraction of one GPU" in project.run("-n", expect=2).stderr
+
+
 def test_a_wide_job_is_not_starved_by_narrow_ones_that_rank_higher(project):
     project.workflow("""
         wf.job("wide", cores=2, time="1m", shell="echo wide >> order")

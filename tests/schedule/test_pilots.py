@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from jobyard.formats.policy_settings import read_policy
+from jobyard.config.policy import read_policy
 from jobyard.model.job import Job, Rule
 from jobyard.model.messages import Offer
 from jobyard.model.outcome import EXPIRED, Cause, Outcome
@@ -16,8 +16,8 @@ from jobyard.model.records import JobRecord, State
 from jobyard.model.resources import Resources
 from jobyard.plan.graph import Graph
 from jobyard.schedule.capacity import Capacity
-from jobyard.schedule.pilot_sizing import Sizer
-from jobyard.schedule.pilots import Pilot, PilotPool, PilotRules
+from jobyard.schedule.pilot_sizing import PilotSizer
+from jobyard.schedule.pilots import Pilot, PilotRules
 from jobyard.schedule.scheduler import Scheduler
 from jobyard.schedule.task import Check, Start, Task
 
@@ -48,9 +48,8 @@ class World:
         self.now = EPOCH
         self.scheduler.tick(self.now)
         rules = PilotRules(**{"most": 100, "cores": 8, "time": 7200.0, "idle": 60.0, **rules})
-        self.pool = PilotPool(rules, self.scheduler.selector)
-        self.scheduler.add_pool("site", self.pool)
-        self.sizer = Sizer(self.pool)
+        self.pool = self.scheduler.add_pool("site", rules)
+        self.sizer = PilotSizer(self.pool)
         self.tasks, self.seconds, self.ended = [], {}, {}
         self.allocations, self.direct = {}, {}
         self.requested, self.submitted, self.deaths_seen = [], [], 0
@@ -122,13 +121,14 @@ class World:
             self.allocations[pilot.name].closing = True
         for pilot, tasks in advice.recall:
             self.give_back(self.allocations[pilot.name], tasks)
-        for size, number in advice.request:
-            assert size.cores <= self.pool.rules.cores
-            for _ in range(number):
+        for request in advice.request:
+            size = request.size
+            assert size.cores <= request.rules.cores
+            for _ in range(request.number):
                 self.requested.append(size)
                 arrives = self.now + self.random.uniform(0, self.delay)
                 self.allocations[name := str(len(self.requested))] = Allocation(size, arrives)
-                self.pool.expect(name, size, self.now)
+                self.pool.expect(name, size, self.now, request.rules.kind)
         assert sum(name.isdecimal() for name in self.allocations) <= self.pool.rules.most
 
     def join(self, name, size):
@@ -159,8 +159,11 @@ class World:
     def start_what_fits(self, one):
         while one.queue and fits([*one.running, one.queue[0]], one.size):
             self.start(one.queue.pop(0), one.running)
-            gpus = [gpu for task in one.running for gpu in task.gpus]
-            assert len(set(gpus)) == sum(task.resources.gpus for task in one.running)
+            loads = Counter()
+            for task in one.running:
+                assert len(task.gpus) == task.resources.gpus
+                loads.update(dict.fromkeys(task.gpus, task.resources.gpu_share or 1))
+            assert all(load <= 1 for load in loads.values())
 
     def start(self, task, running):
         assert task not in self.ended and task.record.state is State.QUEUED
@@ -185,6 +188,7 @@ class World:
 
 def fits(tasks, size):
     used = sum((Counter(task.resources.amounts()) for task in tasks), Counter())
+    used["gpus"] = sum(task.resources.gpu_load for task in tasks)
     return all(used[name] <= getattr(size, name) for name in ("cores", "memory", "gpus"))
 
 
@@ -265,6 +269,15 @@ def test_gpu_jobs_are_submitted_by_themselves_if_pilots_find_no_gpu():
     jobs = world.add(2, 10, gpus=1)
     assert world.run(3600).submitted == jobs
     assert len(world.requested) <= 2
+
+
+@pytest.mark.parametrize(("share", "sharers"), [(0.25, 4), (0.4, 2), (0.1, 8)])
+def test_a_pilot_has_cores_for_all_the_jobs_that_share_its_gpu(share, sharers):
+    world = World(most=1)
+    jobs = world.add(8, 2000, gpus=1, gpu_share=share)
+    assert world.run().time_for(jobs) < 2100 * 8 / sharers
+    assert {(size.cores, size.gpus) for size in world.requested} <= {(sharers, 1), (2, 1)}
+    assert not world.submitted
 
 
 def test_a_pilot_asks_for_no_more_gpus_than_a_node_has():

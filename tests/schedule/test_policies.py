@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from jobyard.formats.policy_settings import read_policy
+from jobyard.config.policy import read_policy
 from jobyard.model.job import LOCAL, Job, Rule
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.policy import Policy

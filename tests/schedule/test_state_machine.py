@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from jobyard.formats.policy_settings import read_policy
+from jobyard.config.policy import read_policy
 from jobyard.model.job import LOCAL, Job, Rule
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.policy import Policy
@@ -17,7 +17,7 @@ from jobyard.model.resources import Resources
 from jobyard.plan.graph import Graph
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.scheduler import Scheduler
-from jobyard.schedule.task import Check, Discard, Moved, Start, Stop, Task
+from jobyard.schedule.task import Check, Discard, Moved, Start, StopAttempt, Task
 
 EPOCH = 1000.0
 CAPACITY = Capacity(3, 8, ("0", "1"), {"db": 2}, {"far": 2})
@@ -176,7 +176,7 @@ class World(RuleBasedStateMachine):
         self.obey()
 
     def obey(self):
-        handlers = {Moved: self.moved, Check: self.check, Start: self.start, Stop: self.stop}
+        handlers = {Moved: self.moved, Check: self.check, Start: self.start, StopAttempt: self.stop}
         spent = []
         for _ in range(200):
             if not (instructions := self.scheduler.take()):

@@ -54,7 +54,15 @@ def test_in_the_workflow(project, site, keywords, words):
     assert words in error and "workflow.py:2" in error
 
 
-def test_options_for_a_rule_that_does_not_exist_get_a_warning(project, site):
+def test_options_for_a_mistyped_rule_are_refused_but_not_those_for_another(project, site):
     project.workflow("wf.job('only', shell='true')")
     project.write("jobyard.toml", f"{project.read('jobyard.toml')}[sites.fake.rules.onyl]\n")
-    assert "Did you mean 'only'?" in project.run(*site).text
+    assert "Did you mean 'only'?" in project.run(*site, expect=2).stderr
+    project.write("jobyard.toml", f"{project.read('jobyard.toml')}[sites.fake.rules.only]\n")
+    assert "'onyl' that this workflow lacks" in project.run("-n", *site).stderr
+
+
+def test_gpus_that_nothing_would_ask_for_are_refused(project, site):
+    project.workflow("wf.job('only', shell='true', gpus=1)")
+    assert "no way to ask for GPUs" in project.run(*site, expect=2).stderr
+    assert "Would run 1" in project.run("-n", *site, "-o", "gpus_flag=").stdout

@@ -1,6 +1,7 @@
 """A scheduler that fails, lies or acts by itself."""
 
 import contextlib
+import signal
 
 import psutil
 import pytest
@@ -19,7 +20,7 @@ from support.site_runs import (
 )
 
 WITH_EACH_RUNNER = pytest.mark.parametrize(
-    "python", [[], ["-o", "python=none"]], ids=["worker", "stand-in"]
+    "python", [[], ["-o", "python=none"]], ids=["worker", "sh"]
 )
 
 
@@ -190,11 +191,12 @@ def test_a_failed_cancellation_is_repeated_even_by_the_next_controller(project, 
 
 def test_inherited_scheduler_variables_do_not_reach_a_submission(project, site):
     inherited = "SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "SBATCH_ARRAY_INX", "OAR_JOB_ID", "SGE_TASK_ID"
-    project.env |= dict.fromkeys([*inherited, "SLURM_CONF"], "7")
+    settings = {"SLURM_CONF", "SBATCH_ACCOUNT", "_CONDOR_SCHEDD_HOST"}
+    project.env |= dict.fromkeys([*inherited, "_CONDOR_JOB_AD", *settings], "7")
     project.workflow("wf.job('only', shell='env > seen')")
     project.run(*site)
     seen = {line.partition("=")[0] for line in project.lines("seen")}
-    assert "SLURM_CONF" in seen and seen.isdisjoint(inherited)
+    assert settings <= seen and seen.isdisjoint([*inherited, "_CONDOR_JOB_AD"])
 
 
 def test_a_job_submitted_ahead_runs_again_if_its_parent_is_overruled(project, site, queue):
@@ -222,3 +224,26 @@ def test_jobs_on_a_site_that_is_gone_can_be_assumed_dead(project, site, queue):
     assert project.states() == {"only": "cancelled"}
     project.run()
     assert project.states() == {"only": "done"}
+
+
+@WITH_EACH_RUNNER
+def test_an_output_that_its_node_has_seen_is_awaited_while_others_go_on(project, site, python):
+    project.workflow("""
+        wf.job("late", output="late", shell="touch began; until [ -e go ]; do sleep 0.1; done; date >late")
+        wf.job("reader", input="late", output="copy", shell="cp late copy")
+        wf.job("other", shell="until [ -e hidden ]; do sleep 0.1; done")
+        wf.job("last", after="other", shell="true")
+    """)  # noqa: E501
+    run = project.start(*site, *python, "--output-wait", 0)
+    until((project / "began").exists)
+    run.signal(signal.SIGSTOP)
+    project.write("go")
+    journals = (project / ".jobyard/allocations").glob
+    until(lambda: any(b'"receipt"' in path.read_bytes() for path in journals("*/*.journal")))
+    (project / "late").rename(project / "hidden")
+    run.signal(signal.SIGCONT)
+    until(lambda: project.states()["last"] == "done")
+    assert "waiting for its outputs" in project.jobyard("why", "late").text
+    (project / "hidden").rename(project / "late")
+    run.finish()
+    assert causes(project, "late") == ["success"]

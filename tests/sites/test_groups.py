@@ -57,3 +57,16 @@ def test_one_members_death_and_a_wrong_answer_do_not_end_the_other(project, site
     project.write("lives.go")
     run.finish(expect=1)
     assert ran_once(project, "lives") and calls(project, "fake-submit") == 1
+
+
+def test_a_pipeline_that_has_run_twice_is_restored_whole_when_the_store_is_lost(project, site):
+    project.workflow("""
+        wf.job("w", input="source", output=pipe("stream"), shell="cat source > stream")
+        wf.job("r", input="stream", output="out", on_exit={1: "retry"}, shell="cat stream > out")
+    """)
+    for text in "12":
+        project.write("source", text)
+        project.run(*site)
+    for path in project.path.glob(".jobyard/state.db*"):
+        path.unlink()
+    assert "to run" not in project.run(*site).text and project.read("out") == "2"

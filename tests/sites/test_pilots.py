@@ -43,8 +43,61 @@ def test_long_and_wide_jobs_are_submitted_by_themselves(project, site):
     """)
     project.run(*site)
     assert sorted(submitted(project)) == ["long", "pilot", "wide"]
-    project.run(*site, "--force", "long")  # it is now remembered as short
-    assert submitted(project)[3:] == ["pilot"]
+    project.run(*site, "--force", "long")  # it was quick, and must still have its three hours
+    assert submitted(project)[3:] == ["long"]
+
+
+def test_many_quick_jobs_that_declare_hours_get_pilots_that_are_long_enough(project, site):
+    project.workflow("""
+        wf.rule("one", output="out/{i}", shell="touch {output}", time="3h")
+        wf.target(expand("out/{i}", i=range(16)))
+    """)
+    project.run()
+    project.run(*site, "--force", "one")
+    assert set(submitted(project)) == {"pilot"}
+    assert all(3 * 3600 < offer["lifetime"] < 4 * 3600 for offer in offers(project))
+
+
+def test_a_wave_that_meets_a_submit_limit_shrinks_and_the_run_says_so(project, site):
+    short_jobs(project, 32)
+    wrap(
+        project,
+        "fake-submit",
+        'case "$*" in *--array*) echo too many >&2; exit 1;; esac; real "$@"',
+    )
+    assert "takes no more jobs for now" in project.run(*site).stderr
+    assert set(submitted(project)) == {"pilot"}
+
+
+def test_a_rule_with_its_own_preamble_has_its_own_pilots_whose_failure_stops_no_others(
+    project, site
+):
+    project.write(
+        "jobyard.toml",
+        project.read("jobyard.toml")
+        + '\n[sites.fake.rules.own]\npreamble = ["export TOOL=loaded"]'
+        + "\n[sites.fake.rules.apart]\nalone = true"
+        + '\n[sites.fake.rules.broken]\npreamble = ["false"]',
+    )
+    project.workflow("""
+        wf.job("broken", shell="true")
+        wf.job("apart", shell="true")
+        for name in "own", "plain":
+            wf.job(name, output=name, shell="(printenv TOOL || echo) > {output}")
+    """)
+    said = project.run(*site, "-k", expect=1).stderr
+    assert (project.read("own"), project.read("plain")) == ("loaded\n", "\n")
+    assert "No more pilots for broken go to" in said
+    assert [name for name in submitted(project) if name != "pilot"] == ["apart", "broken"]
+
+
+def test_a_job_that_states_no_memory_avoids_a_pilot_that_was_sized_for_another(project, site):
+    project.workflow("""
+        wf.job("small", shell="true", memory="50M")
+        wf.job("plain", shell="true", after=["small"])
+    """)
+    project.run(*site)
+    assert submitted(project) == ["pilot", "pilot"]
 
 
 def test_off_submits_every_job(project, site):
@@ -96,13 +149,16 @@ def test_a_site_whose_nodes_lack_jobyard_runs_the_jobs_directly(project, site):
     assert set(project.states().values()) == {"done"}
 
 
-def test_a_refused_pilot_is_followed_by_a_smaller_one(project, site):
+@pytest.mark.parametrize(("words", "cores"), [("no", 4), ("too long", 8)])
+def test_a_refused_pilot_is_followed_by_one_with_less_of_what_was_blamed(
+    project, site, words, cores
+):
     short_jobs(project, 8)
-    refuse = 'case "$*" in *"--time 7200"*) echo too long >&2; exit 1;; esac; real "$@"'
+    refuse = f'case "$*" in *"--time 7200"*) echo {words} >&2; exit 1;; esac; real "$@"'
     wrap(project, "fake-submit", refuse)
     project.run(*site)
     assert set(submitted(project)) == {"pilot"}
-    assert max(offer["cores"] for offer in offers(project)) == 4
+    assert max(offer["cores"] for offer in offers(project)) == cores
 
 
 def test_a_refused_wave_counts_as_one_refusal(project, site):
@@ -124,7 +180,7 @@ def test_pilots_that_join_and_leave_at_once_are_not_sent_for_ever(project, site)
 def test_a_gpu_job_goes_by_itself_if_its_pilot_finds_no_gpu(project, site):
     project.env["CUDA_VISIBLE_DEVICES"] = ""
     project.workflow('wf.job("only", shell="true", gpus=1)')
-    reply = project.run(*site, seconds=60)
+    reply = project.run(*site, "-o", "gpus_flag=", seconds=60)
     assert submitted(project) == ["pilot", "only"]
     assert "found fewer GPUs" in reply.stderr
 
@@ -200,3 +256,20 @@ def test_an_idle_pilot_leaves_while_a_long_job_goes_on(project, site):
     project.write("long.go")
     run.finish()
     assert len(journals(project)) == 2
+
+
+def test_a_pilot_takes_no_new_job_from_a_run_with_other_variables(project, site):
+    project.workflow(f"""
+        wf.job("first", output="a", shell={gated(project, "first") + "; touch a"!r})
+        wf.job("second", input="a", output="b", shell="echo $RATE > b")
+    """)
+    project.env["RATE"] = "1"
+    run = project.start(*site)
+    await_events(project, "start first")
+    run.kill()
+    project.env["RATE"] = "2"
+    run = project.start(*site)
+    until(lambda: "adopted" in run.text)
+    project.write("first.go")
+    run.finish()
+    assert project.read("b") == "2\n" and ran_once(project, "first")

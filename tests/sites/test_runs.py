@@ -28,7 +28,7 @@ def queued_or_running(queue):
 
 
 class TestRuns(SiteRuns):
-    @pytest.fixture(params=[{}, {"python": "none"}], ids=["worker", "stand-in"])
+    @pytest.fixture(params=[{}, {"python": "none"}], ids=["worker", "sh"])
     def site(self, queue, request):
         return on("fake", **request.param)
 
@@ -158,7 +158,7 @@ def test_a_drain_finishes_running_jobs_and_takes_back_queued_ones(project, site,
     assert not (project / "ran").exists()
 
 
-@pytest.mark.parametrize("python", [[], ["-o", "python=none"]], ids=["worker", "stand-in"])
+@pytest.mark.parametrize("python", [[], ["-o", "python=none"]], ids=["worker", "sh"])
 def test_ctrl_c_leaves_nothing_in_the_queue(project, site, queue, python):
     project.workflow(f"wf.job('only', shell={gated(project, 'only')!r})")
     run = project.start(*site, *python)
@@ -169,7 +169,32 @@ def test_ctrl_c_leaves_nothing_in_the_queue(project, site, queue, python):
     assert not queued_or_running(queue)
 
 
-@pytest.mark.parametrize("python", [[], ["-o", "python=none"]], ids=["worker", "stand-in"])
+@pytest.mark.parametrize("link", ['input=f"{n}/model"', 'after="train"'])
+def test_a_handed_over_child_counts_though_another_configuration_has_its_parents_id(
+    project, site, queue, link
+):
+    project.workflow(f"""
+        wf = Workflow(config={{"n": "1"}})
+        n = wf.config["n"]
+        def command(name):
+            wait = f"until [ -e {{name}}.go ]; do sleep 0.1; done"
+            return f"echo {{name}}{{n}} >> events; {{wait}}; echo {{n}} > {{{{output}}}}"
+        wf.job("train", output=f"{{n}}/model", shell=command("train"))
+        wf.job("plot", {link}, output=f"{{n}}/plot", shell=command("plot"))
+    """)
+    for n in "12":
+        project.run(*site, "--submit-all", "--set", f"n={n}")
+    project.write("train.go")
+    await_events(project, "plot1", "plot2")
+    project.run(*site, "--submit-all", "--set", "n=1")
+    project.write("plot.go")
+    until(lambda: not queued_or_running(queue))
+    for n in "12":
+        project.run(*site, "--set", f"n={n}")
+    assert sorted(project.lines("events")) == ["plot1", "plot2", "train1", "train2"]
+
+
+@pytest.mark.parametrize("python", [[], ["-o", "python=none"]], ids=["worker", "sh"])
 def test_submit_all_runs_with_no_controller_and_stops_at_a_failed_parent(
     project, site, queue, python
 ):
@@ -193,6 +218,20 @@ def test_submit_all_runs_with_no_controller_and_stops_at_a_failed_parent(
     project.run(*site, *python)
     assert project.lines("events") == ["good", "child", "orphan", "last"]
     assert "Nothing to do" in project.run(*site).stdout
+
+
+def test_a_run_that_joins_hears_of_the_failure_of_a_job_submitted_ahead(project, site, queue):
+    project.workflow("""
+        wf.job("parent", output="a", shell="touch a")
+        wf.job("child", input="a", output="b", shell="exit 3")
+    """)
+    (queue / "paused").touch()
+    project.run(*site, "--submit-all")
+    project.jobyard("submit", "sleep 60")  # its controller has no workflow
+    run = project.start(*site)
+    until(lambda: "to run" in run.text)
+    (queue / "paused").unlink()
+    assert "exit code 3" in run.finish(1, seconds=20)
 
 
 def test_a_graph_that_cannot_be_handed_over_says_so(project, site):
@@ -227,7 +266,7 @@ def test_a_run_without_the_site_adopts_the_jobs_left_there(project, site):
 
 def test_doctor_reports_what_works_and_leaves_nothing(project, queue):
     checks = project.json("doctor", "--on", "fake")["checks"]
-    names = "submission", "shared files", "python", "shell", "clock skew"
+    names = "submission", "file system", "shared files", "python", "shell", "clock skew"
     assert {one["check"]: one["status"] for one in checks} == dict.fromkeys(names, "ok")
     bare = project.jobyard("doctor", "--on", "fake", "-o", "python=none")
     assert "the node has no Jobyard" in bare.stdout
@@ -245,3 +284,14 @@ def test_sites_lists_the_sites_and_their_faults(project, queue):
     rows = {line.split()[0]: line for line in reply.stdout.splitlines() if line}
     assert "1/1" in rows["local"] and "cluster" in rows["fake"]
     assert "no command for submit" in rows["bare"]
+
+
+def test_a_job_that_is_out_keeps_its_site_in_a_run_without_one(project, site):
+    command = f"{gated(project, 'j')}; [ -e once ] || {{ touch once; exit 1; }}"
+    project.workflow(f"wf.job('j', retries=1, shell={command!r})")
+    project.run(*site, "--submit-all")
+    await_events(project, "start j")
+    run = project.start()
+    project.write("j.go")
+    run.finish()
+    assert len(project.history()) == calls(project, "fake-submit") == 2

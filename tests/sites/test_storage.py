@@ -51,7 +51,8 @@ def test_intermediates_stay_in_storage_until_they_are_needed_here(project, site,
     project.run(*site)
     assert project.read("final") == "A\nA\n"
     assert not any((project / name).exists() for name in ("tmp", "mid *[1]", "tree"))
-    kept = [f"@files/{name}" for name in ("final", "mid%20%2A%5B1%5D", "seed", "tree")]
+    names = "bin/double", "final", "helpers.py", "mid%20%2A%5B1%5D", "seed", "tree"
+    kept = [f"@files/{name}" for name in names]
     assert stored(bucket) == kept
     assert "Nothing to do" in project.run().stdout
 
@@ -66,8 +67,9 @@ def test_intermediates_stay_in_storage_until_they_are_needed_here(project, site,
 
     assert "@files/tree@" in project.jobyard("clean", "-n", "second").stdout
     project.jobyard("clean", "second")
-    assert stored(bucket) == ["@files/final", "@files/seed"]
-    project.run(*site)
+    assert stored(bucket) == [*kept[:3], "@files/seed"]
+    assert "Nothing to do" in project.run(*site).stdout
+    project.run("--force", "third", *site)
 
     project.run("copy", "mid *[1]")
     assert ran(project) == ["here"]
@@ -91,8 +93,8 @@ def test_a_group_a_pipeline_and_a_graph_that_grows(project, site):
 
 
 def test_an_output_that_cannot_be_stored_is_named(project, site):
-    project.workflow("wf.job('only', output=directory('d'), shell='mkdir d; ln -s nowhere d/link')")
-    assert "missing output: cannot store d: " in project.run(*site, expect=1).text
+    project.workflow("wf.job('only', output='pipe', shell='mkfifo pipe')")
+    assert "missing output: cannot store pipe: " in project.run(*site, expect=1).text
 
 
 def test_a_killed_controller_costs_no_work(project, site):
@@ -105,3 +107,9 @@ def test_doctor_takes_storage_for_what_is_wanted_and_leaves_nothing_there(projec
     assert checks["shared files"]["status"] == "ok"
     assert str(bucket) in checks["shared files"]["detail"]
     assert not [path for path in bucket.rglob("*") if path.is_file()]
+
+
+def test_a_prefix_on_a_shared_disk_is_closed_to_others(project, queue, bucket):
+    project.workflow("wf.job('a', output='a', env={'TOKEN': 'secret'}, shell='touch a')")
+    project.run(*on("fake", storage=f"file://{bucket}"))
+    assert [prefix.stat().st_mode & 0o077 for prefix in bucket.iterdir()] == [0]

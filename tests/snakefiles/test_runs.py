@@ -11,7 +11,6 @@ from support.snakefiles import assert_idle, forked, survives_being_killed
 
 from jobyard.channel.contact import CONTACT
 from jobyard.formats.load import load
-from jobyard.formats.snakemake.resources import slurm_options
 from jobyard.model.errors import JobyardError
 from jobyard.model.records import Source
 
@@ -77,6 +76,64 @@ def test_what_snakemake_left_stale_or_incomplete_is_not_adopted(project):
     assert ran(project, "jobyard", "--set=word=y") == "c"
 
 
+def refusal(project, *arguments):
+    reply = forked("jobyard", project.path, "run", "--cores=2", *arguments, env=project.env)
+    assert reply.status == 2, reply.text
+    return reply.text
+
+
+def test_an_output_that_snakemake_does_not_vouch_for_is_asked_about(project):
+    project.write("Snakefile", CHAIN)
+    project.write("a", "1\n")
+    project.write("reference")
+    project.write("b", "cut")
+    assert "b has no record" in refusal(project)
+    assert ran(project, "jobyard", "--remake") == "bc"
+    shutil.rmtree(project / ".jobyard")
+    project.write("c", "cut")
+    assert "1 result" in refusal(project)
+    assert ran(project, "jobyard", "--keep") == ran(project, "jobyard") == ""
+
+
+def test_going_back_to_a_working_directory_reruns_nothing(project):
+    project.write("Snakefile", CHAIN)
+    for folder in "AB":
+        project.write(f"{folder}/a", folder)
+        project.write(f"{folder}/reference")
+    for folder in "ABAB":
+        ran(project, "jobyard", f"--snakemake=--directory {folder}")
+        shutil.rmtree(project / folder / ".snakemake")  # only Jobyard's records are left
+    assert project.lines("A/bodies") == project.lines("B/bodies") == ["b", "c"]
+
+
+def test_results_whose_sources_have_gone_are_asked_about(project):
+    project.write(
+        "Snakefile",
+        """
+rule joint:
+    input: expand("{s}.bam", s=config.get("samples") or glob_wildcards("reads/{s}.fq").s)
+    output: "joint"
+    shell: "cat {input} > joint"
+rule align:
+    input: "reads/{s}.fq"
+    output: "{s}.bam"
+    params: k=config.get("k", 19)
+    shell: "echo {wildcards.s} >> bodies; echo {params.k} {input} > {output}"
+""",
+    )
+    for sample in "ab":
+        project.write(f"reads/{sample}.fq")
+    both = "--set=samples=[a,b]"
+    ran(project, "jobyard", both)
+    (project / "reads/a.fq").unlink()
+    assert ran(project, "jobyard", both) == ""
+    assert "a.bam cannot be made without reads/a.fq" in refusal(project, both, "--set=k=15")
+    assert ran(project, "jobyard", both, "--set=k=15", "--keep") == "b"
+    assert ran(project, "jobyard", both, "--set=k=15") == ""
+    shutil.rmtree(project / "reads")
+    assert "folder reads is missing or empty" in refusal(project)
+
+
 def test_a_rule_without_outputs_always_runs_and_a_spent_checkpoint_does_not(project):
     project.write(
         "Snakefile",
@@ -128,7 +185,7 @@ def test_a_worker_that_shares_no_files_gets_the_snakefile(project, tmp_path):
         ("\nrule a:\n    input: 'absent'\n", [], "Snakefile:2: MissingInputException"),
         ("rule a:\n    shell: 'echo {typo}'\n", ["-n"], "Snakefile:2: NameError: The name 'typo'"),
         ("", ["--snakemake=--report r.html"], "cannot honour Snakemake's option --report"),
-        ("", ["--snakemake=--executor touch"], "Choose the site with --on"),
+        ("", ["--snakemake=--executor touch"], "Use `jobyard run --touch`"),
         ("", ["--config", "depth=3"], "write --set depth=3"),
         ("", ["--snakemake=--nonsense"], "unrecognized arguments: --nonsense"),
         (
@@ -164,15 +221,6 @@ def test_other_versions_of_snakemake_are_refused(project, monkeypatch, version):
         load(Source(str(project / "a.smk")))
 
 
-def test_slurms_resources_become_options_or_are_refused():
-    site = {"partition": "short", "account": "", "extra": ["--nice"]}
-    values = {"slurm_partition": "short", "slurm_account": 7, "tasks": 4, "slurm_extra": "'-x a'"}
-    expected = {"account": "7", "extra": ["--nice", "-x", "a", "--ntasks=4"]}
-    assert slurm_options(values, site) == expected
-    with pytest.raises(JobyardError, match="slurm_requeue"):
-        slurm_options({"slurm_requeue": 1}, site)
-
-
 def test_a_list_of_commands_still_runs_beside_a_snakefile(project):
     project.write("Snakefile", 'rule a:\n    output: "made"\n    shell: "touch made"\n')
     project.write("list.txt", "touch listed\n")
@@ -187,3 +235,21 @@ def test_files_from_windows_are_read_and_a_bad_config_file_is_named(project):
     assert "touch é" in forked("jobyard", project.path, "run", "-n", "--config", "good.yaml").text
     reply = forked("jobyard", project.path, "run", "--config", "good.yaml", "--config", "bad.yaml")
     assert reply.status == 2 and "error: bad.yaml: " in reply.text, reply.text
+
+
+def test_a_mistyped_setting_and_a_lock_are_refused(project):
+    def said(*arguments):
+        return forked("jobyard", project.path, "run", *arguments, env=project.env).text
+
+    project.write("Snakefile", 'configfile: "c.yaml"' + CHAIN)
+    project.write("c.yaml", "depth: 1")
+    project.write("a")
+    project.write("reference")
+    assert "Did you mean 'word'?" in said("--set", "wrod=y")
+    assert "Did you mean 'depth'?" in said("--set", "dept=2")
+    project.write(".snakemake/locks/0.input.lock", "a\n")
+    project.write(".snakemake/locks/0.output.lock", "elsewhere\n")
+    assert "Would run 2" in said("-n", "--set", "depth=2")
+    project.write(".snakemake/locks/0.output.lock", "b\n")
+    assert "Snakemake has locked b" in said() and not project.lines("bodies")
+    assert "Ran 2" in said("--snakemake=--nolock")

@@ -135,6 +135,8 @@ class Batch:
         return {}
 
     def GetLogEvents(self, request):
+        if "nextToken" not in request:  # any page may be empty
+            return {"events": [], "nextBackwardToken": "b/1"}
         lines = self.containers[request["logStreamName"]].log.splitlines()
         return {"events": [{"message": line} for line in lines[-request["limit"] :]]}
 

@@ -121,3 +121,36 @@ def seeds(*usual):
     return pytest.mark.parametrize(
         "seed", range(int(first), int(last or first) + 1) if first else usual
     )
+
+
+class Injected:
+    """Switches for the faults of `injected/sitecustomize.py`, in all of a project's processes."""
+
+    def __init__(self, project):
+        self._folder = project.path.parent / "injected"
+        self._folder.mkdir()
+        code = os.path.join(os.path.dirname(__file__), "injected")
+        project.env |= {"PYTHONPATH": code, "INJECTED": str(self._folder)}
+
+    def start(self, fault):
+        (self._folder / fault).touch()
+
+    def stop(self, fault):
+        (self._folder / fault).unlink()
+
+    @property
+    def failures(self):
+        path = self._folder / "failures"
+        return path.read_text().split() if path.exists() else []
+
+
+@contextlib.contextmanager
+def hole(path, wanted):
+    """Make the lines that hold `wanted` read as zeros for a while."""
+    whole = path.read_bytes()
+    lines = whole.splitlines(keepends=True)
+    assert any(wanted in line for line in lines)
+    with path.open("r+b", buffering=0) as file:
+        file.write(b"".join(bytes(len(line)) if wanted in line else line for line in lines))
+        yield
+        os.pwrite(file.fileno(), whole, 0)

@@ -2,7 +2,7 @@
 
 In those files `=== NAME ok|fails` opens a project, and `--- PATH [FLAG...]` one of its files, of
 which the first is the one to run. A script is executable, unless its flag is `plain`. The flags
-`crlf` and `bom` say how a file is saved.
+`crlf` and `bom` say how a file is saved. A project marked `only-on-htcondor` is refused elsewhere.
 """
 
 import re
@@ -21,6 +21,7 @@ class Case:
     name: str
     succeeds: bool
     files: dict
+    needs_htcondor: bool
 
     @property
     def main(self):
@@ -57,8 +58,10 @@ def _read():
             for part in parts:
                 line, _, text = part.partition("\n")
                 files[line.split()[0]] = text.rstrip("\n") + "\n", line.split()[1:]
-            name, verdict = heading.split()
-            yield Case(name, {"ok": True, "fails": False}[verdict], files)
+            name, verdict, *marks = heading.split()
+            yield Case(
+                name, {"ok": True, "fails": False}[verdict], files, marks == ["only-on-htcondor"]
+            )
 
 
 CASES = {case.name: case for case in _read()}

@@ -1,9 +1,11 @@
-"""The public interface, as lines that stay true for as long as old callers keep working."""
+"""What the user docs show, as lines that stay true for as long as their readers' programs work."""
 
 import enum
 import inspect
 import json
-from importlib import import_module
+import pkgutil
+import re
+from pathlib import Path
 
 import click
 import msgspec
@@ -11,23 +13,26 @@ import msgspec
 import jobyard
 from jobyard.backends.registry import backend_class, backend_names
 from jobyard.cli import jobyard as root
-from jobyard.control.sites.site_settings import Common
 from jobyard.formats.rule_settings import KEYWORDS
+from jobyard.model.context import JobContext, ResourceContext
+from jobyard.sites.settings import Common
 
-FOR_BACK_ENDS = ("base", "commands", "transport")
-ALSO_PUBLIC = {
-    "jobyard.model.context": ("JobContext", "ResourceContext"),
-    "jobyard.model.outcome": ("Cause", "Outcome"),
-    "jobyard.model.resources": ("Resources",),
-    "jobyard.testing": ("BackendConformance",),
-}
+DOCS = Path(__file__).parents[2] / "docs"
+# Under `jobyard.`: what a back end of one's own imports, is given and returns.
+FOR_BACK_ENDS = (
+    *(f"backends.base.{name}" for name in ("Backend", "Busy", "Refused", "Unavailable", "Phase")),
+    *(f"backends.base.{name}" for name in ("Submission", "Ticket", "Report", "Survey", "Node")),
+    *(f"backends.commands.{name}" for name in ("CommandBackend", "job_name", "token_in")),
+    *("backends.transport.LocalTransport", "testing.BackendConformance"),
+)
+MADE_BY_JOBYARD = ("RunFailed", "RunResult", "Submission", "Ticket")  # users only read these
 # These report what is stored, so every version must give the same values.
 RECOLLECTIONS = (
     *("status", "history", "logs"),
     *("buffer list", "buffer show genome", "nodes", "exercise --last"),
 )
 OTHER_QUESTIONS = (
-    *("run -n", "why failing", "why texts/a.txt", "history --summary", "graph"),
+    *("run -n", "why failing", "why texts/a.txt", "provenance *", "history --summary", "graph"),
     *("sites local", "doctor", "simulate", "buffer usage", "buffer status", "buffer gc -n"),
     *("exercise --snapshot", "exercise --print-tests"),
 )
@@ -40,11 +45,19 @@ def ask(project, questions):
     }
 
 
+def _code_words(*pages):
+    """The words that these pages show as code."""
+    spans = (span for page in pages for span in re.findall(r"`+[^`]+`+", page.read_text()))
+    return {word for span in spans for word in re.findall(r"\w+", span)}
+
+
 def fields_of(answers):
+    shown = _code_words(*DOCS.rglob("*.md"))
     return {
         f"jobyard {question} --json {path}"
         for question, answer in answers.items()
         for path in _paths(answer, "")
+        if shown.issuperset(re.findall(r"\w+", path))
     }
 
 
@@ -66,15 +79,14 @@ def names_and_flags():
             lines |= {
                 f"site option {name} of {site}" for name in kind.options_type.__struct_fields__
             }
+    shown = _code_words(*DOCS.rglob("*.md"))
     for name in jobyard.__all__:
-        lines |= set(_member(getattr(jobyard, name), f"jobyard.{name}"))
-    for name, members in ALSO_PUBLIC.items():
-        for member in members:
-            lines |= set(_member(getattr(import_module(name), member), f"{name}.{member}"))
-    for module in (import_module(f"jobyard.backends.{name}") for name in FOR_BACK_ENDS):
-        for name, value in vars(module).items():
-            if name[0] != "_" and getattr(value, "__module__", "") == module.__name__:
-                lines |= set(_member(value, f"{module.__name__}.{name}"))
+        lines |= set(_member(getattr(jobyard, name), f"jobyard.{name}", shown))
+    for kind, user in (JobContext, "a job's function"), (ResourceContext, "a resource's function"):
+        lines |= {f"{user} gets job.{name}" for name in _attributes(kind) & shown}
+    shown = _code_words(DOCS / "sites/writing-a-backend.md") | {"run", "write"}  # of a transport
+    for name in (f"jobyard.{name}" for name in FOR_BACK_ENDS):
+        lines |= set(_member(pkgutil.resolve_name(name), name, shown))
     return lines
 
 
@@ -93,25 +105,32 @@ def _command(command, name):
             yield from _command(command.get_command(context, word), f"{name} {word}")
 
 
-def _member(value, name):
+def _member(value, name, shown):
     yield name
     if inspect.isfunction(value):
         yield from _signature(value, name)
     elif isinstance(value, enum.EnumMeta):
-        yield from (f"{name}.{member.name} = {member.value}" for member in value)
+        yield from (f"{name}.{member.name}" for member in value)
     elif inspect.isclass(value):
-        if issubclass(value, msgspec.Struct) or inspect.isfunction(value.__init__):
+        has_own_init = issubclass(value, msgspec.Struct) or inspect.isfunction(value.__init__)
+        if has_own_init and value.__name__ not in MADE_BY_JOBYARD:
             yield from _signature(value, name)
         if abstract := getattr(value, "__abstractmethods__", ()):
             yield f"{name} has subclasses define: {', '.join(sorted(abstract))}"
-        for base in value.__mro__:
-            if base.__module__.startswith("jobyard"):
-                for key, member in vars(base).items():
-                    if not key.startswith(("_", "test_")) and not inspect.ismemberdescriptor(
-                        member
-                    ):
-                        is_method = inspect.isfunction(member)
-                        yield from _member(member if is_method else None, f"{name}.{key}")
+        for key in _attributes(value) & {*shown, *getattr(value, "__struct_fields__", ())}:
+            yield from _member(_method(value, key), f"{name}.{key}", shown)
+
+
+def _method(kind, name):
+    return found if inspect.isfunction(found := getattr(kind, name, None)) else None
+
+
+def _attributes(kind):
+    """Those that are not private, nor listed for `Backend` already."""
+    bases = [kind, *(base for base in kind.__mro__ if base.__name__ != "Backend")]
+    bases = [base for base in bases if base.__module__.startswith("jobyard")]
+    names = {name for base in bases for name in (*vars(base), *inspect.get_annotations(base))}
+    return {name for name in names if not name.startswith("_")}
 
 
 def _signature(function, name):

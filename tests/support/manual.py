@@ -13,14 +13,14 @@ from support.project import HEADER
 
 from jobyard.cli import jobyard
 from jobyard.cli.common import read_site_options
-from jobyard.control.sites.site_settings import SiteSettings, site_table
+from jobyard.config.pools import read_pools
+from jobyard.config.settings import read_settings
 from jobyard.formats.load import load
-from jobyard.formats.pool_settings import read_pools
-from jobyard.formats.settings import read_settings
 from jobyard.model.records import Source
 from jobyard.model.tables import Table, read_table
 from jobyard.notify.settings import NotifySettings
 from jobyard.plan.resolve import resolve
+from jobyard.sites.settings import SiteSettings, site_table
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PAGES = sorted(

@@ -1,4 +1,4 @@
-"""Events, and a stand-in for the controller's side of a courier."""
+"""Events, and a stand-in for the controller's side of a notifier."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 from jobyard.model.event import Event, EventKind, Notice
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.tables import Table, read_table
-from jobyard.notify.courier import Courier
+from jobyard.notify.notifier import Notifier
 from jobyard.notify.settings import NotifySettings
 
 NOON = 1_800_000_000.0
@@ -27,7 +27,7 @@ def failure(**fields: Any) -> Event:
 
 class Outbox:
     def __init__(self, title: str = "genome", **settings: Any) -> None:
-        self.courier = Courier(read_table(Table(settings), NotifySettings), title)
+        self.notifier = Notifier(read_table(Table(settings), NotifySettings), title)
         self._rows: dict[int, Notice] = {}
         self._numbers = count(1)
 
@@ -35,23 +35,23 @@ class Outbox:
         return [
             Notice(next(self._numbers), channel, event)
             for event in events
-            for channel in self.courier.route(event)
+            for channel in self.notifier.route(event)
         ]
 
     def post(self, notices: list[Notice]) -> None:
         self._rows.update((notice.number, notice) for notice in notices)
-        self.courier.post(notices)
+        self.notifier.post(notices)
 
     def send(self, *events: Event) -> None:
         self.post(self.commit(*events))
 
     def owed(self) -> list[Notice]:
-        for number in self.courier.delivered():
+        for number in self.notifier.delivered():
             del self._rows[number]
         return list(self._rows.values())
 
     def finish(self, *events: Event) -> list[Notice]:
         """Send these, close, and return what is still owed."""
         self.send(*events)
-        self.courier.close(30)
+        self.notifier.close(30)
         return self.owed()

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 from support.project import until
 
 from jobyard.model import layout
-from jobyard.model.messages import Order
+from jobyard.model.order import Executable, Order
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.model.records import Attempt, JobRecord, Run, Source, State
 from jobyard.model.resources import Resources
@@ -34,9 +34,13 @@ class Dashboard:
     def get(self, path, **query):
         return json.loads(self.request(f"{path}?{urlencode(query)}", self.bearer)[1])
 
-    def steer(self, action, jobs, **more):
+    def steer(self, action, *jobs, **more):
         body = json.dumps({"action": action, "jobs": jobs, **more})
         return self.request("/steer", self.bearer, body)[:2]
+
+
+def words_of(html):
+    return " ".join(re.sub("<.*?>", " ", html).split())
 
 
 def store_large_run(project, size, nodes):
@@ -49,10 +53,10 @@ def store_large_run(project, size, nodes):
             bad = row % nodes == nodes - 1 and row % 7 == 0
             state, cause = (State.FAILED, Cause.NODE_LOST) if bad else (State.DONE, Cause.SUCCESS)
             began, wall = 1.7e9 + row // (4 * nodes) * 60, 30.0 + row % 29 + 900 * (row == 1234)
-            order = Order(row, name, "fit", 1, f"./fit {row}", Resources())
+            order = Order(row, name, "fit", 1, Executable(f"./fit {row}"), Resources())
             outcome = Outcome(cause, wall=wall)
-            store.attempts[row] = Attempt(order, "a/0", 1, began, node, 0, outcome, state)
-            store.jobs[row] = JobRecord(row, name, "fit", state, attempts=1, node=node, cause=cause)
-        store.jobs[size + 1] = JobRecord(size + 1, "all", "all", parents=tuple(store.jobs))
-        store.runs[1] = Run(1, 1.7e9, Source(), ended=began + 60, exit_status=1)
+            store.save_attempt(Attempt(order, "a/0", 1, began, node, 0, outcome, state))
+            store.save_job(JobRecord(row, name, "fit", state, attempts=1, node=node, cause=cause))
+        store.save_job(JobRecord(size + 1, "all", "all", parents=tuple(range(1, size + 1))))
+        store.begin_run(Run(1, 1.7e9, Source(), ended=began + 60, exit_status=1))
         store.commit()

@@ -1,6 +1,7 @@
 """What must hold for pilots on every site. A subclass gives the fixture `site`."""
 
 import json
+import shlex
 from collections import Counter
 
 from support.project import until
@@ -15,7 +16,7 @@ def with_pilots(site, **options):
 def journals(project):
     """The entries of each pilot that has joined, by its allocation's name."""
     found = {}
-    for path in sorted(project.path.glob(".jobyard/allocations/*/*.journal")):
+    for path in sorted((project / ".jobyard").glob("allocations/*/*.journal")):
         lines = path.read_text().split("\n")[:-1]
         entries = [json.loads(line.partition(" ")[2]) for line in lines if line]
         if any("offer" in entry for entry in entries):
@@ -34,7 +35,8 @@ def pid_of(offer):
 
 def short_jobs(project, number, pause=0):
     """Each body adds its number to the file `bodies`."""
-    command = f"sleep {pause}; echo {{wildcards.i}} | tee -a bodies > {{output}}"
+    bodies = shlex.quote(str(project / "bodies"))
+    command = f"sleep {pause}; echo {{wildcards.i}} | tee -a {bodies} > {{output}}"
     project.workflow(f"""
         wf.rule("one", output="out/{{i}}", shell={command!r})
         wf.target(expand("out/{{i}}", i=range({number})))

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from jobyard.buffers.ledger_file import FOLDER, LedgerFile
+from jobyard.pools.ledger_file import FOLDER, LedgerFile
 
 COPY = 'cp -R "$JOBYARD_SOURCE" "$JOBYARD_DESTINATION"'
 
@@ -28,8 +28,11 @@ class Pool:
                 file.write(f"[{title}]\n")
                 file.writelines(f"{key} = {json.dumps(value)}\n" for key, value in table.items())
 
+    def entries(self):
+        return LedgerFile(str(self.path)).read().entries.values()
+
     def states(self):
-        return {one.title: one.state for one in LedgerFile(str(self.path)).read().entries.values()}
+        return {one.title: one.state for one in self.entries()}
 
     def is_empty(self):
         return os.listdir(self.path) == [FOLDER] and not self.states()

@@ -16,13 +16,15 @@ from pathlib import Path
 import psutil
 from support.forks import Forks
 
+from jobyard.system.process_id import ProcessId
+
 JOBYARD = [sys.executable, "-P", "-m", "jobyard"]
 HEADER = "from jobyard import *; wf = Workflow()\n"
 _FORKS = Forks(
     *(f"jobyard.cli.{name}" for name in ("run", "status", "why", "history", "logs", "steer")),
     *(f"jobyard.cli.{name}" for name in ("launch", "dry_run", "summary")),
     *("jobyard.api", "jobyard.formats.python_file", "jobyard.formats.pickling", "rich.table"),
-    *("jobyard.control.run", "jobyard.control.sites.batch_site"),
+    *("jobyard.control.run", "jobyard.sites.batch_site"),
 )
 
 
@@ -179,4 +181,13 @@ class Project:
         for process in self._started:
             process.kill()
             process.wait()
-        until(lambda: not self.kill_processes())
+        until(lambda: not self._kill_controllers() and not self.kill_processes())
+
+    def _kill_controllers(self):
+        """End those that clients have started in the background. Each leaves a note."""
+        notes = (note.read_text() for note in self.path.glob(".jobyard/queue/started-by-*"))
+        found = [one for one in map(ProcessId.parse, notes) if one and one.is_alive()]
+        for process in found:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGKILL)
+        return found

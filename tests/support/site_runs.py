@@ -104,8 +104,8 @@ class SiteRuns:
     def test_each_way_of_ending_comes_home(self, project, site):
         project.write("in/-it's $HOME", "text")
         project.workflow("""
-            wf.job("fails", output="part", env={"WORD": "boom"},
-                   shell="echo half > part; echo $WORD >&2; exit 3")
+            wf.job("fails", output="part", env={"WORD": "boom"}, log=["logs/the cause", "unused"],
+                   shell="echo half > part; echo $WORD >&2; echo why > {log[0]}; exit 3")
             wf.job("forgets", output="absent", shell="true")
             wf.job("resumes", input="in/-it's $HOME", output=directory("a tree"), shell='''
                 if [ {attempt} = 1 ]; then cp {input} {checkpoint}/saved; exit 85; fi
@@ -125,6 +125,7 @@ class SiteRuns:
         logs = {entry["job"]: entry["output"] for entry in project.json("logs")["logs"]}
         assert logs["fails"] == "boom\n" and "ValueError: no good" in logs["raises"]
         assert not (project / "part").exists()
+        assert project.json("logs", "fails")["logs"][0]["log_ends"] == {"logs/the cause": "why"}
         assert project.read("a tree/saved") == "text" and (project / "a tree/empty").is_dir()
 
     def test_a_group_a_pipeline_and_a_graph_that_grows(self, project, site):
@@ -186,8 +187,8 @@ class SiteFaults:
         assert causes(project) == ["cancelled"]
         assert project.lines("events") == ["start victim"]
 
-    # The worker keeps the limit itself. The stand-in leaves that to the scheduler.
-    @pytest.mark.parametrize("python", [[], ["-o", "python=none"]], ids=["worker", "stand-in"])
+    # The worker keeps the limit itself. The sh worker leaves that to the scheduler.
+    @pytest.mark.parametrize("python", [[], ["-o", "python=none"]], ids=["worker", "sh"])
     def test_a_time_limit_is_named(self, project, site, python):
         project.workflow("wf.job('slow', shell='sleep 600', time='3s', max_time='3s')")
         project.run(*site, *python, expect=1, seconds=PATIENCE)

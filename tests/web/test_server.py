@@ -10,7 +10,7 @@ from support.endings import GATED
 from support.pages import Dashboard
 from support.project import until
 
-from jobyard.exercise.records import Cell, Result, Sample, Status
+from jobyard.exercise.records import Cell, Sample, Status, SweepResult
 from jobyard.web.pages import Pages
 from jobyard.web.rule_graph import lay_out
 from jobyard.web.snapshot import Snapshot
@@ -22,11 +22,12 @@ def test_only_its_owner_can_use_it_and_it_needs_no_controller(project):
     until(lambda: project.lines("started"))
     run.kill()
     web = Dashboard(project)
-    cancel = '{"action": "cancel", "jobs": "long"}'
+    cancel = '{"action": "cancel", "jobs": ["long"]}'
     for path, headers, body in [
         ("/", {}, None),
         ("/?token=%C3%A9", {}, None),
         ("/jobs", {"Authorization": f"Bearer {web.token[:-1]}"}, None),
+        ("/text?id=long&attempt=1", {}, None),
         ("/job?id=long", {"Cookie": f"token={web.token}"}, None),
         ("/sections", web.bearer | {"Host": f"localhost.example.org:{web.port}"}, None),
         (f"/steer?token={web.token}", {}, cancel),
@@ -52,7 +53,7 @@ def test_only_its_owner_can_use_it_and_it_needs_no_controller(project):
     assert web.request("/steer", web.bearer, "{")[0] == web.steer("delete", "long")[0] == 400
     assert web.get("/job", id="none") is None and web.get("/jobs", page=99)["total"] == 1
     assert web.steer("release", "long") == (200, '"Nothing to release."')
-    assert web.steer("hold", {"state": "running"}) == (200, '"Held long."')
+    assert web.steer("hold", "long") == (200, '"Held long."')
     assert project.states() == {"long": "held"}
     web.server.signal(signal.SIGINT)
     assert web.server.finish(expect=130).count(web.token) == 1
@@ -87,7 +88,7 @@ def test_a_large_sweep_shows_its_worst_resources_first(project, monkeypatch):
     for minute, size in enumerate([151, 150]):
         name = f"2031-05-17_10-0{minute}"
         cells = [Cell.of(f"rack{n}", "cpu", [sample(n, minute), sample(0, 0)]) for n in range(size)]
-        result = Result(name, "hpc", minute, minute + 1, cells, ["n999"])
+        result = SweepResult(name, "hpc", minute, minute + 1, cells, ["n999"])
         project.write(f"working/{name}/result.json", msgspec.json.encode(result).decode())
     monkeypatch.chdir(project.path)
     html = Pages(Snapshot(), "working", live=False).sections()["exerciser"]

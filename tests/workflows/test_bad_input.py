@@ -124,7 +124,7 @@ def test_a_file_named_like_a_standard_module_is_not_imported(project):
 
 def test_a_block_of_lines_is_not_run_as_separate_jobs(project):
     reply = project.run("-", stdin="if false; then\n  touch harm\nfi\n", expect=2)
-    assert "standard input:3: `fi` ends a block" in reply.stderr
+    assert "standard input:3: `fi` is part of a block" in reply.stderr
     assert not (project / "harm").exists()
 
 

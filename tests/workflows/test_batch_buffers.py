@@ -4,7 +4,7 @@ import pytest
 
 from jobyard import JobyardError
 from jobyard.formats.batch.rule import ScriptRule
-from jobyard.model.buffer import BufferRequest, Persistent, Transfer
+from jobyard.model.buffer import BufferRequest, BufferTransfer, Persistent
 
 M, G = 1 << 20, 1 << 30
 
@@ -29,13 +29,13 @@ def test_directives_become_one_request(rule, tmp_path, capsys):
         "#BB create_persistent name=new capacity=1MB access=striped\n#DW persistentdw name=ref\n"
         '#DW stage_in type=file source="%d/%x y%q" destination=$DW_JOB_STRIPED/%%\n'
         "#DW stage_out type=directory source=out destination=\\\\%j\n"
-        "#SBATCH hetjob\n#BB_LUA pool=fast capacity=1m/node colour=red\n#BB_LUA"
+        "#SBATCH hetjob\n#BB_LUA pool=fast capacity=1m/node\n#BB_LUA"
     )
     assert script.buffer_for(script.jobs()[0], 0) == BufferRequest(
         int(5.5 * G) + M,
         pool="fast",
-        stage_in=(Transfer(f"{tmp_path}/sub/a%b y", "$DW_JOB_STRIPED/%"),),
-        stage_out=(Transfer("out", "sub/%j"),),
+        stage_in=(BufferTransfer(f"{tmp_path}/sub/a%b y", "$DW_JOB_STRIPED/%"),),
+        stage_out=(BufferTransfer("out", "sub/%j"),),
         uses=("ref",),
         creates=(Persistent("new", 10**6),),
         destroys=("old",),
@@ -43,7 +43,7 @@ def test_directives_become_one_request(rule, tmp_path, capsys):
         account="lab",
     )
     said = capsys.readouterr().err
-    assert "job.sh:13: ignoring colour" in said and "job.sh:16: this is only a comment" in said
+    assert "job.sh:16: this is only a comment" in said
     assert rule("#BB_LUA").buffer is None
 
 
@@ -57,6 +57,7 @@ def test_slurm_gets_directives_as_written_but_for_the_array(rule):
 @pytest.mark.parametrize(
     "text, message",
     [
+        ("#BB_LUA capacity=1G fetch=x", "2: only Slurm's plugin could carry out 'fetch'"),
         ("#DW jobdw capacity=3XB", "2: '3XB' is not a size"),
         ("#DW jobdw capacity=2N", "2: 2N counts a DataWarp's nodes"),
         ("#DW jobdw capacty=1G", "2: jobdw needs capacity="),

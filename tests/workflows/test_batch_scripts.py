@@ -63,6 +63,15 @@ def test_resources(rule, text, resources):
         ("#SBATCH -a 0-999999999", "cannot have 1,000,000,000 tasks"),
         ("#SBATCH -a 1-2\n#SBATCH hetjob", "cannot be an array"),
         ("#SBATCH --export=a;b=1", "is not a variable's name"),
+        ("#SBATCH --test-only", "cannot carry out --test-only"),
+        ("#SBATCH --wrap=true", "cannot carry out --wrap"),
+        ("#SBATCH -M other", "cannot carry out --clusters"),
+        ("#SBATCH --export-file=f", "cannot carry out --export-file"),
+        ("#SBATCH -d singleton", "cannot carry out --dependency"),
+        ("#SBATCH --signal=USR1@x", "is not a signal"),
+        ("#OAR -I", "cannot carry out --interactive"),
+        ("#OAR -r '2030-01-01 00:00:00'", "cannot carry out --reservation"),
+        ("#OAR --signal 999", "is not a signal"),
         ("#OAR -l nodes", "is not a request"),
         ("#OAR --array 0", "cannot have 0 tasks"),
     ],
@@ -78,12 +87,12 @@ def test_other_options_reach_their_own_scheduler_and_are_named_once_elsewhere(ru
     script = rule("#SBATCH -p short -A lab --exclusive -w n1", "#SBATCH -n 64 --mem-per-cpu=1G")
     assert script.fit_site("slurm", site) == {
         "partition": "short",
-        "component_extra": [["--exclusive", "-w", "n1", "--ntasks=64", "--mem-per-cpu=1G"]],
+        "component_extra": [["--exclusive", "--nodelist=n1", "--ntasks=64", "--mem-per-cpu=1G"]],
     }
     assert not capsys.readouterr().err
     assert script.fit_site("oar", {}) is None
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "job.sh:2: ignoring --partition, --account, --exclusive, -w here" in warning
+    assert "job.sh:2: ignoring --partition, --account, --exclusive, --nodelist here" in warning
 
 
 def test_an_array_runs_within_its_limit_and_only_changes_rerun(project):
@@ -132,7 +141,7 @@ def test_several_scripts_each_with_its_interpreter_and_dialect(project):
     assert project.read("sub/" + os.popen("id -un").read().strip()) == "__main__\n"
     assert sorted(project.lines("sweep.out")) == ["1:a b:2", "2:d:2"]
     assert sorted(project.jobyard("logs", "c").stdout.splitlines()) == ["rank 0", "rank 1"]
-    assert "get no arguments" in project.run("a.slurm", "c", expect=2).stderr
+    assert "arguments go after --" in project.run("a.slurm", "c", expect=2).stderr
     assert "sub/b[task=2]" in project.jobyard("graph").stdout
 
 
@@ -164,3 +173,42 @@ def test_a_script_gets_the_warning_that_it_asks_for_and_its_programs_do_not(proj
     assert "warning" not in project.run("job.sh").text and project.read("out") == "warned\n"
     with pytest.raises(JobyardError, match="'USR3' is not a signal"):
         rule("#SBATCH -t 10 --signal=B:USR3")
+
+
+@pytest.mark.parametrize(
+    "line, backend, remedy",
+    [
+        ("#SBATCH --container-image=ubuntu", "slurm", "--on slurm"),
+        ("#SBATCH -d afterok:7", "slurm", "--on slurm"),
+        ("#SBATCH --begin=now+1hour", "slurm", "--on slurm"),
+        ("#SBATCH --aray=1-3", "slurm", "Did you mean --array"),
+        ("#OAR -a 7", "oar", "--on oar"),
+        ("#OAR -t deploy", "oar", "--on oar"),
+    ],
+)
+def test_what_only_its_scheduler_can_do_is_passed_to_that_and_refused_elsewhere(
+    rule, line, backend, remedy
+):
+    assert rule(line).fit_site(backend, {"component_extra": (), "extra": (), "types": ()})
+    with pytest.raises(JobyardError, match=f"(?s)job.sh:2: .*{remedy}"):
+        rule(line).fit_site("local", {})
+
+
+@pytest.mark.parametrize("directive", ["#SBATCH -H", "#OAR --hold"])
+def test_a_held_script_waits_for_its_release(project, directive):
+    project.write("job.sh", f"#!/bin/sh\n{directive}\necho ran >>ran\n")
+    project.run("job.sh", expect=1)
+    assert project.states() == {"job": "held"} and not project.lines("ran")
+    project.jobyard("release", "job")
+    project.run("job.sh")
+    assert "Nothing to do" in project.run("job.sh").stdout and project.lines("ran") == ["ran"]
+
+
+def test_a_program_of_any_name_is_one_job_and_is_not_run_to_plan_it(project):
+    project.write("train.py", f"#!{sys.executable}\n#SBATCH -t 5\nopen('ran', 'a').write('1')\n")
+    project.write("tidy", "#!/bin/sh\nmkdir sub\ncd sub\ntouch here\n")
+    project.run("train.py", "tidy", "-n")
+    assert not (project / "ran").exists()
+    project.run("train.py", "tidy")
+    assert project.states() == {"train": "done", "tidy": "done"}
+    assert project.read("ran") == "1" and (project / "sub/here").exists()

@@ -59,6 +59,37 @@ def test_bad_files(project, name, text, message):
     assert message in project.run("--config", name, expect=2).stderr
 
 
+class TestMistypedKey:
+    @pytest.fixture(autouse=True)
+    def workflow(self, project):
+        project.write("c.yaml", "align: {seed: 1}\nsamples: {ctrl_a: x}\nrun1: 1")
+        project.write("helpers.py", "def later(config): return config['thresholds']")
+        project.write(
+            "workflow.py",
+            "import helpers, jobyard\nwf = jobyard.Workflow(dict(threshold=5))\n"
+            "print(wf.config.get('epochs'), wf.config['align']['seed'])",
+        )
+
+    @pytest.mark.parametrize(
+        "key, meant",
+        [
+            ("treshold", "threshold"),
+            ("Epochs", "epochs"),
+            ("align.sed", "align.seed"),
+            ("aling.seed", "align.seed"),
+            ("seed", "align.seed"),
+        ],
+    )
+    def test_it_is_refused(self, project, key, meant):
+        reply = project.run("--config=c.yaml", f"--set={key}=1", expect=2)
+        assert f"Did you mean '{meant}'?" in reply.stderr
+
+    def test_other_keys_are_not(self, project):
+        keys = "threshold", "thresholds", "samples.ctrl_b", "run2", "colour", "epochs"
+        reply = project.run("-n", "--config=c.yaml", *(f"--set={key}=7" for key in keys))
+        assert reply.stderr == "7 1\n"
+
+
 def test_a_setting_needs_a_value(project):
     project.workflow("")
     assert "Write --set NAME=VALUE" in project.run("--set", "data", expect=2).stderr

@@ -86,6 +86,10 @@ def test_a_run_is_simulated_and_so_is_its_export(project):
     assert "No time is remembered for 13 jobs" in project.jobyard("simulate").stderr
     project.run()
     project.write("run.json", project.jobyard("history", "--wfformat").stdout)
+    tasks = json.loads(project.read("run.json"))["workflow"]["specification"]["tasks"]
+    ids = [one for t in tasks for key in ("parents", "children", "inputFiles") for one in t[key]]
+    assert all(re.fullmatch(r"[0-9a-zA-Z_.-]+", one) for one in ids)  # as the schema demands
+    assert {task["name"] for task in tasks} == set(project.states())
     work = sum(one["wall"] for one in project.history())
     for flags, most in ([], 6000), (["--order=disk"], 1000), (["--disk=2000"], 2000):
         own, exported = (

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 
 def test_the_job_argument(project):
     project.write("a.in")
@@ -133,16 +135,23 @@ def test_what_makes_a_function_stale(project):
     assert "'tools.used'" in stale_after("return 1", "return 11", "tools.py")
 
 
-def test_a_function_that_names_a_loop_variable_gets_one_warning(project):
-    project.workflow("""
+@pytest.mark.parametrize(
+    "rest", [")(lambda job: print(n))", ", shell='echo {params.n}', params={'n': lambda w: n})"]
+)
+def test_a_function_that_names_a_loop_variable_is_refused(project, rest):
+    sound = """
         def bound(n): return lambda job: print(n)
         for n in range(3):
-            wf.job(f"late{n}")(lambda job: print(n))
-            wf.job(f"default{n}")(lambda job, n=n: print(n))
+            same = ["a"]
+            wf.job(f"default{n}")(lambda job, n=n: print(n, same))
             wf.job(f"closure{n}")(bound(n))
-    """)
-    [warning] = project.run("-n").stderr.splitlines()
-    assert "workflow.py:4: every job of this function sees the last value of 'n'" in warning
+            wf.job(f"params{n}", shell="echo {params.n}", params={"n": lambda w, n=n: n})
+    """
+    project.workflow(sound)
+    assert "echo 1" in project.run("-n").stdout
+    project.workflow(f"{sound}        wf.job(f'late{{n}}'{rest}")
+    said = project.run("-n", expect=2).stderr
+    assert "workflow.py:8: every job of this function would see the last value of 'n'" in said
 
 
 def test_helpers_may_share_helpers(project):
@@ -151,3 +160,31 @@ def test_helpers_may_share_helpers(project):
     )
     project.workflow(f"{layers}wf.job('deep')(lambda job: f30())")
     assert "Would run 1 job." in project.run("-n").stdout
+
+
+def test_the_defaults_of_a_functions_classes_count(project):
+    text = """
+        from dataclasses import dataclass, field
+
+        @dataclass
+        class Net:
+            layers: list = field(default_factory=lambda: [LAYERS])
+
+        @dataclass(slots=True)
+        class Settings:
+            net: Net = field(default_factory=Net)
+            rate: int = RATE
+            lambda_ = LAMBDA
+
+        @wf.job("fit", output="out")
+        def fit(job):
+            one = Settings()
+            job.output[0].write_text(f"{one.net.layers[0]}{one.rate}{one.lambda_}")
+    """
+    for values in "111", "211", "221", "222":
+        layers, rate, penalty = values
+        edited = text.replace("LAYERS", layers).replace("RATE", rate).replace("LAMBDA", penalty)
+        project.workflow(edited)
+        project.run()
+        assert project.read("out") == values
+    assert "Nothing to do" in project.run().text

@@ -5,7 +5,7 @@ import signal
 import pytest
 from support.project import until
 
-from jobyard.worker.outputs import remove
+from jobyard.system.files import remove
 
 RULES = """
 def logged(command):
@@ -76,7 +76,7 @@ def test_a_dry_run_says_what_is_not_known_and_a_change_replans_only_its_part(gro
     assert "gather[s=a]: its inputs are not known until split[s=a] is done" in text
     assert "Further jobs are not known until split[s=a]" in text and "shout" not in text
     assert "not known until split[s=b]" in growing.jobyard("why", "out/b").text
-    assert "[11/11]" in growing.run().text
+    assert "[11/11]" in growing.run("-v").text
     assert "up to date" in growing.jobyard("why", "shout[s=b,w=q]").text
     assert "shout[s=a,w=x]" in growing.jobyard("graph").text
 
@@ -182,3 +182,15 @@ def test_after_can_name_a_rule_whose_jobs_are_found_during_the_run(project):
     """)
     project.run("late")
     assert "Nothing to do" in project.run().text and project.lines("seen") == ["1", "2"]
+
+
+def test_found_jobs_that_run_again_are_counted_once(project):
+    project.workflow("""
+        wf.rule("list", output="list", decides=True, shell=f"seq {wf.config['n']} > list")
+        wf.rule("part", input="list", output="{n}.part", shell="cp list {output}")
+        def parts(_):
+            return expand("{n}.part", n=wf.outputs_of("list")[0].read_text().split())
+        wf.job("gather", input=parts)
+    """)
+    project.run("--set", "n=2")
+    assert "[5/5] done gather" in project.run("-v", "--set", "n=3").text

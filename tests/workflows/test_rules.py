@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from jobyard import expand, glob_wildcards
+from jobyard import JobyardError, expand, glob_wildcards
 
 
 def planned(project, *arguments):
@@ -148,7 +148,7 @@ def test_expand():
     assert expand("{a}/{{b}}", a={2, 1}) == ["1/{b}", "2/{b}"]
 
 
-def test_glob_wildcards(project, monkeypatch, capsys):
+def test_glob_wildcards(project, monkeypatch):
     monkeypatch.chdir(project.path)
     for name in "in/b/2.fq", "in/a/1.fq", "in/a/.hidden.fq", "in/a/x.fq":
         project.write(name)
@@ -156,5 +156,6 @@ def test_glob_wildcards(project, monkeypatch, capsys):
     samples, lanes = found = glob_wildcards(r"in/{sample}/{index,\d}.fq")
     assert (samples, lanes) == (found.sample, found.index) == (["a", "b"], ["1", "2"])
     assert glob_wildcards("in/{x}.fq").x == ["a/1", "a/x", "b/2"]
-    assert glob_wildcards("inn/{x}").x == []
-    assert "there is no folder 'inn'" in capsys.readouterr().err
+    assert glob_wildcards("in/{x}.bam").x == []
+    with pytest.raises(JobyardError, match="there is no folder 'inn'"):
+        glob_wildcards("inn/{x}")

@@ -10,6 +10,7 @@ import tempfile
 
 import psutil
 import pytest
+from support.programs import need
 from support.project import Project, until
 from support.site_runs import calls, watch
 
@@ -19,13 +20,6 @@ SLOW_CONDA = """mkdir -p "$4/bin"; echo "$4" >> "$here/builds"
 until [ -e "$here/go" ]; do sleep 0.05; done; [ ! -e "$here/bad" ] || exit 3
 printf '#!/bin/sh\\nls -d "%s"' "$4" > "$4/bin/tool"; chmod +x "$4/bin/tool"
 """
-
-
-def need(program):
-    if not (path := shutil.which(program)):
-        assert not os.environ.get("JOBYARD_TEST_ALL"), f"{program} is missing"
-        pytest.skip(f"{program} is not installed")
-    return path
 
 
 def test_variables_and_modules_reach_shells_and_functions_and_decide_reruns(project):
@@ -69,6 +63,19 @@ def test_bad_software_is_refused(project, setting, message):
     project.workflow(f'wf.job("a", shell="true", {setting})')
     said = project.run(expect=2).stderr
     assert "workflow.py:2" in said and message in said
+
+
+@pytest.mark.parametrize(
+    "setting, variable",
+    [('container="debian:12"', "JOBYARD_CONTAINER_RUNTIME"), ('conda="mine"', "JOBYARD_CONDA")],
+)
+def test_software_that_nothing_here_can_set_up_is_refused(project, setting, variable):
+    project.env |= {variable: "absent", "MAMBA_EXE": "", "CONDA_EXE": ""}
+    project.workflow(f'wf.job("a", shell="touch ran")\nwf.job("b", shell="true", {setting})')
+    said = project.run(expect=2).stderr
+    assert "workflow.py:3" in said and "needs absent, which this machine lacks" in said
+    assert not (project / "ran").exists()
+    project.run("a")
 
 
 def test_a_hundred_jobs_share_one_real_conda_environment(project):
@@ -129,7 +136,7 @@ def test_a_half_built_environment_is_never_used_and_projects_share_one(project, 
     project.write("go")
     project.write("bad")
     assert "e.yaml could not be built" in project.run(expect=1).text
-    assert project.states()["use"] == "waiting" and not list(cache.iterdir())
+    assert project.states()["use"] == "waiting" and not builds_in(cache)
     for name in "go", "bad":
         (project / name).unlink()
 
@@ -150,7 +157,40 @@ def test_a_half_built_environment_is_never_used_and_projects_share_one(project, 
         other.close()
     *_, prefix = builds = project.lines("builds")
     assert len(builds) == 3 and project.lines("out") == other.lines("out") == [prefix]
-    assert len(list(cache.iterdir())) == 2  # it and its link
+    assert len(builds_in(cache)) == 2  # it and its link
+
+
+def builds_in(cache):
+    return [path for path in cache.iterdir() if ".use" not in path.name]
+
+
+def test_the_environment_that_was_used_longest_ago_goes_unless_it_is_in_use(project, tmp_path):
+    (tmp_path / "other").mkdir()
+    other, cache = Project(tmp_path / "other"), tmp_path / "software"
+    tool = 'mkdir "$4"; head -c 1M /dev/zero >"$4/data"; echo "$6" >>builds'
+    project.write("micromamba", f"#!/bin/sh\n{tool}")
+    (project / "micromamba").chmod(0o755)
+    for one in project, other:
+        one.env |= {"JOBYARD_CONDA": str(project / "micromamba"), "JOBYARD_SOFTWARE_CACHE": cache}
+        one.workflow("""
+            shell = "until [ -e go ]; do touch waiting; sleep 0.05; done; ls $CONDA_PREFIX/data"
+            for name in "abcd":
+                wf.job(name, conda=f"{name}.yaml", shell=shell)
+        """)
+        for name in "abcd":
+            one.write(f"{name}.yaml", TINY.replace("tree", name))
+    project.write("jobyard.toml", '[cache]\nsoftware_size = "3500K"\n')
+    project.write("go")
+    try:
+        long = other.start("d")
+        until((other / "waiting").exists)
+        for name in "abacab":
+            project.run(name, "--force", name)
+        assert project.lines("builds") == [f"{name}.yaml" for name in "abcb"]
+        other.write("go")
+        long.finish()
+    finally:
+        other.close()
 
 
 @pytest.fixture
@@ -194,6 +234,21 @@ def archive(project, tmp_path):
 def sleeping_in(project):
     wanted = {"cmdline": ["sleep", "987"], "cwd": str(project.path)}
     return [one for one in psutil.process_iter(list(wanted)) if one.info == wanted]
+
+
+def test_a_submit_files_image(project, archive, tmp_path):
+    project.env |= {"JOBYARD_CONTAINER_RUNTIME": "podman", "WANTED": "yes", "UNWANTED": "no"}
+    (tmp_path / "far").mkdir()
+    (tmp_path / "data").write_text("data\n")
+    project.write("show.sh", '#!/bin/sh\ncat /marker data; echo "$WANTED$UNWANTED" > made')
+    project.write(
+        "job.sub",
+        "universe = docker\ndocker_image = localhost/tiny\nexecutable = show.sh\ngetenv = WANTED\n"
+        "transfer_input_files = ../data\noutput = ../far/new/out\nqueue",
+    )
+    project.run("job.sub")
+    assert (tmp_path / "far/new/out").read_text() == "inside\ndata\n"
+    assert project.read("made") == "yes\n"
 
 
 @pytest.mark.parametrize("runtime", ["podman", "apptainer"])
@@ -257,3 +312,12 @@ def test_a_function_uses_the_python_of_its_container_under_a_mock_docker(project
     assert project.read("out") == f"{python} found y False"
     log = project.lines("docker.log")
     assert log.count("pull debian:12") == 1 and f"--user {os.getuid()}:" in log[-1]
+
+
+@pytest.mark.parametrize("runtime", ["podman", "apptainer"])
+def test_a_shell_in_a_real_container(project, archive, runtime):
+    need(runtime)
+    project.env["JOBYARD_CONTAINER_RUNTIME"] = runtime
+    project.workflow(f'wf.job("a", output="out", container={archive!r}, shell="cat /marker >out")')
+    reply = project.jobyard("shell", "a", stdin="cat /marker; run-job; exit 4\n", expect=4)
+    assert reply.stdout.endswith("inside\n") and project.read("out") == "inside\n"

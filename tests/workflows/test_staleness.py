@@ -129,10 +129,10 @@ class TestRenamedRules:
 
 
 class TestFilesThatJobyardDidNotMake:
-    def test_newer_outputs_are_adopted_and_never_deleted(self, chain):
+    def test_outputs_that_are_kept_are_adopted_and_never_deleted(self, chain):
         set_age(chain / "source", 60)
         chain.write("middle", "mine\n")
-        assert "Adopted 1 output" in chain.run().stderr
+        assert "Adopted 1 output" in chain.run("--keep").stderr
         assert chain.read("end") == "mine\n"
         chain.write("source", "new\n")
         assert ran(chain) == ["head", "copy"]
@@ -156,7 +156,7 @@ class TestFilesThatJobyardDidNotMake:
         edit(chain, 'output="middle"', 'output=temp("middle")')
         set_age(chain / "source", 60)
         chain.write("middle", "mine\n")
-        assert ran(chain) == ["copy"]
+        assert ran(chain, "--keep") == ["copy"]
         assert chain.read("middle") == "mine\n"
 
 
@@ -232,7 +232,7 @@ class TestTemporaryFiles:
     def test_are_not_needed_to_adopt_what_was_made_of_them(self, project):
         for name in "left.trim", "right.trim", "left.out", "right.out":
             project.write(name)
-        assert ran(project) == ran(project) == []
+        assert ran(project, "--keep") == ran(project) == []
         project.write("source", "new\n")
         assert sorted(ran(project)) == ["first", "left", "right", "second"]
 

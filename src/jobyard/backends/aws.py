@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import time
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -15,7 +16,7 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.resources import Resources
 from jobyard.model.tables import Size
 from jobyard.model.units import MIB
-from jobyard.worker.store_faults import GIVE_CREDENTIALS, NO_CREDENTIALS
+from jobyard.system.urls import GIVE_CREDENTIALS, NO_CREDENTIALS
 
 Object = dict[str, Any]
 
@@ -38,7 +39,7 @@ class Throttled(Unavailable):
     """AWS did nothing, and may do it later."""
 
 
-class Declined(Unavailable):
+class AwsError(Unavailable):
     """AWS did nothing, and says why."""
 
     def __init__(self, words: str, code: str) -> None:
@@ -52,7 +53,7 @@ class Aws:
         self._clients: dict[str, Any] = {}
 
     def call(self, service: str, operation: str, **request: object) -> Object:
-        """Only a throttled call is repeated. Any other may have had its effect."""
+        """Call an operation. Only a throttled call is repeated: any other may have had effect."""
         for pause in _PAUSES:
             try:
                 return self._call_once(service, operation, request)
@@ -61,7 +62,7 @@ class Aws:
         return self._call_once(service, operation, request)
 
     def items(self, service: str, operation: str, key: str, **request: object) -> Iterator[Object]:
-        """From every page."""
+        """Yield the items under `key` from every page of a listing."""
         token = "NextToken" if service == "ec2" else "nextToken"
         while True:
             page = self.call(service, operation, **request)
@@ -118,7 +119,7 @@ class AwsBackend(Backend[OptionsT]):
         self.check_request(Resources(), self.options)
         try:
             self.check_account()
-        except Declined as error:
+        except AwsError as error:
             remedy = "Check the credentials, their rights, and the site's options."
             raise JobyardError(str(error), remedy) from None
 
@@ -136,7 +137,7 @@ class AwsBackend(Backend[OptionsT]):
             return self.launch(submission)
         except Throttled as error:
             raise Busy(str(error)) from None
-        except Declined as error:
+        except AwsError as error:
             raise (Busy if error.code in _EXPIRED else Refused)(str(error)) from None
 
     def launch(self, submission: Submission[OptionsT]) -> list[str]:
@@ -147,12 +148,19 @@ class AwsBackend(Backend[OptionsT]):
 
 
 def container_script(submission: Submission[Any], *first: str) -> str:
-    """The precommand runs in the script's own shell, so that what it exports lasts."""
+    """Write a container's script. The precommand runs in its shell, so that its exports last."""
     given: str | Sequence[str] = submission.options.precommand
     lines = [given] if isinstance(given, str) else given
     failed = "trap 'echo \"the precommand exited with status $?\" >&2' EXIT; set -e"
     before = (failed, *lines, "trap - EXIT; set +e") if any(lines) else ()
     return "\n".join([*first, *before, submission.script])
+
+
+def with_hint(printed: str) -> str:
+    """Add the likely cause to the last words of a container, unless they are our script's."""
+    if re.search(r"jobyard(:|\[s3\])|the precommand exited", printed):
+        return printed
+    return f"{printed} (if the image has an ENTRYPOINT, that must run its arguments)"
 
 
 def memory_of(submission: Submission[Any]) -> int:
@@ -166,7 +174,7 @@ def _translated(error: Exception, service: str) -> Exception:
     if kind in ("NoRegionError", "InvalidRegionError"):
         return JobyardError("there is no valid AWS region", "Set `region`, or AWS_DEFAULT_REGION.")
     if kind == "ParamValidationError":
-        return Declined(words, kind)
+        return AwsError(words, kind)
     if not isinstance(response := getattr(error, "response", None), dict):
         return Unavailable(f"AWS {service}: {words}")
     code = response.get("Error", {}).get("Code", "")
@@ -174,4 +182,4 @@ def _translated(error: Exception, service: str) -> Exception:
     words = f"AWS {service} says {code}: {response.get('Error', {}).get('Message') or words}"
     if status == 429 or code in _THROTTLED:
         return Throttled(words)
-    return Declined(words, code) if status < 500 and status != 408 else Unavailable(words)
+    return AwsError(words, code) if status < 500 and status != 408 else Unavailable(words)

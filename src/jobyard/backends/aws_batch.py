@@ -16,7 +16,15 @@ from typing import Final
 from msgspec import field
 
 from jobyard.backends import containers
-from jobyard.backends.aws import AwsBackend, AwsOptions, Object, container_script, memory_of
+from jobyard.backends.aws import (
+    AwsBackend,
+    AwsError,
+    AwsOptions,
+    Object,
+    container_script,
+    memory_of,
+    with_hint,
+)
 from jobyard.backends.base import Phase, Refused, Report, Submission, Survey, Ticket, Unavailable
 from jobyard.backends.commands import chunks, safe_name
 from jobyard.model.errors import JobyardError
@@ -32,6 +40,15 @@ _WAITING: Final = ("SUBMITTED", "PENDING", "RUNNABLE")
 _LIVE: Final = ("STARTING", "RUNNING")
 _INDEX: Final = "export JOBYARD_INDEX=${AWS_BATCH_JOB_ARRAY_INDEX:-0}"
 _CANCELLED: Final = "Cancelled by Jobyard"
+_LOG_PAGES: Final = 10
+_FARGATE: Final = {  # the GiB that go with each number of vCPUs
+    1: range(2, 9),
+    2: range(4, 17),
+    4: range(8, 31),
+    8: range(16, 61, 4),
+    16: range(32, 121, 8),
+    32: (60, 120, 244),
+}
 _CAUSES: Final = (
     (r"OutOfMemoryError", Cause.OUT_OF_MEMORY),
     (r"Host EC2 .*(terminated|stopped)|Spot Task was interrupted", Cause.PREEMPTED),
@@ -83,7 +100,7 @@ class AwsBatchBackend(AwsBackend[AwsBatchOptions]):
         overrides = {
             "command": containers.container_command(container_script(submission, _INDEX)),
             "environment": [{"name": k, "value": str(v)} for k, v in options.environment.items()],
-            "resourceRequirements": _requirements(submission),
+            "resourceRequirements": self._requirements(submission),
         }
         if len(json.dumps(overrides)) > _LONGEST_OVERRIDES:
             raise Refused(f"precommand and environment must fit in {_LONGEST_OVERRIDES} characters")
@@ -121,7 +138,7 @@ class AwsBatchBackend(AwsBackend[AwsBatchOptions]):
         return reports
 
     def cancel(self, tickets: Sequence[Ticket]) -> None:
-        """By TerminateJob, since CancelJob does nothing to a job that has begun to start."""
+        """End jobs by TerminateJob, since CancelJob does nothing to one that has begun to start."""
         jobs = self._describe(ticket.native_id for ticket in tickets)
         for ticket in tickets:
             job = jobs.get(ticket.native_id)
@@ -153,8 +170,12 @@ class AwsBatchBackend(AwsBackend[AwsBatchOptions]):
     def _definitions(self) -> dict[str, str]:
         return {}
 
+    @cached_property
+    def _described(self) -> dict[str, Object]:
+        return {}
+
     def _definition(self, options: AwsBatchOptions) -> str:
-        """One for each image and role, named by their digest, so that runs share it."""
+        """Find or register a job definition, named by its image and role so that runs share it."""
         if not options.image:
             return options.job_definition
         sizes = [{"type": "VCPU", "value": "1"}, {"type": "MEMORY", "value": "2048"}]
@@ -200,34 +221,60 @@ class AwsBatchBackend(AwsBackend[AwsBatchOptions]):
         elif not cause and (job.get("isTerminated") or job.get("isCancelled")):
             cause = Cause.CANCELLED
         elif not cause and (code := container.get("exitCode")):
-            cause, words = Cause.EXIT_CODE, f"exit code {code}: {self._printed(container) or words}"
+            printed = with_hint(self._printed(container) or words)
+            cause, words = Cause.EXIT_CODE, f"exit code {code}: {printed}"
         return Report(Phase.ENDED, reason=words, cause=cause)
 
     def _printed(self, container: Object) -> str:
-        """The script fails only before it reaches the storage, so its words are nowhere else."""
+        """Read the end of a container's log: a script that fails has not reached the storage."""
         group = container.get("logConfiguration", {}).get("options", {}).get("awslogs-group")
         with contextlib.suppress(Unavailable, KeyError):
-            events = self.aws.call(
-                *("logs", "get_log_events"),
-                logGroupName=group or "/aws/batch/job",
-                logStreamName=container["logStreamName"],
-                limit=5,
-            )["events"]
-            return "; ".join(event["message"] for event in events)
+            request = {"logStreamName": container["logStreamName"], "limit": 5}
+            request["logGroupName"] = group or "/aws/batch/job"
+            for _ in range(_LOG_PAGES):  # a page may be empty, with more behind it
+                page = self.aws.call("logs", "get_log_events", **request)
+                if page["events"] or page["nextBackwardToken"] == request.get("nextToken"):
+                    return "; ".join(event["message"] for event in page["events"])
+                request["nextToken"] = page["nextBackwardToken"]
         return ""
 
+    def _requirements(self, submission: Submission[AwsBatchOptions]) -> list[dict[str, str]]:
+        """List a job's resources. A user's definition keeps its memory unless the job has some."""
+        wanted, options = submission.resources, submission.options
+        memory = memory_of(submission) if options.image else wanted.memory
+        cores, mebibytes = max(1, wanted.cores), memory and max(4, math.ceil(memory / MIB))
+        own = {} if options.image else self._own_definition(options.job_definition)
+        if "FARGATE" in own.get("platformCapabilities", ()):
+            stated = own.get("containerProperties", {}).get("resourceRequirements", ())
+            usual = sum(int(one["value"]) for one in stated if one["type"] == "MEMORY")
+            cores, mebibytes = _fargate_size(cores, mebibytes or usual)
+        amounts = {"VCPU": cores, "MEMORY": mebibytes, "GPU": wanted.gpus}
+        return [{"type": kind, "value": str(amount)} for kind, amount in amounts.items() if amount]
 
-def _requirements(submission: Submission[AwsBatchOptions]) -> list[dict[str, str]]:
-    """A job definition of the user's keeps its own memory, unless the job states some."""
-    wanted = submission.resources
-    memory = memory_of(submission) if submission.options.image else wanted.memory
-    mebibytes = memory and max(4, math.ceil(memory / MIB))
-    amounts = {"VCPU": max(1, wanted.cores), "MEMORY": mebibytes, "GPU": wanted.gpus}
-    return [{"type": kind, "value": str(amount)} for kind, amount in amounts.items() if amount]
+    def _own_definition(self, name: str) -> Object:
+        """Describe a job definition of the user's. Empty if this account may not look."""
+        if name not in self._described:
+            request = {"jobDefinitions": [name]} if ":" in name else {"jobDefinitionName": name}
+            found = []
+            with contextlib.suppress(AwsError):
+                listing = "batch", "describe_job_definitions", "jobDefinitions"
+                found = [*self.aws.items(*listing, **request)]
+            active = (one for one in found if one.get("status") != "INACTIVE")
+            self._described[name] = max(active, key=lambda one: one["revision"], default={})
+        return self._described[name]
+
+
+def _fargate_size(cores: int, mebibytes: int) -> tuple[int, int]:
+    """Round a request up to a pair that Fargate offers."""
+    for offered, sizes in _FARGATE.items():
+        for gibibytes in sizes:
+            if offered >= cores and gibibytes * 1024 >= mebibytes:
+                return offered, gibibytes * 1024
+    raise Refused(f"Fargate has no size with {cores} cores and {mebibytes} MiB")
 
 
 def _prefix(token: str) -> str:
-    """First, because a filter on names takes a wildcard only at its end."""
+    """Give the start of a job's name. A filter on names takes a wildcard only at its end."""
     return f"jobyard-{token}-"
 
 

@@ -11,11 +11,12 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import ClassVar, Generic, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from jobyard.backends.transport import Transport
 from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
+from jobyard.model.partition import Partition
 from jobyard.model.resources import Resources
 
 OptionsT = TypeVar("OptionsT", bound=Struct)
@@ -31,6 +32,13 @@ class Busy(Exception):
 
 class Refused(Exception):
     """The system queued nothing and never will. The text is its own."""
+
+
+class Barred(Refused):
+    """The user may queue nothing with these options. Its arguments: the problem and the remedy."""
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
 
 
 class Transfer(Struct, frozen=True):
@@ -95,7 +103,7 @@ class Node(Struct, frozen=True):
     on_request: bool = False  # only a job that asks for it, or for its partition, goes there
 
     def holds(self, wanted: Resources) -> bool:
-        """A size of 0 is one that the system does not give."""
+        """Whether the node is large enough. A size of 0 is one that the system does not give."""
         too_small = 0 < self.cores < wanted.cores or 0 < self.memory < wanted.memory
         return not too_small and wanted.gpus <= self.gpus
 
@@ -112,14 +120,19 @@ class Backend(ABC, Generic[OptionsT]):
     options_type: ClassVar[type[Struct]]
     has_dependencies = False  # it honours `Submission.after`
     takes_submissions = True  # otherwise it has only the workers that join it
-    starts_workers = False  # such a site: the controller runs `jobyard worker` itself
+    starts_workers = False  # on such a site, the controller runs `jobyard worker` itself
     has_queue = True  # so being `Busy` is unusual, and worth a word to the user
     poll_interval = 60.0  # the default for a site's `poll`
     submit_rate = 2.0  # and for its `submit_rate`
     carries_files = False  # nodes share no files with the submitting host; see `Transfer`
+    has_shells = False  # it has a `shell_command`
     keeps_records = False  # the system remembers an allocation until `release`
+    opens_spool = False  # it opens a member's output before the script runs; this may be turned off
     limits_time = True  # the system ends a job whose time is up
     reserved_cores = 0  # of each node, that the system's own services may hold for ever
+    placement_options: tuple[str, ...] = ()  # they say only where, and at whose cost, jobs run
+    tells_grant = False  # a pilot finds its cores and memory in Slurm's variables
+    passes_environment = False  # a job inherits the variables of the process that submits it
     needs_storage = False  # the site must have `storage`
     storage = ""  # the site's, set before `check`. Scripts then need no folder and no spool.
     # It honours `Resources.pin` and `Submission.avoid`, and gives each job its node's name in
@@ -147,7 +160,7 @@ class Backend(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def submit(self, submission: Submission[OptionsT]) -> list[str]:
-        """The native id of each member. Raises `Unavailable`, `Busy` or `Refused`."""
+        """Submit, and return each member's native id. Raises `Unavailable`, `Busy` or `Refused`."""
 
     @abstractmethod
     def poll(self, tickets: Sequence[Ticket]) -> Mapping[Ticket, Report]:
@@ -168,12 +181,36 @@ class Backend(ABC, Generic[OptionsT]):
         """The nodes that these options allow, usable or not, with `attribute` if they have it."""
         return self.survey().nodes
 
+    def partitions(self, options: OptionsT) -> Sequence[Partition]:
+        """List where jobs with these options could go, best first. Only the first call blocks."""
+        return ()
+
+    def in_partition(self, options: OptionsT, name: str) -> OptionsT:
+        """Change options so that they lead to a partition that is not `is_implied`."""
+        return options
+
+    def suits_pilots(self, options: OptionsT) -> bool:
+        """Whether a rule's own options can be those of a pilot that its jobs share."""
+        usual = structs.asdict(self.options)
+        own = {key for key, value in structs.asdict(options).items() if value != usual[key]}
+        return own.issubset(self.placement_options)
+
+    def is_limit(self, reason: str) -> bool:
+        """Whether a queued job with this `Report.reason` waits for more than its turn."""
+        return False
+
     def redirect(self, tickets: Sequence[Ticket], submission: Submission[OptionsT]) -> bool:
         """Give the members that still wait a new `avoid`. False if the system cannot do that."""
         return False
 
+    def shell_command(
+        self, ticket: Ticket, node: str, argv: Sequence[str], *, terminal: bool
+    ) -> list[str]:
+        """The command that runs `argv` in a running allocation, with our standard streams."""
+        raise NotImplementedError
+
     def release(self, tickets: Sequence[Ticket]) -> None:
-        """Their results are stored, so delete what the system keeps. Some may have no native id."""
+        """Delete what the system keeps of these, whose results are stored. Some may have no id."""
 
     def close(self) -> None:
         """Let go of sessions. Jobs go on."""

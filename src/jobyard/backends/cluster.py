@@ -16,10 +16,15 @@ from jobyard.backends.base import (
     Ticket,
     Unavailable,
 )
-from jobyard.backends.cluster_options import ClusterOptions, check_options, submit_values
+from jobyard.backends.cluster_options import (
+    ClusterOptions,
+    check_options,
+    submit_values,
+    with_one_select,
+)
 from jobyard.backends.cluster_waiters import Waiters
 from jobyard.backends.commands import CommandBackend, bash, chunks, complaint, script_path, token_in
-from jobyard.backends.templates import fill, request_flags, task_script
+from jobyard.backends.templates import check_gpus, fill, request_flags, task_script
 from jobyard.backends.transport import Reply, Transport
 from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
@@ -44,11 +49,13 @@ Jobs = dict[str, tuple[str | None, Report]]  # by native id: the token if it sho
 
 class ClusterBackend(CommandBackend[ClusterOptions]):
     options_type = ClusterOptions
+    passes_environment = True
 
     def __init__(self, options: ClusterOptions, transport: Transport) -> None:
         super().__init__(options, transport)
         self._site = options.completed()
         self._waiters = Waiters(self, self._site.cancel or "") if options.synchronous else None
+        self._asks_by_id = "{id}" in (self._site.status or "").replace("${id}", "")
         self.has_dependencies = bool(self._site.after_flag) and not options.synchronous
         self.commands = ("bash", *_PRESET_COMMANDS.get(options.preset, ()))
 
@@ -61,7 +68,8 @@ class ClusterBackend(CommandBackend[ClusterOptions]):
         for name in _SITE_WIDE:
             if getattr(options, name) != getattr(self.options, name):
                 raise JobyardError(f"a rule cannot change `{name}`", "Give it a site of its own.")
-        check_options(options.completed())
+        check_options(options := options.completed())
+        check_gpus(options, resources, options.submit or "")
 
     def largest_submission(self) -> int:
         has_arrays = self._site.array_flag and not self._waiters
@@ -71,6 +79,8 @@ class ClusterBackend(CommandBackend[ClusterOptions]):
         options = submission.options.completed()
         parents = [self._split(native_id)[0] for native_id in submission.after]
         flags = request_flags(options, submission.resources, parents)
+        if options.preset == "pbs":
+            flags = with_one_select(flags)
         if submission.size > 1:
             flags += shlex.split(fill(options.array_flag or "", {"size": submission.size}))
         command = fill(options.submit or "", submit_values(submission, flags))
@@ -107,6 +117,8 @@ class ClusterBackend(CommandBackend[ClusterOptions]):
     def poll(self, tickets: Sequence[Ticket]) -> Mapping[Ticket, Report]:
         if self._waiters:
             return self._waiters.poll(tickets)
+        if self._asks_by_id:
+            return {ticket: self._report_of(ticket.native_id) for ticket in tickets}
         jobs, absent = self._jobs(), Report(Phase.ABSENT)
         reports = {}
         for ticket in tickets:
@@ -146,7 +158,15 @@ class ClusterBackend(CommandBackend[ClusterOptions]):
     def _named(self, token: str) -> list[str]:
         return [native_id for native_id, (owner, _) in self._jobs().items() if owner == token]
 
+    def _report_of(self, native_id: str) -> Report:
+        state = self._ask("status", fill(self._site.status or "", {"id": native_id})).strip()
+        if not (known := _STATES.get(state.lower())):
+            raise Unavailable(f"the status command printed {state!r}, which is no state")
+        return Report(known[0], cause=known[1])
+
     def _jobs(self) -> Jobs:
+        if self._asks_by_id:
+            return {}
         return _read_status(self._ask("status", self._site.status or "").splitlines())
 
     def _ask(self, option: str, command: str) -> str:
@@ -175,7 +195,7 @@ def _answer_path(spool: str, token: str) -> str:
 
 
 def _read_status(lines: Iterable[str]) -> Jobs:
-    """Each line is `ID [STATE [NAME [NODE [REASON]]]]`, with `-` for a gap."""
+    """Parse lines of `ID [STATE [NAME [NODE [REASON]]]]`, with `-` for a gap."""
     jobs: Jobs = {}
     for line in lines:
         words = ["" if word == "-" else word for word in line.strip().split(maxsplit=4)]

@@ -62,12 +62,22 @@ _PBS_STATUS = r"""qselect -u "$(id -un)" | xargs -r qstat -f -w | awk '
     END { show() }'"""
 
 # Some versions of bjobs fail when there is no job to list.
-_LSF_STATUS = r"""jobs=$(bjobs -a -noheader -o 'jobid stat job_name first_host' 2>&1) ||
+_LSF_STATUS = r"""columns='jobid stat job_name first_host exit_reason'
+jobs=$(bjobs -a -noheader -o "$columns" 2>&1) ||
     [[ $jobs = No*"job found" ]] || { echo "$jobs" >&2; exit 1; }
 echo "$jobs" | awk '/^[0-9]/ {
     phase = $2 == "PEND" ? "queued" : $2 == "PSUSP" ? "held" : "running"
-    print $1, ($2 ~ /DONE|EXIT/ ? "ended" : phase), $3, $4
+    if ($2 ~ /DONE|EXIT/) {
+        phase = "ended"
+        if ($5 ~ /^TERM_(MEMLIMIT|SWAP)/) phase = "out_of_memory"
+        if ($5 ~ /^TERM_(RUNLIMIT|CPULIMIT)/) phase = "out_of_time"
+        if ($5 ~ /^TERM_PREEMPT/) phase = "preempted"
+        if ($5 ~ /^TERM_(FORCE_)?(OWNER|ADMIN)/) phase = "cancelled"
+    }
+    $2 = phase
+    print
 }'"""
+_SELECT = re.compile(r"select=(\d+)((?::\w+=[^:,+]+)*)")
 
 _PRESETS: dict[str, dict[str, Any]] = {
     "none": {},
@@ -89,23 +99,39 @@ _PRESETS: dict[str, dict[str, Any]] = {
         "cancel": "qdel {ids}",
         "id_pattern": r"^(\d+)(?:\.\S+)?$",
         "busy_pattern": r"would exceed|Maximum number of jobs",
-        "cores_flag": "-l ncpus={cores}",
-        "memory_flag": "-l mem={memory_mb}mb",
+        "cores_flag": "-l select=1:ncpus={cores}",
+        "memory_flag": "-l select=1:mem={memory_mb}mb",
         "time_flag": "-l walltime={seconds}",
-        "gpus_flag": "-l ngpus={gpus}",
+        "gpus_flag": "-l select=1:ngpus={gpus}",
     },
     "lsf": {
-        "submit": "bsub -rn -o /dev/null {flags} -J {name} < {script}",
+        # At the limit of pending jobs, bsub would otherwise try for ever.
+        "submit": "LSB_NTRIES=1 bsub -rn -o /dev/null {flags} -J {name} < {script}",
         "status": _LSF_STATUS,
         "cancel": "bkill {ids}",
         "id_pattern": r"Job <(\d+)>",
         "busy_pattern": r"[Pp]ending job threshold",
         "cores_flag": "-n {cores} -R 'span[hosts=1]'",
-        "memory_flag": "-M {memory_mb}MB -R 'rusage[mem={memory_mb}MB]'",
+        "memory_flag": "-M {memory_mb}MB -R 'rusage[mem={memory_mb}MB/host]'",
         "time_flag": "-W {minutes}",
         "gpus_flag": "-gpu num={gpus}",
     },
 }
+
+
+def with_one_select(flags: list[str]) -> list[str]:
+    """Merge PBS's `-l select=` arguments into one chunk, since a later one replaces an earlier."""
+    chunk: dict[str, str] = {}
+    count, others = "", []
+    for word in flags:
+        if (found := _SELECT.fullmatch(word.removeprefix("-l"))) is None:
+            others.append(word)
+            continue
+        if others[-1:] == ["-l"]:
+            others.pop()
+        count = found[1]
+        chunk |= {part.partition("=")[0]: f":{part}" for part in found[2].split(":")[1:]}
+    return ["-l", f"select={count}{''.join(chunk.values())}", *others] if count else others
 
 
 def submit_values(submission: Submission[Any], flags: list[str]) -> Values:
@@ -135,7 +161,7 @@ def check_options(options: ClusterOptions) -> None:
         )
     sample = submit_values(Submission("", "", "", 1, Resources(), options, "", ""), [])
     check_template("submit", options.submit, sample)
-    check_template("status", options.status, [])
+    check_template("status", options.status, ["id"])
     check_template("cancel", options.cancel, ["name", "token"] if options.synchronous else ["ids"])
     check_template("find", options.find, ["token"])
     check_flags(options)

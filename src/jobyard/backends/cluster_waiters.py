@@ -1,8 +1,8 @@
-"""Follows jobs whose submit command waits for their end, like `qsub -sync y`.
+"""Follow jobs whose submit command waits for their end, like `qsub -sync y`.
 
 Each command runs under a detached shell, the waiter, that outlives the controller. All that is
-known lies in the spool, in files named after the token: `.waiter` (host, pid and job name),
-`.log` (what the command printed), `.exit` (its status), `.ended` (from the job) and `.cancelled`.
+known lies in the spool, in files named after the token: `.waiter` (host, pid and job name), `.log`
+(what the command printed), `.exit` (its status), `.ended` (from the job) and `.cancelled`.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
 import unicodedata
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from jobyard.backends.base import Backend, OptionsT, Submission, Unavailable
 from jobyard.backends.transport import NoAnswer, Reply
 from jobyard.model.errors import JobyardError
+from jobyard.model.files import folders_above
 
 T = TypeVar("T")
 
@@ -33,14 +35,14 @@ class CommandBackend(Backend[OptionsT]):
         return [line.removeprefix(_MISSING) for line in lines if line.startswith(_MISSING)]
 
     def run(self, argv: Sequence[str], *, stdin: str = "", timeout: float = 180) -> Reply:
-        """A command's reply, whatever its status. Raises `Unavailable` if there is none."""
+        """Run a command, and return its reply whatever its status. Raises `Unavailable` if none."""
         try:
             return self.transport.run(argv, stdin=stdin, timeout=timeout)
         except NoAnswer as error:
             raise Unavailable(str(error)) from None
 
     def output(self, argv: Sequence[str], *, stdin: str = "", timeout: float = 180) -> str:
-        """What a command prints. Raises `Unavailable` unless it succeeds."""
+        """Run a command, and return what it prints. Raises `Unavailable` unless it succeeds."""
         reply = self.run(argv, stdin=stdin, timeout=timeout)
         if reply.status != 0:
             raise Unavailable(f"{argv[0]} failed: {complaint(reply)}")
@@ -64,7 +66,7 @@ class CommandBackend(Backend[OptionsT]):
 
 
 def bash(command: str) -> list[str]:
-    """With pipefail, or a `qstat | awk` that failed would pass for an empty queue."""
+    """Wrap a command in bash with pipefail, or a failed `qstat awk` would show an empty queue."""
     return ["bash", "--norc", "-o", "pipefail", "-c", command]
 
 
@@ -72,17 +74,26 @@ def script_path(submission: Submission[Any]) -> str:
     return f"{submission.spool}/{submission.token}.sh"
 
 
+def ssh_command(host: str, config: str | None, argv: Sequence[str], *, terminal: bool) -> list[str]:
+    """The command that runs `argv` on a host, for a person."""
+    own = ["-F", os.path.expanduser(config)] if config else []
+    return ["ssh", *own, "-t" if terminal else "-T", "--", host, shlex.join(argv)]
+
+
 def job_script(submission: Submission[Any], index: str = "0") -> str:
     """The whole script for a node that shares our files. `index` is a shell word, such as `$1`.
 
     It sets its own folder and output, because schedulers give meanings to characters in such
-    paths, and some fall back silently to another folder.
+    paths, and some fall back silently to another folder. First it opens the folders on the way, as
+    the node may remember one as missing.
     """
     directives = "#SBATCH hetjob\n".join(
         "".join(f"{line}\n" for line in lines) for lines in submission.directives
     )
+    folders = shlex.join(sorted(folders_above(submission.spool)))
     return (
         f"#!/bin/sh\n{directives}"
+        f'for jobyard_path in {folders}; do true <"$jobyard_path"; done 2>/dev/null\n'
         f"JOBYARD_INDEX={index}\n"
         "export JOBYARD_INDEX\n"
         f'exec >>{shlex.quote(submission.spool)}/"$JOBYARD_INDEX".out 2>&1\n'
@@ -92,7 +103,7 @@ def job_script(submission: Submission[Any], index: str = "0") -> str:
 
 
 def safe_name(text: str, longest: int = 40) -> str:
-    """Letters, digits, `_` and `-`, starting with a letter: every scheduler takes that."""
+    """Make a name that every scheduler takes: a letter, then letters, digits, `_` and `-`."""
     unaccented = "".join(
         char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char)
     )
@@ -117,6 +128,6 @@ def complaint(reply: Reply) -> str:
 
 
 def chunks(items: Iterable[T], size: int = 1000) -> Iterator[list[T]]:
-    """Pieces short enough for one command line: Linux limits an argument to 128 KiB."""
+    """Split items into lists that fit a command line: Linux limits an argument to 128 KiB."""
     whole = list(items)
     return (whole[start : start + size] for start in range(0, len(whole), size))

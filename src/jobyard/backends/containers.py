@@ -7,7 +7,8 @@ from typing import Final
 WORK_FOLDER: Final = "JOBYARD_WORK_FOLDER"  # with `storage`: where the job's folder is made
 
 # Where a job's image has no Jobyard, a second container runs the submission's script with this
-# variable set, and stages the files. The job's own runs `GUEST`. They share a working folder.
+# variable set, and stages the files. The job's own container, the guest, runs `GUEST`. They share a
+# working folder.
 HAS_GUEST: Final = "JOBYARD_HAS_GUEST"
 GATE: Final = ".jobyard-gate"  # a pipe, which the guest holds open for as long as it lives
 NO_GATE: Final = 125  # its exit code if it cannot
@@ -27,5 +28,5 @@ exit "$status"
 
 
 def container_command(script: str) -> list[str]:
-    """A container's first process ignores TERM unless it has a handler, so it is not the script."""
+    """Wrap a script in a shell that passes on TERM, which a container's first process ignores."""
     return ["sh", "-c", _INIT, "jobyard", script]

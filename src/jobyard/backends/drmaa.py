@@ -26,6 +26,7 @@ from jobyard.backends.templates import (
     GRID_ENGINE_FLAGS,
     Flags,
     check_flags,
+    check_gpus,
     request_flags,
     task_script,
     with_preset,
@@ -63,6 +64,7 @@ class DrmaaOptions(Flags, frozen=True):
 
 class DrmaaBackend(CommandBackend[DrmaaOptions]):
     options_type = DrmaaOptions
+    passes_environment = True
 
     def __init__(self, options: DrmaaOptions, transport: Transport) -> None:
         super().__init__(options, transport)
@@ -82,6 +84,7 @@ class DrmaaBackend(CommandBackend[DrmaaOptions]):
     def check_request(self, resources: Resources, options: DrmaaOptions) -> None:
         super().check_request(resources, options)
         check_flags(options.completed())
+        check_gpus(options.completed(), resources)
 
     def largest_submission(self) -> int:
         return max(1, self.options.largest_array) if self.options.completed().task_variable else 1

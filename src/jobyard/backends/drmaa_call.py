@@ -14,7 +14,7 @@ from typing import Any
 
 
 def submit(drmaa: Any, script: str, name: str, size: int, native: str, record: str) -> list[str]:
-    """DRMAA cannot search for a job, so the job is held until its ids are on the disk."""
+    """Submit a job, held until its ids are on the disk, because DRMAA cannot search for one."""
     session = drmaa.Session
     template = session.createJobTemplate()
     template.remoteCommand = "/bin/sh"

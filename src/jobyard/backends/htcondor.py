@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+
+from msgspec.structs import replace
 
 from jobyard.backends import htcondor_submit
 from jobyard.backends.base import (
@@ -24,7 +27,11 @@ from jobyard.backends.base import (
 from jobyard.backends.commands import CommandBackend, chunks, complaint, script_path
 from jobyard.backends.htcondor_listing import JOB_ATTRIBUTES, Ad, id_of, nodes_of, report_of
 from jobyard.backends.htcondor_submit import HTCondorOptions
+from jobyard.model.delegation import Delegation
+from jobyard.model.partition import Partition
 from jobyard.model.resources import Resources
+from jobyard.model.units import MIB
+from jobyard.transfer.archive import PACK, as_arguments
 
 _LIMIT = re.compile(r"MAX_JOBS_(PER_OWNER|SUBMITTED)")
 _NONE_LEFT = re.compile(r"Couldn't find/remove all jobs")
@@ -34,6 +41,7 @@ _DOWN = re.compile(
     re.I,
 )
 _KEY = 'strcat(JobyardToken, "/", ClusterId, ".", ProcId)'
+_MEMORY_PER_CORE = 1024 * MIB
 _BATCH = 2000  # names in one constraint, which is one argument
 # Prints the paths that lead through, or contain, a link to a folder. HTCondor holds their jobs.
 _LINKED_FOLDERS = """
@@ -41,7 +49,8 @@ cd "$1" || exit
 while IFS= read -r path; do
     part=./${path%/}
     until [ "$part" = . ] || [ -h "$part" -a -d "$part" ]; do part=${part%/*}; done
-    if [ "$part" != . ] || { [ -d "./$path" ] && [ -n "$(find "./$path" -type l)" ]; }; then
+    [ -d "./$path" ] && odd=$(find "./$path" ! -type f ! -type d) || odd=
+    if [ "$part" != . ] || [ -n "$odd" ]; then
         printf '%s\\n' "$path"
     fi
 done
@@ -50,17 +59,22 @@ done
 
 class HTCondorBackend(CommandBackend[HTCondorOptions]):
     options_type = HTCondorOptions
+    placement_options = ("requirements", "accounting_group")
     commands = ("condor_submit", "condor_q", "condor_history", "condor_rm", "condor_status")
     places_jobs = True
+    has_shells = True
     resource_attribute = htcondor_submit.RESOURCE_NAME
 
     @cached_property
     def carries_files(self) -> bool:  # type: ignore[override]
         if self.options.transfer_files is not None:
             return self.options.transfer_files
-        ours = self.output(["condor_config_val", "FILESYSTEM_DOMAIN"])
         theirs = self.output([*self._status, "-af", "FileSystemDomain"])
-        return set(theirs.lower().split()) != {ours.strip().lower()}
+        return set(theirs.lower().split()) != {self._domain.lower()}
+
+    @cached_property
+    def _domain(self) -> str:
+        return self.output(["condor_config_val", "FILESYSTEM_DOMAIN"]).strip()
 
     @property
     def _status(self) -> list[str]:
@@ -75,20 +89,48 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
 
     @cached_property
     def _largest_submission(self) -> int:
-        """A submission above either limit could never be accepted."""
+        """Read the pool's two limits on jobs. A submission above either could never be accepted."""
         reply = self.run(["condor_config_val", "MAX_JOBS_PER_SUBMISSION", "MAX_JOBS_PER_OWNER"])
         return min([5000, *map(int, re.findall(r"^[1-9]\d*$", reply.stdout, re.M))])
 
+    def partitions(self, options: HTCondorOptions) -> Sequence[Partition]:
+        pool_default, per_core = self._memory_defaults
+        return [Partition(job_memory=pool_default, core_memory=per_core)]
+
+    def default_memory(self, cores: int) -> int:
+        """The memory for a job that states none. The pool's own default ignores its cores."""
+        pool_default, per_core = self._memory_defaults
+        return max(pool_default, per_core * max(1, cores))
+
+    @cached_property
+    def _memory_defaults(self) -> tuple[int, int]:
+        """The pool's default for a job, and ours for a core, which some machine must have."""
+        text = self.run(["condor_config_val", "JOB_DEFAULT_REQUESTMEMORY"]).stdout.strip()
+        pool_default = int(text) * MIB if text.isdecimal() else 0
+        wanted = max(pool_default, _MEMORY_PER_CORE)
+        slots = self.run([*self._status, "-af", "int(TotalSlotMemory / TotalSlotCpus)"]).stdout
+        offered = (int(word) * MIB for word in slots.split() if word.isdecimal())
+        return pool_default, min(wanted, max(offered, default=wanted))
+
     def submit(self, submission: Submission[HTCondorOptions]) -> list[str]:
+        if not (asked := submission.resources).memory:
+            memory = self.default_memory(asked.cores)
+            submission = replace(submission, resources=replace(asked, memory=memory))
         carries = self.carries_files
         bundled = self._bundle_awkward_inputs(submission) if carries else set()
         script = htcondor_submit.script(submission, carries)
         self.write(script_path(submission), script, executable=True)
+        delegation = Delegation.from_directives(submission.directives) or Delegation()
+        if carries and delegation.streams:  # HTCondor opens these files as the job starts
+            paths = (os.path.join(submission.folder, path) for path in delegation.streams.values())
+            self.run(["mkdir", "-p", *map(os.path.dirname, paths)])
+        has_urls = delegation.downloads or delegation.uploads
+        domain = self._domain if has_urls and not carries else ""
         # Starting there keeps the folder's name, which may be any text, out of the description.
         folder = submission.folder if carries else submission.spool
         reply = self.run(
             ["sh", "-c", 'cd "$1" && exec condor_submit -terse -', "sh", folder],
-            stdin=htcondor_submit.description(submission, carries, bundled),
+            stdin=htcondor_submit.description(submission, carries, bundled, domain),
         )
         queued = re.search(rf"^(\d+)\.0 - \1\.{submission.size - 1}$", reply.stdout, re.M)
         if queued and reply.status == 0:
@@ -132,6 +174,17 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         ads.sort(key=lambda ad: -ad["ClusterId"])  # of two submissions, the first wins
         return {ad["ProcId"]: id_of(ad) for ad in ads}
 
+    def shell_command(
+        self, ticket: Ticket, node: str, argv: Sequence[str], *, terminal: bool
+    ) -> list[str]:
+        return [
+            "condor_ssh_to_job",
+            "-auto-retry",
+            *["-t"] * terminal,
+            ticket.native_id,
+            shlex.join(argv),
+        ]
+
     def survey(self) -> Survey:
         slots = self._slots(self.resource_attribute)
         totals = "TotalIdleJobs,TotalRunningJobs"
@@ -147,8 +200,7 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         wanted = re.sub(r"(?i)\bTARGET\.", "", " ".join(options.requirements.splitlines()))
         clauses = [f"({wanted or 'true'}) =!= false"]
         if self.options.transfer_files is False:
-            ours = self.output(["condor_config_val", "FILESYSTEM_DOMAIN"]).strip()
-            clauses.append(f"FileSystemDomain == {json.dumps(ours)}")
+            clauses.append(f"FileSystemDomain == {json.dumps(self._domain)}")
         return nodes_of(self._slots(attribute, "-constraint", " && ".join(clauses)), attribute)
 
     def redirect(self, tickets: Sequence[Ticket], submission: Submission[HTCondorOptions]) -> bool:
@@ -168,19 +220,19 @@ class HTCondorBackend(CommandBackend[HTCondorOptions]):
         linked = self.output(["sh", "-c", _LINKED_FOLDERS, "sh", submission.folder], stdin=listing)
         bundled = paths - plain | set(linked.splitlines())
         commands = [
-            shlex.join(["tar", "-chf", f"{submission.spool}/{index}.tar", *own])
+            f"pack {shlex.join(own)} >{shlex.quote(f'{submission.spool}/{index}.tar')}"
             for index, transfer in enumerate(submission.transfers)
-            if (own := [f"./{path}" for path in transfer.inputs if path in bundled])
+            if (own := as_arguments(path for path in transfer.inputs if path in bundled))
         ]
         if commands:
-            script = "\n".join([shlex.join(["cd", submission.folder]), *commands, ""])
+            script = "\n".join([PACK, shlex.join(["cd", submission.folder]), *commands, ""])
             reply = self.run(["sh", "-e"], stdin=script, timeout=3600)
             if reply.status != 0:
                 raise Refused(f"cannot pack the inputs: {complaint(reply)}")
         return bundled
 
     def _prove_that_the_queue_answers(self) -> None:
-        """A query that matches nothing prints nothing, and so may one that is broken."""
+        """Raise `Unavailable` unless condor_q works: an empty answer may also be a broken one."""
         if "Total" not in self.output(["condor_q", "-totals"]):
             raise Unavailable("condor_q answered with nothing")
 

@@ -32,7 +32,7 @@ def id_of(ad: Ad) -> str:
 
 
 def report_of(ad: Ad, in_queue: bool) -> Report:
-    """The status comes first: the other attributes may be left over from an earlier state."""
+    """Turn a job's ad into a report. The status decides: other attributes may be out of date."""
     status = ad["JobStatus"]
     node = (ad.get("RemoteHost") or ad.get("LastRemoteHost") or "").rpartition("@")[2]
     if status == _COMPLETED:
@@ -59,7 +59,7 @@ def report_of(ad: Ad, in_queue: bool) -> Report:
 
 
 def _cause_in(reason: str) -> Cause | None:
-    """Pools write their own policies, and only the words tell which limit was passed."""
+    """Guess the limit that was passed from a reason's words, as pools write their own policies."""
     if re.search(r"memory|\bOOM\b", reason, re.I):
         return Cause.OUT_OF_MEMORY
     if re.search(r"(wall|run)\W?(clock)?\W?time|time limit", reason, re.I):

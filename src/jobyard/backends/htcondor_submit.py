@@ -11,14 +11,16 @@ from pathlib import PurePosixPath
 from msgspec import Struct
 from msgspec.structs import replace
 
+from jobyard.backends import htcondor_delegation
 from jobyard.backends.base import Refused, Submission
 from jobyard.backends.commands import job_script, safe_name
+from jobyard.backends.htcondor_delegation import RESULTS
+from jobyard.model.delegation import Delegation
 from jobyard.model.errors import JobyardError
 from jobyard.model.tables import Size
 from jobyard.model.units import MIB, format_duration
 
 RESOURCE_NAME = "GLIDEIN_ResourceName"
-_RESULTS = ".jobyard-results"  # a folder, because a file that is missing would hold the job
 # HTCondor would start an interrupted job again, unseen. NumJobStarts cannot prevent that: it is
 # recorded late, and may still be 0 after the pool restarts.
 _ONCE = "(JobStatus == 2 || (NumShadowStarts ?: 0) == 0)"
@@ -71,7 +73,7 @@ def check_options(options: HTCondorOptions) -> None:
 
 
 def is_plain(path: str) -> bool:
-    """HTCondor's lists of files have no quoting."""
+    """Whether a path can stand in HTCondor's lists of files, which have no quoting."""
     return bool(_PLAIN.fullmatch(path))
 
 
@@ -89,30 +91,44 @@ def script(submission: Submission[HTCondorOptions], carries_files: bool) -> str:
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables)
     # HTCondor sets neither; the shell has a default PATH.
     body = f'export PATH HOME="${{HOME:-$PWD}}"{_NAME_NODE}{exports}{submission.script}'
+    delegation = Delegation.from_directives(submission.directives)
     if not carries_files:
-        return job_script(replace(submission, script=body), "$1")
+        if delegation:
+            body = htcondor_delegation.supervised(delegation, body, None) + "\nexit $status"
+        return job_script(replace(submission, script=body, directives=()), "$1")
     spool = spool_from_folder(submission)
+    run = f"(eval {shlex.quote(body)})\nstatus=$?"
+    if delegation:
+        run = htcondor_delegation.supervised(delegation, body, str(spool))
     results = "".join(
         f"{index}) result={shlex.quote(transfer.result)};; "
         for index, transfer in enumerate(submission.transfers)
     )
     return f"""#!/bin/sh
 export JOBYARD_INDEX="$1"
-mkdir {_RESULTS}
+mkdir -p {RESULTS}
 bundle={shlex.quote("." if spool.is_absolute() else f"./{spool}")}/$1.tar
 if [ -e "$bundle" ]; then tar -xpf "$bundle" && rm "$bundle" || exit; fi
-(eval {shlex.quote(body)})
-status=$?
+{run}
 case $1 in {results}*) result=;; esac
-[ ! -f "$result" ] || mv -- "$result" {_RESULTS}/
+[ ! -f "$result" ] || mv -- "$result" {RESULTS}/
 exit $status
 """
 
 
 def description(
-    submission: Submission[HTCondorOptions], carries_files: bool, bundled: Collection[str]
+    submission: Submission[HTCondorOptions],
+    carries_files: bool,
+    bundled: Collection[str],
+    domain: str = "",
 ) -> str:
-    """To be read in the submission's folder if files are carried, and otherwise in its spool."""
+    """Write the submit description.
+
+    It is read in the submission's folder if files are carried, and otherwise in its spool. `domain`
+    is this host's file system, for a job that shares it and yet has URLs transferred.
+    """
+    delegation = Delegation.from_directives(submission.directives) or Delegation()
+    resumes = carries_files and delegation.saves  # HTCondor has its checkpoint, and restarts it
     options, resources = submission.options, submission.resources
     spool = spool_from_folder(submission) if carries_files else "."
     getenv = options.getenv
@@ -133,7 +149,12 @@ def description(
         **{f"MY.{name}": _attribute(value) for name, value in options.attributes.items()},
     }
     wanted = " ".join(options.requirements.splitlines())
-    unwanted = options.remove_when and f" || ({' '.join(options.remove_when.splitlines())})"
+    required = [*([] if resumes else [_ONCE]), *_placement(submission)]
+    required += [f"({wanted})"] * bool(wanted)
+    if domain and "filesystemdomain" not in wanted.lower():
+        required.append(f"TARGET.FileSystemDomain == {_attribute(domain)}")
+    unwanted = [] if resumes else ["JobStatus == 1 && NumShadowStarts > 0"]
+    unwanted += [f"({' '.join(options.remove_when.splitlines())})"] * bool(options.remove_when)
     essentials = {
         "MY.JobyardToken": f'"{submission.token}"',
         "MY.JobyardAvoid": avoided(submission),
@@ -141,8 +162,8 @@ def description(
         "arguments": "$(Process)",
         "output": f"{spool}/$(Process).out",
         "error": f"{spool}/$(Process).out",
-        "requirements": _placement(submission) + (f" && ({wanted})" if wanted else ""),
-        "periodic_remove": "JobStatus == 1 && NumShadowStarts > 0" + unwanted,
+        "requirements": " && ".join(required),
+        "periodic_remove": " || ".join(unwanted),
         "should_transfer_files": "YES" if carries_files else "NO",
     }
     if resources.time:
@@ -153,33 +174,48 @@ def description(
             "periodic_hold_reason": f'"it passed its time limit of {format_duration(limit)}"',
         }
     queue = [f"queue {submission.size}"]
+    uploads = htcondor_delegation.uploads(delegation)
     if carries_files:
-        essentials |= {
-            "when_to_transfer_output": "ON_EXIT",
-            "preserve_relative_paths": "true",
-            "transfer_input_files": "$(inputs)",
-            "transfer_output_files": _RESULTS,
-            "transfer_output_remaps": f'"{_RESULTS}={spool}"',
-        }
+        outputs = {RESULTS: str(spool)} | uploads
+        essentials |= _transfers(("$(inputs)",), delegation.downloads, outputs)
         rows = (_inputs(submission, index, bundled) for index in range(submission.size))
         queue = ["queue inputs from (", *rows, ")"]
+    elif domain:  # the script writes its own output, which HTCondor would replace with nothing
+        essentials |= _transfers((), delegation.downloads, uploads) | {"output": "", "error": ""}
+    delegated = htcondor_delegation.commands(delegation, carries_files)
+    essentials |= {name: _literal(text) for name, text in delegated.items()}
+    essentials |= htcondor_delegation.match_attributes(delegation)
     return "\n".join([*_lines(wishes), *options.extra, *_lines(essentials), *queue, ""])
+
+
+def _transfers(
+    inputs: tuple[str, ...], urls: tuple[str, ...], outputs: Mapping[str, str]
+) -> dict[str, str]:
+    remaps = _literal(";".join(f"{name}={place}" for name, place in outputs.items()))
+    return {
+        "should_transfer_files": "YES",
+        "when_to_transfer_output": "ON_EXIT",
+        "preserve_relative_paths": "true",
+        "transfer_input_files": ",".join([*inputs, *map(_literal, urls)]),
+        "transfer_output_files": ",".join(outputs) or '""',
+        "transfer_output_remaps": remaps and f'"{remaps}"',
+    }
 
 
 def avoided(submission: Submission[HTCondorOptions]) -> str:
     return f'"{",".join(filter(is_plain, submission.avoid))}"'
 
 
-def _placement(submission: Submission[HTCondorOptions]) -> str:
-    """Machines choose their own names, so only a plain one goes into an expression."""
-    clauses = [_ONCE, _ELSEWHERE]
+def _placement(submission: Submission[HTCondorOptions]) -> list[str]:
+    """Write the requirements on the machine. Machines name themselves, so a name must be plain."""
+    clauses = [_ELSEWHERE]
     if pin := submission.resources.pin:
         if not is_plain(pin.node):
             raise Refused(f"a requirement cannot name the machine {pin.node!r}")
         clauses.append(f'TARGET.Machine == "{pin.node}"')
         if pin.resource and pin.resource[0] == RESOURCE_NAME and is_plain(pin.resource[1]):
             clauses.append(f'TARGET.{RESOURCE_NAME} == "{pin.resource[1]}"')
-    return " && ".join(clauses)
+    return clauses
 
 
 def _inputs(submission: Submission[HTCondorOptions], index: int, bundled: Collection[str]) -> str:

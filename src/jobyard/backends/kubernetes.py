@@ -25,8 +25,8 @@ from jobyard.backends.base import (
     Unavailable,
 )
 from jobyard.backends.commands import chunks
-from jobyard.backends.kubernetes_api import Api, Declined, PodWatch
-from jobyard.backends.kubernetes_job import TOKEN_LABEL, KubernetesOptions, Object
+from jobyard.backends.kubernetes_api import KubernetesApi, KubernetesError, PodWatch
+from jobyard.backends.kubernetes_job import TOKEN_LABEL, KubernetesOptions, NamespaceRules, Object
 from jobyard.backends.transport import LocalTransport, Transport
 from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
@@ -36,6 +36,8 @@ _UNAUTHORIZED, _FORBIDDEN, _NOT_FOUND, _EXISTS, _TOO_MANY = 401, 403, 404, 409, 
 _INVALID: Final = (400, _FORBIDDEN, _NOT_FOUND, 413, 422)
 _SELECTED: Final = 100  # tokens in one label selector
 _POD_PATIENCE: Final = 5.0  # seconds for a Job to get its pod, before the reason is looked up
+_ENFORCED: Final = "pod-security.kubernetes.io/enforce"
+_OBSTACLE: Final = re.compile(r"Failed(Create|CreatePodSandBox|Mount|AttachVolume|MapVolume)")
 _ONLY_BUSY: Final = re.compile(r"Insufficient|Too many pods|exceeded quota")
 
 
@@ -51,15 +53,30 @@ class KubernetesBackend(Backend[KubernetesOptions]):
     def __init__(self, options: KubernetesOptions, transport: Transport) -> None:
         super().__init__(options, transport)
         self._stuck: dict[str, dict[str, float]] = {}  # by token: since when, for each obstacle
-        self._complained: tuple[float, dict[str, str]] = -_POD_PATIENCE, {}
+        self._complained: tuple[float, dict[str, str] | None] = -_POD_PATIENCE, {}
 
     @cached_property
-    def _api(self) -> Api:
-        return Api(self.options)
+    def _api(self) -> KubernetesApi:
+        return KubernetesApi(self.options)
 
     @cached_property
     def _watch(self) -> PodWatch:
         return PodWatch(self._api)
+
+    @cached_property
+    def _rules(self) -> NamespaceRules:
+        """Read what the namespace demands, as far as this account may look."""
+        api, cpu_limit, labels = self._api, False, {}
+        with _unless_forbidden():
+            for ranges in api.items(api.core.list_namespaced_limit_range):
+                for limit in ranges["spec"]["limits"]:
+                    cpu_limit |= "cpu" in limit.get("default", {}) | limit.get("max", {})
+        with _unless_forbidden():
+            for quota in api.items(api.core.list_namespaced_resource_quota):
+                cpu_limit |= "limits.cpu" in quota["spec"].get("hard", {})
+        with _unless_forbidden():
+            labels = api.call(api.core.read_namespace, name=api.namespace)["metadata"]["labels"]
+        return NamespaceRules(cpu_limit, labels.get(_ENFORCED) == "restricted")
 
     def check(self) -> None:
         if not isinstance(self.transport, LocalTransport):
@@ -68,7 +85,7 @@ class KubernetesBackend(Backend[KubernetesOptions]):
         try:
             for listing in api.batch.list_namespaced_job, api.core.list_namespaced_pod:
                 api.call(listing, limit=1, label_selector=TOKEN_LABEL)
-        except Declined as error:
+        except KubernetesError as error:
             if error.status == _UNAUTHORIZED:
                 problem, remedy = f"{api.host} rejects your credentials", "Log in again."
                 raise JobyardError(problem, remedy) from None
@@ -78,7 +95,7 @@ class KubernetesBackend(Backend[KubernetesOptions]):
             raise
         try:
             api.call(api.core.read_namespace, name=api.namespace)
-        except Declined as error:  # many accounts may not look
+        except KubernetesError as error:  # many accounts may not look
             if error.status == _NOT_FOUND:
                 raise JobyardError(str(error), "Create it, or set `namespace`.") from None
 
@@ -91,13 +108,17 @@ class KubernetesBackend(Backend[KubernetesOptions]):
             if getattr(options, key) != getattr(self.options, key):
                 raise JobyardError(f"{key} cannot differ by rule", "Give it a site of its own.")
         manifests.check_options(options)
+        if self.storage.startswith("s3"):
+            manifests.check_credentials(options)
 
     def submit(self, submission: Submission[KubernetesOptions]) -> list[str]:
         api, name, shared = self._api, manifests.name_of(submission), not self.storage
         if shared:
             _check_mounted(submission.folder, submission.options)
+        elif self.storage.startswith("s3"):
+            manifests.check_credentials(submission.options)
         secret = manifests.secret_for(submission, shared=shared)
-        body = manifests.job_for(submission, shared=shared, secret=bool(secret))
+        body = manifests.job_for(submission, self._rules, shared=shared, secret=bool(secret))
         self._watch.follow(submission.token)
         if secret:
             self._create(api.core.create_namespaced_secret, secret)
@@ -122,7 +143,7 @@ class KubernetesBackend(Backend[KubernetesOptions]):
         for ticket in tickets:
             self._watch.follow(ticket.token)
         self._watch.refresh()
-        pods = {ticket: _foremost(self._watch.pods(ticket.token)) for ticket in tickets}
+        pods = {ticket: _main_pod(self._watch.pods(ticket.token)) for ticket in tickets}
         # Only its Job tells why a pod is missing, or was deleted.
         jobs = self._jobs(t.token for t, pod in pods.items() if not pod or status.is_deleted(pod))
         reports = {}
@@ -163,12 +184,9 @@ class KubernetesBackend(Backend[KubernetesOptions]):
 
     def nodes_for(self, options: KubernetesOptions, attribute: str = "") -> Sequence[Node]:
         selector = ",".join(f"{key}={value}" for key, value in options.node_selector.items())
-        try:
+        listed = []
+        with _unless_forbidden():  # many accounts may not look
             listed = self._api.items(self._api.core.list_node, label_selector=selector)
-        except Declined as error:  # many accounts may not look
-            if error.status != _FORBIDDEN:
-                raise
-            return ()
         return [status.node_of(node, options, attribute) for node in listed]
 
     def close(self) -> None:
@@ -177,10 +195,10 @@ class KubernetesBackend(Backend[KubernetesOptions]):
             self._api.close()
 
     def _create(self, method: Callable[..., object], body: Object) -> Object | None:
-        """None if an earlier try has made it."""
+        """Create an object and return it. None if an earlier try has made it."""
         try:
             return self._api.call(method, body=body, field_validation="Strict")
-        except Declined as error:
+        except KubernetesError as error:
             if error.status == _EXISTS and "already exists" in str(error):
                 return None
             if error.status in (_TOO_MANY, _EXISTS) or "exceeded quota" in str(error):
@@ -193,13 +211,10 @@ class KubernetesBackend(Backend[KubernetesOptions]):
 
     def _delete_secrets(self, tokens: Iterable[str]) -> None:
         for selector in _selectors(tokens):
-            try:
+            with _unless_forbidden():  # then it made none either, or they go with their Jobs
                 self._api.call(
                     self._api.core.delete_collection_namespaced_secret, label_selector=selector
                 )
-            except Declined as error:  # then it made none either, or they go with their Jobs
-                if error.status != _FORBIDDEN:
-                    raise
 
     def _jobs(self, tokens: Iterable[str]) -> dict[str, Object]:
         return {
@@ -216,7 +231,15 @@ class KubernetesBackend(Backend[KubernetesOptions]):
             return Report(Phase.QUEUED, pod["spec"]["nodeName"], words)
         if unplaced := status.condition(pod, "PodScheduled", "False"):
             return self._waiting(token, unplaced.get("message", "").partition(" preemption:")[0])
-        return status.live_report(pod)
+        report = status.live_report(pod)
+        if report.phase is Phase.QUEUED and self._stuck_for(token, "creation") > _POD_PATIENCE:
+            # Only events tell a volume that does not mount from a large image on its way.
+            events = self._complaints()
+            words = report.reason if events is None else events.get(pod["metadata"]["uid"], "")
+            if words:
+                is_late = self._stuck_for(token, "creation") > self.options.start_timeout
+                return Report(Phase.HELD if is_late else Phase.QUEUED, report.node, words)
+        return report
 
     def _report_without_pod(self, token: str, job: Object | None) -> Report:
         if job is None:
@@ -225,10 +248,10 @@ class KubernetesBackend(Backend[KubernetesOptions]):
             return Report(Phase.ABSENT, reason="its pod is gone")
         if self._stuck_for(token, "pod") < _POD_PATIENCE:
             return Report(Phase.QUEUED)
-        return self._waiting(token, self._complaints().get(job["metadata"]["uid"], ""))
+        return self._waiting(token, (self._complaints() or {}).get(job["metadata"]["uid"], ""))
 
     def _waiting(self, token: str, words: str) -> Report:
-        """A full cluster is a queue. Anything else has `start_timeout` to right itself."""
+        """Report a pod with no node. Unless the cluster is just full, `start_timeout` holds it."""
         if not words or _ONLY_BUSY.search(words):
             self._stuck.get(token, {}).pop("place", None)
         elif self._stuck_for(token, "place") > self.options.start_timeout:
@@ -239,16 +262,28 @@ class KubernetesBackend(Backend[KubernetesOptions]):
         now = time.monotonic()
         return now - self._stuck.setdefault(token, {}).setdefault(obstacle, now)
 
-    def _complaints(self) -> dict[str, str]:
-        """Why Jobs get no pod, by uid: a quota, a security policy, a missing service account."""
+    def _complaints(self) -> dict[str, str] | None:
+        """Why Jobs get no pod, and pods no container, by uid. None if we may not list events."""
         if time.monotonic() > self._complained[0] + _POD_PATIENCE:
-            events = []
-            with contextlib.suppress(Declined):
+            found = None
+            with _unless_forbidden():
                 listing = self._api.core.list_namespaced_event
-                events = self._api.items(listing, field_selector="reason=FailedCreate")
-            found = {event["involvedObject"].get("uid"): event["message"] for event in events}
+                found = {
+                    event["involvedObject"].get("uid"): f"{event['reason']}: {event['message']}"
+                    for event in self._api.items(listing, field_selector="type=Warning")
+                    if _OBSTACLE.fullmatch(event.get("reason", ""))
+                }
             self._complained = time.monotonic(), found
         return self._complained[1]
+
+
+@contextlib.contextmanager
+def _unless_forbidden() -> Iterator[None]:
+    try:
+        yield
+    except KubernetesError as error:
+        if error.status != _FORBIDDEN:
+            raise
 
 
 def _check_mounted(folder: str, options: KubernetesOptions) -> None:
@@ -260,8 +295,8 @@ def _check_mounted(folder: str, options: KubernetesOptions) -> None:
         )
 
 
-def _foremost(pods: list[Object]) -> Object | None:
-    """Kubernetes may start a second pod, which finds the claim taken."""
+def _main_pod(pods: list[Object]) -> Object | None:
+    """Choose the pod that speaks for a Job. A second one may start, and finds the claim taken."""
     return min(
         pods, key=lambda p: (status.has_ended(p), p["metadata"]["creationTimestamp"]), default=None
     )

@@ -20,7 +20,7 @@ _WATCH_SECONDS: Final = 300
 _OWN_NAMESPACE: Final = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
-class Declined(Unavailable):
+class KubernetesError(Unavailable):
     """The API server answered with an error."""
 
     def __init__(self, status: int, words: str) -> None:
@@ -28,7 +28,7 @@ class Declined(Unavailable):
         self.status = status
 
 
-class Api:
+class KubernetesApi:
     def __init__(self, options: KubernetesOptions) -> None:
         try:
             from kubernetes import client
@@ -45,7 +45,7 @@ class Api:
         self.batch = client.BatchV1Api(self._client)
 
     def call(self, method: Callable[..., Any], **arguments: Any) -> Object:
-        """Raises `Unavailable`, or its subclass `Declined`."""
+        """Call the API. Raises `Unavailable`, or its subclass `KubernetesError`."""
         with self._faults():
             answer: Object = json.loads(self._request(method, _TIMEOUT, arguments).data)
             return answer
@@ -67,7 +67,7 @@ class Api:
             with contextlib.closing(response):
                 for event in map(json.loads, response):
                     if event["type"] == "ERROR":
-                        raise Declined(event["object"]["code"], event["object"]["message"])
+                        raise KubernetesError(event["object"]["code"], event["object"]["message"])
                     yield event
 
     def close(self) -> None:
@@ -78,7 +78,7 @@ class Api:
             arguments = arguments | {"namespace": self.namespace}
         response = method(_preload_content=False, _request_timeout=timeout, **arguments)
         if response.status >= 300:
-            raise Declined(response.status, _message(response.data))
+            raise KubernetesError(response.status, _message(response.data))
         return response
 
     @contextlib.contextmanager
@@ -90,7 +90,7 @@ class Api:
         try:
             yield
         except ApiException as error:
-            raise Declined(error.status or 0, _message(error.body or error.reason)) from None
+            raise KubernetesError(error.status or 0, _message(error.body or error.reason)) from None
         except (HTTPError, OSError, ConfigException, json.JSONDecodeError) as error:
             raise Unavailable(f"{self.host}: {error.__cause__ or error}") from None
 
@@ -98,7 +98,7 @@ class Api:
 class PodWatch:
     """Jobyard's pods in the namespace, kept current by one watch on a thread of its own."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubernetesApi) -> None:
         self._api = api
         self._pods: dict[str, dict[str, Object]] = {}  # by token, and then by uid
         self._followed: set[str] = set()  # tokens whose pods are remembered when they are deleted
@@ -134,7 +134,7 @@ class PodWatch:
         self._thread.start()
 
     def pods(self, token: str) -> list[Object]:
-        """One that no longer exists has `deleted`, and is as it was last seen."""
+        """List a token's pods. One that has gone has `deleted`, and is as it was last seen."""
         with self._lock:
             return list(self._pods.get(token, {}).values())
 
@@ -173,7 +173,7 @@ class PodWatch:
 
 
 def _load_identity(options: KubernetesOptions, configuration: Any) -> str:
-    """As kubectl does: a kubeconfig, or else the pod's own account. Returns its namespace."""
+    """Load a kubeconfig or the pod's own account, as kubectl does, and return its namespace."""
     from kubernetes import config
 
     named = options.kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config"

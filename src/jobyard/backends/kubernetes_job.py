@@ -27,10 +27,19 @@ JOB, STAGING = "job", "staging"  # the containers' names
 _WORK: Final = "/jobyard"
 _KEPT: Final = 7 * 86400  # seconds for which a finished Job stays if no controller collects it
 _STORAGE_VARIABLES: Final = (
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"),
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
 )
 _OURS: Final = ("containers", "volumes", "restartPolicy", "nodeName", "activeDeadlineSeconds")
+_OURS_IN_CONTAINERS: Final = (
+    *("name", "image", "command", "args", "workingDir", "env", "envFrom", "volumeMounts"),
+)
+_RESTRICTED: Final = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "runAsNonRoot": True,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 _REQUIRED: Final = "requiredDuringSchedulingIgnoredDuringExecution"
 _VOLUME: Final = re.compile(r"(?P<source>[^:]+)(:(?P<mount>/[^:]*))?(:(?P<mode>ro|rw))?")
 _TOLERATION: Final = re.compile(r"(?P<key>[^=:]+)(=(?P<value>[^:]*))?(:(?P<effect>\w+))?")
@@ -56,8 +65,16 @@ class KubernetesOptions(Struct, frozen=True, kw_only=True):
     environment: dict[str, str | int | float] = {}
     labels: dict[str, str] = {}
     extra: Object = {}
+    container_extra: Object = {}
     pull_timeout: Duration = Duration(120)
     start_timeout: Duration = Duration(900)
+
+
+class NamespaceRules(Struct, frozen=True):
+    """What a namespace demands of each container."""
+
+    cpu_limit: bool = False  # a quota counts it, or a default could be below the request
+    is_restricted: bool = False  # by the Pod Security Standard of that name
 
 
 def check_options(options: KubernetesOptions) -> None:
@@ -67,9 +84,22 @@ def check_options(options: KubernetesOptions) -> None:
         _toleration(toleration)
     for key in options.extra.keys() & _OURS:
         raise JobyardError(f"extra cannot set {key}", "Jobyard sets that itself.")
+    for key in options.container_extra.keys() & _OURS_IN_CONTAINERS:
+        raise JobyardError(f"container_extra cannot set {key}", "Jobyard sets that itself.")
     for name in options.getenv or ():
         if "*" not in name and name not in os.environ:
             raise JobyardError(f"getenv names {name}, which is not set", "Export it first.")
+
+
+def check_credentials(options: KubernetesOptions) -> None:
+    """Refuse to give pods, unasked, storage credentials that will expire under them."""
+    is_passed = options.getenv is None and not options.service_account
+    if is_passed and os.environ.get("AWS_SESSION_TOKEN"):
+        raise JobyardError(
+            "AWS_SESSION_TOKEN will expire, and a job that outlives it could not store its results",
+            "Set `service_account` to one with a role, or use a key that lasts. "
+            'If the whole run will end in time, set getenv = ["AWS_*"].',
+        )
 
 
 def is_mounted(folder: str, options: KubernetesOptions) -> bool:
@@ -88,7 +118,7 @@ def tolerates(options: KubernetesOptions, taint: Object) -> bool:
 
 
 def name_of(submission: Submission[Any]) -> str:
-    """The same for the same submission, so the API server refuses a second copy."""
+    """Name a submission's Job, always alike, so that the API server refuses a second copy."""
     readable = safe_name(submission.name.replace("_", "-"), 62 - len(submission.token))
     return f"{readable.lower()}-{submission.token}"
 
@@ -108,7 +138,9 @@ def secret_for(submission: Submission[KubernetesOptions], *, shared: bool) -> Ob
     return secret | {"metadata": _metadata(submission)} if data else None
 
 
-def job_for(submission: Submission[KubernetesOptions], *, shared: bool, secret: bool) -> Object:
+def job_for(
+    submission: Submission[KubernetesOptions], rules: NamespaceRules, *, shared: bool, secret: bool
+) -> Object:
     options, metadata = submission.options, _metadata(submission)
     volumes, mounts = _volumes(options.volumes, "volume")
     if not shared:
@@ -143,7 +175,7 @@ def job_for(submission: Submission[KubernetesOptions], *, shared: bool, secret: 
         members.append(common | staging)
     pod: Object = {
         "restartPolicy": "Never",
-        "containers": members,
+        "containers": [_conforming(one, submission, rules) for one in members],
         "volumes": volumes,
         "nodeSelector": options.node_selector,
         "tolerations": list(map(_toleration, options.tolerations)),
@@ -165,8 +197,24 @@ def job_for(submission: Submission[KubernetesOptions], *, shared: bool, secret: 
     return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
 
 
+def _conforming(
+    container: Object, submission: Submission[KubernetesOptions], rules: NamespaceRules
+) -> Object:
+    """Add to a container what its namespace demands, and then the user's own fields."""
+    if rules.cpu_limit:
+        cores = max(1, submission.resources.cores) if container["name"] == JOB else 1
+        container = _merged(container, {"resources": {"limits": {"cpu": str(cores)}}})
+    if rules.is_restricted:
+        container = container | {"securityContext": _RESTRICTED}
+    whole: Object = _merged(container, submission.options.container_extra)
+    return whole
+
+
 def _placed(pod: Object, submission: Submission[KubernetesOptions]) -> Object:
-    """By affinity: `nodeName` skips the scheduler, and fails a pod that does not fit at once."""
+    """Pin a pod to a node, or keep it off some, by affinity.
+
+    `nodeName` would skip the scheduler, and fail a pod that does not fit at once.
+    """
     pin = submission.resources.pin
     rules = [("In", pin.node)] if pin else [("NotIn", node) for node in submission.avoid]
     if not rules:
@@ -197,7 +245,7 @@ def _command(script: str) -> list[str]:
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands `$(NAME)`, and turns `$$` into `$`."""
+    """Escape text for Kubernetes, which expands `$(NAME)` and turns `$$` into `$`."""
     return text.replace("$", "$$")
 
 
@@ -225,7 +273,7 @@ def _cpu(cores: float, options: KubernetesOptions) -> str:
 
 
 def _security(options: KubernetesOptions, *, shared: bool) -> Object:
-    """What a job writes on a shared volume must be ours to move and delete."""
+    """Choose the pod's user. What a job writes on a shared volume must be ours to delete."""
     user = str(options.user).lower() or (f"{os.getuid()}:{os.getgid()}" if shared else "image")
     if user == "image":
         return {}

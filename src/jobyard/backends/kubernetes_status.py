@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Final
 
 from jobyard.backends.base import Node, Phase, Report
@@ -14,6 +15,8 @@ _FAILS_TO_START: Final = (
     *("ErrImagePull", "ImagePullBackOff", "ImageInspectError", "RegistryUnavailable"),
     *("CreateContainerConfigError", "CreateContainerError", *_NEVER_STARTS),
 )
+# Another eviction for the disk says that "the node was low" on it.
+_OWN_DISK: Final = re.compile(r"exceeds the (total )?limit|exceeded its local ephemeral storage")
 _OVER: Final = ("Succeeded", "Failed")
 _NODE_FAILED: Final = ("DeletionByTaintManager", "DeletionByPodGC")
 
@@ -62,6 +65,8 @@ def final_report(pod: Object, *, job_exists: bool) -> Report:
     failed = next((e for e in map(endings.get, (STAGING, JOB)) if e and e["exitCode"]), None)
     if endings.get(JOB, {}).get("reason") == "OOMKilled":  # even with exit code 0
         cause, words = Cause.OUT_OF_MEMORY, "Kubernetes says OOMKilled"
+    elif status.get("reason") == "Evicted" and _OWN_DISK.search(status.get("message", "")):
+        cause, words = Cause.OUT_OF_DISK, f"{_words(status)} Raise the site's `disk` for this rule"
     elif not job_exists:
         cause, words = Cause.CANCELLED, "its Job was deleted"
     elif disruption := condition(pod, "DisruptionTarget"):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -25,12 +27,22 @@ from jobyard.backends.transport import Transport
 from jobyard.model.errors import JobyardError
 from jobyard.model.layout import Spool
 from jobyard.model.outcome import Cause
-from jobyard.worker import claim, machine, processes
-from jobyard.worker.identity import ProcessId
+from jobyard.model.resources import Resources
+from jobyard.system import claim, machine, processes
+from jobyard.system.process_id import ProcessId
 
 
 class LocalOptions(Struct, frozen=True):
     pass
+
+
+def worker_submission(allocation: str) -> Submission[LocalOptions]:
+    """Make the submission that starts an allocation's worker on this machine."""
+    # -P keeps a project's own `signal.py` or `select.py` from standing in for Python's.
+    script = "exec " + shlex.join([sys.executable, "-P", "-m", "jobyard.worker", allocation])
+    spool, here = Spool(allocation), os.getcwd()
+    folder = os.path.join(here, spool.folder)
+    return Submission(spool.token, "", script, 1, Resources(), LocalOptions(), here, folder)
 
 
 class LocalBackend(Backend[LocalOptions]):
@@ -69,10 +81,11 @@ class LocalBackend(Backend[LocalOptions]):
         self._children = [child for child in self._children if child.poll() is None]
         reports = {}
         for ticket in tickets:
+            spool = Spool(f"{ticket.token}/{ticket.index}")
             worker = ProcessId.parse(ticket.native_id) or ProcessId.parse(
-                claim.owner(Spool(f"{ticket.token}/{ticket.index}"))  # found while it was empty
+                claim.owner(spool)  # found while it was empty
             )
-            alive = worker.is_alive() if worker else False
+            alive = claim.is_alive(worker, spool) if worker else False
             if alive or (alive is False and self._kill_survivors(ticket)):
                 reports[ticket] = Report(Phase.RUNNING)
             elif alive is False:
@@ -99,7 +112,7 @@ class LocalBackend(Backend[LocalOptions]):
 
     @staticmethod
     def _kill_survivors(ticket: Ticket) -> bool:
-        """Nothing can learn how a dead worker's jobs end, so they must go before they rerun."""
+        """Kill a dead worker's jobs before they rerun, as nothing can learn how they end."""
         slots = os.path.join(os.path.realpath(ticket.spool), f"{ticket.index}.slot")
         found = processes.survivors(f"{ticket.token}/{ticket.index}", slots)
         processes.send(found, signal.SIGKILL)

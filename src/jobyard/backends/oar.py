@@ -61,7 +61,7 @@ _RESERVED = re.compile(r"-[nOEdIrCS].*|--(name|std(out|err)|directory|array.*|ho
 _DOWN = re.compile(r"(not|failed to|n't) connect|connection|timed out|Traceback", re.I)
 _LIMIT = re.compile(r"too many|more than \d+ jobs|(limit|max\w*)\b.*\bjobs", re.I)
 # OAR 2 answers a broken query with silence. This matches one job, to prove that the query ran.
-_WITNESS = "job_id = (SELECT MAX(job_id) FROM jobs)"
+_NEWEST_JOB = "job_id = (SELECT MAX(job_id) FROM jobs)"
 # Without its database oarsub waits for ever, under an account whose processes we cannot kill.
 # The shell is what a timeout ends.
 _OARSUB = ("sh", "-c", 'cd / && oarsub "$@"; exit $?', "sh")
@@ -85,6 +85,7 @@ class OarOptions(Struct, frozen=True):
 
 class OarBackend(CommandBackend[OarOptions]):
     options_type = OarOptions
+    placement_options = ("queue", "project", "properties", "best_effort")
     commands = ("oarsub", "oarstat", "oardel", "oarnodes")
     has_dependencies = True
     places_jobs = True
@@ -107,9 +108,7 @@ class OarBackend(CommandBackend[OarOptions]):
         if reply.status == 0 and len(ids) == submission.size:
             return ids
         said = complaint(reply)
-        rejected = (
-            reply.status not in (0, 127, 137, 143) and reply.stderr
-        )  # nor missing, nor killed
+        rejected = reply.status not in (0, 127, 137, 143) and reply.stderr  # not missing or killed
         if ids or not rejected or _DOWN.search(said):
             raise Unavailable(said)  # with its server down, OAR fails and keeps the job
         raise Busy(said) if _LIMIT.search(said) else Refused(said)
@@ -146,7 +145,7 @@ class OarBackend(CommandBackend[OarOptions]):
         return Survey(nodes, waiting, len(states) - waiting)
 
     def nodes_for(self, options: OarOptions, attribute: str = "") -> Sequence[Node]:
-        """OAR has no partitions. Sites tell their parts apart by the property `cluster`."""
+        """List the nodes. OAR has no partitions, so the property `cluster` stands for them."""
         only = ["--sql", options.properties] if options.properties else []
         return self._nodes(attribute, *only)
 
@@ -195,7 +194,7 @@ class OarBackend(CommandBackend[OarOptions]):
         return jobs
 
     def _select(self, clause: str) -> dict[str, Record]:
-        jobs = self._json(["oarstat", "-f", "-J", "--sql", f"({clause} OR {_WITNESS})"])
+        jobs = self._json(["oarstat", "-f", "-J", "--sql", f"({clause} OR {_NEWEST_JOB})"])
         if not jobs:
             raise Unavailable("oarstat answered with nothing")
         return dict(jobs)
@@ -256,7 +255,7 @@ def _hierarchy(part: Resources, options: OarOptions) -> str:
 
 
 def _command(path: str) -> str:
-    """The command passes through a database and a shell of the user's choice: keep it ASCII."""
+    """Write an ASCII command for a script: it passes through a database and the user's shell."""
     escaped = re.sub(rb"[^\w/.-]", lambda match: b"\\%03o" % match[0][0], os.fsencode(path))
     return f"""/bin/sh -c 'exec /bin/sh "$(printf "{escaped.decode()}")"'"""
 

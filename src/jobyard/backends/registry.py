@@ -1,4 +1,4 @@
-"""Finds a back end by its name. Only the one that is asked for is imported."""
+"""Find a back end by its name. Only the one that is asked for is imported."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _BUILT_IN = {
     "tibanna": "jobyard.backends.tibanna:TibannaBackend",
     "workers": "jobyard.backends.workers:WorkersBackend",
 }
-_TELLTALES = {"slurm": "sbatch", "htcondor": "condor_submit", "oar": "oarsub"}
+_SUBMIT_COMMANDS = {"slurm": "sbatch", "htcondor": "condor_submit", "oar": "oarsub"}
 
 
 def detected_backends() -> list[str]:
-    """Those whose commands are on the PATH."""
-    return [name for name, command in _TELLTALES.items() if shutil.which(command)]
+    """Name the back ends whose commands are on the PATH."""
+    return [name for name, command in _SUBMIT_COMMANDS.items() if shutil.which(command)]
 
 
 def backend_names() -> list[str]:
@@ -36,7 +36,7 @@ def backend_names() -> list[str]:
 
 
 def backend_class(name: str) -> type[Backend[Any]]:
-    """A built-in name cannot be taken over by another package."""
+    """Import a back end. A built-in name cannot be taken over by another package."""
     target = _BUILT_IN.get(name) or _plugins().get(name)
     if target is None:
         raise JobyardError(f"unknown back end '{name}'", suggest(name, backend_names()))

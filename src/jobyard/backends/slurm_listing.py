@@ -1,9 +1,11 @@
-"""Reads the tables that squeue, sacct and sinfo print."""
+"""Read the tables that squeue, sacct and sinfo print."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from jobyard.backends.base import Node, Phase, Report, Ticket
 from jobyard.backends.commands import token_in
@@ -28,7 +30,10 @@ _ENDINGS = {
     "DEADLINE": Cause.MISSED_START,
 }
 # Slurm leaves such a job in STAGE_OUT for ever, or, with TeardownFailure, calls it completed.
-_NOT_STAGED_OUT = re.compile(r"burst_buffer/\w+: \w*(data_out|post_run)\w*:|BurstBufferOperation")
+_NOT_STAGED_OUT = re.compile(
+    r"burst_buffer/\w+: *(JobHeldAdmin: *)?\w*(data_out|post_run)\w*(:| failed)"
+    r"|BurstBufferOperation"
+)
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_FED"}
 _HELD = {"REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 # Slurm accepts these requests and leaves them pending for ever. InvalidAccount is not among
@@ -39,10 +44,10 @@ _IMPOSSIBLE = re.compile(
 )
 # Of the components of a heterogeneous job, the one that speaks for all comes first.
 _PRECEDENCE = (Phase.RUNNING, Phase.HELD, Phase.QUEUED, Phase.ENDED)
-_USABLE = re.compile(r"(idle|mixed|allocated|completing|planned)[+~#%!-]?")
+_USABLE = re.compile(r"(idle|mixed|allocated|completing|planned|blocked)[+~#%!-]?")
 
 
-class Listing:
+class JobListing:
     """Reports by token and native id."""
 
     def __init__(self) -> None:
@@ -54,7 +59,7 @@ class Listing:
     def of(self, token: str) -> dict[str, Report]:
         return self._reports.get(token, {})
 
-    def update(self, other: Listing) -> None:
+    def update(self, other: JobListing) -> None:
         for token, reports in other._reports.items():
             self._reports.setdefault(token, {}).update(reports)
 
@@ -65,9 +70,9 @@ class Listing:
             reports[native_id] = min(rival, report, key=_rank)
 
 
-def read_squeue(text: str) -> Listing:
-    listing = Listing()
-    for printed_id, state, nodes, priority, partitions, name, reason in _rows(text, 7):
+def read_squeue(text: str) -> JobListing:
+    listing = JobListing()
+    for printed_id, state, nodes, priority, partitions, name, reason in read_rows(text, 7):
         reason = "" if reason == "None" else reason
         if state in ("STAGE_OUT", "COMPLETED") and _NOT_STAGED_OUT.search(reason):
             report = Report(Phase.ENDED, nodes, reason, Cause.STAGE_OUT)
@@ -87,10 +92,10 @@ def read_squeue(text: str) -> Listing:
     return listing
 
 
-def read_sacct(text: str) -> Listing:
-    """Only endings: a job that slurmctld has lost stays RUNNING in the database for ever."""
-    listing = Listing()
-    for printed_id, words, nodes, name in _rows(text, 4):
+def read_sacct(text: str) -> JobListing:
+    """Parse sacct's endings only: a job that slurmctld has lost stays RUNNING there for ever."""
+    listing = JobListing()
+    for printed_id, words, nodes, name in read_rows(text, 4):
         if (state := words.partition(" ")[0]) in _ENDINGS:  # as in "CANCELLED by 1001"
             node = "" if nodes == "None assigned" else nodes
             listing.add(printed_id, name, Report(Phase.ENDED, node, words, _ENDINGS[state]))
@@ -98,25 +103,36 @@ def read_sacct(text: str) -> Listing:
 
 
 def read_sinfo(text: str) -> list[Node]:
-    """A node has a row for each of its partitions. The default one comes first."""
+    """Parse sinfo's rows, one for each partition of a node. The default partition comes first."""
     nodes: dict[str, Node] = {}
-    rows = sorted(_rows(text, 7), key=lambda row: not row[4].endswith("*"))
+    rows = sorted(read_rows(text, 7), key=lambda row: not row[4].endswith("*"))
     for name, state, cores, memory, partition, gres, features in rows:
         if cores.isdigit() and memory.isdigit():
-            gpus = sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)*:(\d+)(?=[,(]|$)", gres)))
             usable = bool(_USABLE.fullmatch(state))
             named = [("feature", one) for one in features.split(",") if one not in ("", "(null)")]
             known = nodes[name].attributes if name in nodes else named
             attributes = *known, ("partition", partition.removesuffix("*"))
             on_request = nodes[name].on_request if name in nodes else not partition.endswith("*")
-            size = int(cores), int(memory) * MIB, gpus
+            size = int(cores), int(memory) * MIB, gpus_in(gres)
             nodes[name] = Node(name, state, usable, *size, attributes, on_request)
     return list(nodes.values())
 
 
-def _rows(text: str, width: int) -> Iterator[list[str]]:
+def gpus_in(gres: str, gpu_type: str = "") -> int:
+    """Count the GPUs in a node's generic resources, such as `gpu:a100:4(S:0-1)`."""
+    kind = f":{re.escape(gpu_type)}" if gpu_type else ""
+    return sum(map(int, re.findall(rf"\bgpu{kind}(?::[^:,(]+)*:(\d+)(?=[,(]|$)", gres)))
+
+
+def read_rows(text: str, width: int) -> Iterator[list[str]]:
     rows = (line.split("|", width - 1) for line in text.splitlines())
     return ([field.strip() for field in row] for row in rows if len(row) == width)
+
+
+def as_reserved(node: Node) -> Node:
+    """A node as the jobs of its reservation find it."""
+    is_up = re.fullmatch(r"(reserved|maint)[+~#%!-]?|(idle|mixed|allocated)\$", node.state)
+    return replace(node, usable=node.usable or bool(is_up), on_request=False)
 
 
 def _members(printed_id: str) -> list[str]:

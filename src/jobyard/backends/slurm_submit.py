@@ -17,6 +17,15 @@ from jobyard.model.units import MIB
 _SHAPE = re.compile(
     r"--(nodes|ntasks(-per-node)?|cpus-per-\w+|mem(-per-\w+)?|gres|gpus(-per-\w+)?)="
 )
+# A flag in `extra`, and those of ours that would contradict it.
+_REPLACES = {
+    r"--nodes\b|-N": ("nodes", "ntasks"),
+    r"--ntasks(-per-gpu)?(=|$)|-n": ("nodes", "ntasks", "ntasks-per-node"),
+    r"--ntasks-per-node": ("ntasks", "ntasks-per-node"),
+    r"--cpus-per-gpu": ("cpus-per-task",),
+    r"--mem(-per-\w+)?(=|$)": ("mem", "mem-per-cpu"),
+    r"--gpus|-G": ("gres",),
+}
 _MOST_PARENTS = 5000  # in one argument
 
 
@@ -26,7 +35,9 @@ class SlurmOptions(Struct, frozen=True):
     qos: str = ""
     constraint: str = ""
     reservation: str = ""
+    cluster: str = ""
     gpu_type: str = ""
+    memory_per_cpu: bool = False
     accounting: bool = True
     extra: tuple[str, ...] = ()
     component_extra: tuple[tuple[str, ...], ...] = ()
@@ -38,27 +49,28 @@ def job_id_of(native_id: str) -> str:
 
 
 def ending_with(options: SlurmOptions, argument: str) -> SlurmOptions:
-    """Of two like arguments, Slurm takes the last."""
+    """Add an argument at the end of the options: of two like ones, Slurm takes the last."""
     own = tuple((*words, argument) for words in options.component_extra)
     return replace(options, extra=(*options.extra, argument), component_extra=own)
 
 
 def excluded_nodes(submission: Submission[SlurmOptions]) -> str:
-    """Slurm takes only the last list, so ours must include the user's."""
+    """List the nodes to exclude, the user's included, since Slurm takes only the last list."""
     return ",".join(
         filter(None, [given_value(submission.options, "exclude", "x"), *submission.avoid])
     )
 
 
-def given_value(options: SlurmOptions, name: str, letter: str) -> str:
+def given_value(options: SlurmOptions, name: str, letter: str = "") -> str:
     """The value that `extra` has for an option of sbatch."""
     words = " ".join(chain(options.extra, *options.component_extra[:1]))
-    values = re.findall(rf"(?:^| )(?:--{name}[= ]|-{letter} ?)(\S+)", words)
+    short = f"|-{letter} ?" if letter else ""
+    values = re.findall(rf"(?:^| )(?:--{name}[= ]{short})(\S+)", words)
     return str(values[-1]) if values else ""
 
 
 def arguments_for(submission: Submission[SlurmOptions]) -> list[str]:
-    """Each component of a heterogeneous job takes its own options, after a colon."""
+    """List sbatch's arguments. Each component of a heterogeneous job has its own, after a colon."""
     first, *others = (submission.resources, *submission.resources.components)
     common = [
         f"--job-name={job_name(submission)}",
@@ -84,12 +96,13 @@ def _request(
     resources: Resources, seconds: float | None, options: SlurmOptions, index: int
 ) -> list[str]:
     gpu = f"gpu:{options.gpu_type}" if options.gpu_type else "gpu"
+    memory, shares = ("mem-per-cpu", resources.cores) if options.memory_per_cpu else ("mem", 1)
     values = {
         "nodes": resources.nodes,
         "ntasks": resources.nodes * resources.tasks,
         "ntasks-per-node": resources.tasks,
         "cpus-per-task": resources.cores // resources.tasks,
-        "mem": resources.memory and f"{math.ceil(resources.memory / MIB)}M",
+        memory: resources.memory and f"{math.ceil(resources.memory / shares / MIB)}M",
         "time": seconds and math.ceil(seconds / 60),
         "gres": resources.gpus and f"{gpu}:{resources.gpus}",
         "partition": options.partition,
@@ -98,6 +111,9 @@ def _request(
         "constraint": options.constraint,
         "reservation": options.reservation,
     }
+    for flag, ours in _REPLACES.items():
+        if any(re.match(flag, word) for word in options.extra):
+            values |= dict.fromkeys(ours, "")
     own = options.component_extra[index] if index < len(options.component_extra) else ()
     if any(map(_SHAPE.match, own)):  # they could contradict ours, so they replace them all
         values = {name: value for name, value in values.items() if not _SHAPE.match(f"--{name}=")}

@@ -25,8 +25,8 @@ from jobyard.backends.base import (
     Ticket,
     Unavailable,
 )
-from jobyard.backends.commands import CommandBackend, job_script
-from jobyard.backends.ssh_host import Booking, Host, HostOptions, State
+from jobyard.backends.commands import CommandBackend, job_script, ssh_command
+from jobyard.backends.ssh_host import Booking, Host, HostOptions, HostState
 from jobyard.backends.ssh_transport import SshTransport
 from jobyard.backends.transport import NoAnswer, Transport
 from jobyard.model.errors import JobyardError
@@ -55,10 +55,11 @@ class SshOptions(Struct, frozen=True):
 
 
 class SshBackend(CommandBackend[SshOptions]):
-    """A native id is `HOST:TOKEN`."""
+    """Runs each job on a host that has room for it. A native id is `HOST:TOKEN`."""
 
     options_type = SshOptions
     has_queue = False
+    has_shells = True
     places_jobs = True
     poll_interval = 2.0
     submit_rate = 20.0
@@ -129,7 +130,7 @@ class SshBackend(CommandBackend[SshOptions]):
         self._ask(by_host, lambda host: host.cancel(each.token for each in by_host[host.name]))
 
     def find(self, token: str, submitted: float, spool: str) -> Mapping[int, str]:
-        name = self.output(["sh", "-c", '[ ! -e "$1" ] || cat "$1"', "sh", f"{spool}/{token}.host"])
+        name = self.read(f"{spool}/{token}.host")
         if not name:
             return {}
         try:
@@ -160,6 +161,12 @@ class SshBackend(CommandBackend[SshOptions]):
                 running += len(state.running)
         return Survey(tuple(nodes), 0, running)
 
+    def shell_command(
+        self, ticket: Ticket, node: str, argv: Sequence[str], *, terminal: bool
+    ) -> list[str]:
+        host = ticket.native_id.rpartition(":")[0]
+        return ssh_command(host, self.options.ssh_config, argv, terminal=terminal)
+
     def close(self) -> None:
         for host in self._hosts.values():
             host.transport.close()
@@ -167,7 +174,7 @@ class SshBackend(CommandBackend[SshOptions]):
     def _start(
         self, submission: Submission[SshOptions], host: Host, booking: Booking, size: Resources
     ) -> bool:
-        """Raises `NoAnswer` only while the job cannot have started."""
+        """Start a job on a host, unless it is full. After `NoAnswer` it cannot have started."""
         token, folder = submission.token, host.folder(submission.token)
         # So that `find` need not hear from every host.
         self.write(f"{submission.spool}/{token}.host", host.name)
@@ -274,7 +281,7 @@ def _by_host(tickets: Iterable[Ticket]) -> dict[str, list[Ticket]]:
     return groups
 
 
-def _report(node: str, state: State, token: str) -> Report:
+def _report(node: str, state: HostState, token: str) -> Report:
     if token in state.running:
         return Report(Phase.RUNNING, node)
     if token not in state.ended:

@@ -37,7 +37,7 @@ class Booking(Struct, frozen=True):
     gpus: tuple[str, ...]  # device numbers
 
 
-class State(Struct):
+class HostState(Struct):
     """A host's jobs, by token."""
 
     running: dict[str, Booking] = {}  # those of every controller
@@ -52,7 +52,7 @@ class _Facts(Struct, frozen=True):
 
 
 class Host:
-    """Whatever fails, its methods raise `NoAnswer`."""
+    """Starts, lists and cancels jobs on one host. Whatever fails, its methods raise `NoAnswer`."""
 
     def __init__(self, name: str, config_file: str | None, work_folder: str) -> None:
         self.name = name
@@ -76,8 +76,8 @@ class Host:
         look = 'ls -- "${1%/*}" >/dev/null 2>&1; [ ! -e "$1" ] || echo yes'
         return bool(self._output(["sh", "-c", look, "sh", path]))
 
-    def state(self, tokens: Iterable[str] = ()) -> State:
-        state = State()
+    def state(self, tokens: Iterable[str] = ()) -> HostState:
+        state = HostState()
         for line in self._output(self._agent("state", *tokens)).splitlines():
             match line.split():
                 case ["running", token, cores, memory, *gpus]:

@@ -10,49 +10,38 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import IO, cast
 
-from jobyard.backends import ssh_archive
-from jobyard.backends.ssh_archive import FILES, STAGING, WHOLE
-from jobyard.backends.ssh_link import Link
+from jobyard.backends.ssh_connection import SshConnection
 from jobyard.backends.transport import NoAnswer, Reply, Transport, is_inherited
+from jobyard.system.files import Gate, no_gate, remove_quietly
+from jobyard.transfer import archive
+from jobyard.transfer.rename import put_all_in_place
 
+_PULLING = ".jobyard-pulling."  # starts the name of the folder in which a pull arrives
 # Each script takes its arguments as $1, $2...
 _WRITE = """
 mkdir -p -- "$(dirname -- "$1")" && printf %s "$2" >"$1.$$" &&
     { [ -z "$3" ] || chmod -- u+x "$1.$$"; } && mv -f -- "$1.$$" "$1"
 """
-_RECEIVE = f"""
-mkdir -p -- "$1" && CDPATH= cd -- "$1" && shift && staging=$(mktemp -d {STAGING}XXXXXX) || exit
-trap 'rm -rf "$staging"' EXIT
-trap 'exit 1' HUP PIPE TERM
-tar -xpf - -C "$staging" && [ -e "$staging/{WHOLE}" ] || exit
-for path do
-    whole=$staging/{FILES}/$path
-    [ -d "${{path%/*}}" ] || mkdir -p "${{path%/*}}" || exit
-    if [ -d "$path" ] || {{ [ -d "$whole" ] && [ -e "$path" -o -h "$path" ]; }}; then
-        mv "$path" "$(mktemp -d "$staging/XXXXXX")/replaced" || exit
-    fi
-    mv -f "$whole" "$path" || exit
-done
-"""
-_SEND = """
+_SEND = f"""{archive.PACK}
 if [ -e "$1" ]; then CDPATH= cd -- "$1" && shift || exit; else set --; fi
-for path do [ ! -e "$path" ] || printf '%s\\0' "$path"; done | tar -chf - --null -T -
+pack "$@"
 """
 
 
 class SshTransport(Transport):
-    """One command and one copy may run at a time, which fits a server with `MaxSessions 2`.
+    """Runs commands on a host, and copies files to and from it.
 
-    `push` and `pull` take paths relative to the folders, follow symbolic links and replace what
-    has the same name. They raise `NoAnswer` if the link fails, and `OSError` if a disk does.
+    One command and one copy may run at a time, which fits a server with `MaxSessions 2`. `push` and
+    `pull` take paths relative to the folders, and replace what has the same name. They raise
+    `NoAnswer` if the link fails, and `OSError` if a disk does.
     """
 
     def __init__(self, host: str, config_file: str | None = None) -> None:
         self.host = host
-        self._link = Link(host, config_file)
+        self._connection = SshConnection(host, config_file)
         self._commanding = threading.Lock()
         self._copying = threading.Lock()
         self._inherited: list[str] | None = None
@@ -72,39 +61,44 @@ class SshTransport(Transport):
             raise NoAnswer(f"cannot write {path} on {self.host}: {reply.stderr.strip()}")
 
     def push(self, local_folder: str | Path, remote_folder: str, paths: Sequence[str]) -> None:
-        asked = ssh_archive.outermost(paths)
-        script = _with(_RECEIVE, remote_folder, *_dotted(asked))
-        with self._copying, self._link.session(script) as session:
+        """Copy paths to the other machine."""
+        asked = archive.as_arguments(paths)
+        script = _with(archive.UNPACK, remote_folder, *asked)
+        with self._copying, self._connection.session(script) as session:
             with suppress(ConnectionError):  # the reply says why it stopped listening
-                ssh_archive.pack(cast(IO[bytes], session), Path(local_folder), asked)
+                archive.pack(cast(IO[bytes], session), str(local_folder), asked)
             self._check(session.finish(), "to")
 
-    def pull(self, remote_folder: str, local_folder: str | Path, paths: Sequence[str]) -> list[str]:
-        """Copy those of the paths that exist, and return them."""
-        asked = ssh_archive.outermost(paths)
+    def pull(
+        self,
+        remote_folder: str,
+        local_folder: str | Path,
+        paths: Sequence[str],
+        gate: Gate = no_gate,
+    ) -> list[str]:
+        """Copy those of the paths that exist from the other machine, and return them."""
         os.makedirs(local_folder, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=STAGING, dir=local_folder) as staging:
-            arrived = Path(staging, FILES)
-            self._fetch(remote_folder, arrived, asked)
-            existing = [path for path in paths if (arrived / path).exists()]
-            for path in asked:
-                if (arrived / path).exists():
-                    final = Path(local_folder, path)
-                    ssh_archive.move_into_place(arrived / path, final, Path(staging))
-        return existing
+        with tempfile.TemporaryDirectory(prefix=_PULLING, dir=local_folder) as folder:
+            self._fetch(remote_folder, drafts := f"{folder}/files", archive.as_arguments(paths))
+            return put_all_in_place(drafts, str(local_folder), paths, gate)
+
+    def remove_drafts(self, local_folder: str) -> None:
+        """Delete what pulls into this folder left when they were killed."""
+        for draft in Path(local_folder).glob(f"{_PULLING}*"):
+            remove_quietly(str(draft))
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def _script(self, script: str, timeout: float) -> Reply:
-        with self._commanding, self._link.session(script, timeout) as session:
+        with self._commanding, self._connection.session(script, timeout) as session:
             return session.finish()
 
-    def _fetch(self, remote_folder: str, staging: Path, asked: list[PurePosixPath]) -> None:
-        script = _with(_SEND, remote_folder, *_dotted(asked))
-        with self._copying, self._link.session(script) as session:
+    def _fetch(self, remote_folder: str, drafts: str, asked: list[str]) -> None:
+        script = _with(_SEND, remote_folder, *asked)
+        with self._copying, self._connection.session(script) as session:
             try:
-                ssh_archive.unpack(cast(IO[bytes], session), staging, set(asked))
+                archive.unpack(cast(IO[bytes], session), drafts, asked)
             except tarfile.TarError as error:
                 if not isinstance(error, tarfile.ExtractError):
                     self._check(session.finish(), "from")  # why the stream broke off
@@ -119,8 +113,3 @@ class SshTransport(Transport):
 
 def _with(script: str, *arguments: str) -> str:
     return f"set -- {shlex.join(arguments)}{script}"
-
-
-def _dotted(paths: Sequence[PurePosixPath]) -> list[str]:
-    """No command takes `./-x` for an option."""
-    return [f"./{path}" for path in paths]

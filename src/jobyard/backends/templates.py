@@ -55,7 +55,7 @@ def with_preset(options: FlagsT, preset: Mapping[str, Any]) -> FlagsT:
 
 
 def fill(template: str, values: Values) -> str:
-    """Shell text. A list becomes several words, and unknown braces stay, as awk needs."""
+    """Fill in a shell template. A list becomes several words; unknown braces stay, for awk."""
 
     def quoted(match: re.Match[str]) -> str:
         value = values.get(match[1])
@@ -105,6 +105,13 @@ def check_flags(flags: Flags) -> None:
         )
 
 
+def check_gpus(flags: Flags, resources: Resources, submit: str = "") -> None:
+    """Refuse a job whose GPUs nothing would ask for: it might run without, or on another's."""
+    if resources.gpus and flags.gpus_flag is None and "{gpus}" not in submit:
+        remedy = 'Set its gpus_flag, to "" if the queue gives them unasked.'
+        raise JobyardError("this site has no way to ask for GPUs", remedy)
+
+
 def request_flags(flags: Flags, resources: Resources, parents: Sequence[str]) -> list[str]:
     """Arguments for what the job states, then the user's own."""
     values = {**amounts(resources), "after": ",".join(dict.fromkeys(parents))}
@@ -120,7 +127,7 @@ def request_flags(flags: Flags, resources: Resources, parents: Sequence[str]) ->
 
 
 def task_script(flags: Flags, submission: Submission[Any], epilogue: str = "") -> str:
-    """The `job_script`. Tasks are numbered from 1, which every scheduler allows."""
+    """Write the `job_script` for tasks that are numbered from 1, which every scheduler allows."""
     index = f"$(({flags.task_variable} - 1))" if submission.size > 1 else "0"
     # Grid Engine reruns a job that exits with 99, and keeps one that exits with 100 for ever.
     body = (

@@ -22,13 +22,14 @@ from msgspec import field
 from jobyard.backends import containers
 from jobyard.backends.aws import (
     AwsBackend,
+    AwsError,
     AwsOptions,
-    Declined,
     Object,
     container_script,
     memory_of,
+    with_hint,
 )
-from jobyard.backends.base import Phase, Report, Submission, Survey, Ticket, Unavailable
+from jobyard.backends.base import Busy, Phase, Report, Submission, Survey, Ticket, Unavailable
 from jobyard.backends.commands import chunks
 from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
@@ -42,6 +43,8 @@ _FILTER_VALUES: Final = 200
 _LIVE: Final = ("pending", "running", "shutting-down", "stopping")
 _OURS: Final = ("run_name", "log_bucket", "instance_type", "cpu", "mem", "ebs_size")
 _SETUP: Final = "export JOBYARD_INDEX=0", f'export {containers.WORK_FOLDER}="$PWD"'  # on its disk
+_QUOTA: Final = re.compile(r"VcpuLimitExceeded|Max(SpotInstance|Fleet)CountExceeded")
+_QUOTA_PAUSE: Final = 90.0
 _CAUSES: Final = {
     "SUCCEEDED": Cause.SUCCESS,
     "ABORTED": Cause.CANCELLED,
@@ -67,18 +70,19 @@ class TibannaBackend(AwsBackend[TibannaOptions]):
     poll_interval = 30.0
     submit_rate = 1.0  # each launches an instance
     for_whole_site = ("step_function", "log_bucket")
+    _over_quota = 0.0, ""  # until when nothing is launched, and EC2's words
 
     def check_account(self) -> None:
         try:
             self.aws.call("stepfunctions", "describe_state_machine", stateMachineArn=self._machine)
-        except Declined as error:
+        except AwsError as error:
             if error.code != "StateMachineDoesNotExist":
                 raise
             remedy = "Deploy it with `tibanna deploy_unicorn`, or correct `step_function`."
             raise JobyardError(f"there is no step function {self._machine}", remedy) from None
         try:
             self.aws.call("s3", "list_objects_v2", Bucket=self._log_bucket, MaxKeys=1)
-        except Declined as error:
+        except AwsError as error:
             if error.code != "NoSuchBucket":
                 raise
             problem = f"the bucket '{self._log_bucket}' does not exist"
@@ -96,7 +100,9 @@ class TibannaBackend(AwsBackend[TibannaOptions]):
             raise JobyardError(f"config cannot set {key}", "Jobyard sets that itself.")
 
     def launch(self, submission: Submission[TibannaOptions]) -> list[str]:
-        """Step Functions never gives a name to a second execution, so this may be repeated."""
+        """Start an execution. This may be repeated: Step Functions never gives a name twice."""
+        if time.monotonic() < self._over_quota[0]:
+            raise Busy(self._over_quota[1])
         name = _name(submission.token)
         try:
             self.aws.call(
@@ -105,7 +111,7 @@ class TibannaBackend(AwsBackend[TibannaOptions]):
                 name=name,
                 input=json.dumps(self._job(submission)),
             )
-        except Declined as error:
+        except AwsError as error:
             if error.code != "ExecutionAlreadyExists":
                 raise
         self._register(name)
@@ -124,7 +130,7 @@ class TibannaBackend(AwsBackend[TibannaOptions]):
         }
 
     def cancel(self, tickets: Sequence[Ticket]) -> None:
-        """The execution first, or it might launch an instance after the search for one."""
+        """Stop executions and then their instances, so that none is launched after the search."""
         names = [ticket.native_id for ticket in tickets if ticket.native_id == _name(ticket.token)]
         for name in names:
             if self._execution(name).get("status") == "RUNNING":
@@ -189,7 +195,7 @@ class TibannaBackend(AwsBackend[TibannaOptions]):
         }
 
     def _register(self, name: str) -> None:
-        """For Tibanna's own commands, such as `tibanna log -j`. A deployment may have no table."""
+        """Enter a job in the table for `tibanna log -j` and the like, if there is such a table."""
         fields = {
             "Job Id": name,
             "Execution Name": name,
@@ -206,17 +212,17 @@ class TibannaBackend(AwsBackend[TibannaOptions]):
         return list(self.aws.items("stepfunctions", "list_executions", "executions", **request))
 
     def _execution(self, name: str) -> Object:
-        """Empty if there is none."""
+        """Describe an execution. Empty if there is none."""
         try:
             arn = self._arn(name)
             return self.aws.call("stepfunctions", "describe_execution", executionArn=arn)
-        except Declined as error:
+        except AwsError as error:
             if error.code != "ExecutionDoesNotExist":
                 raise
             return {}
 
     def _instances(self, names: Iterable[str]) -> dict[str, Object]:
-        """By job. Of several, one that lives."""
+        """Find each job's instance. Of several, a live one is chosen."""
         found = [
             instance
             for some in chunks(names, _FILTER_VALUES)
@@ -252,11 +258,14 @@ class TibannaBackend(AwsBackend[TibannaOptions]):
         with contextlib.suppress(ValueError, LookupError, TypeError):
             words = json.loads(words)["errorMessage"]
         if cause is Cause.EXIT_CODE:
-            words = self._printed(name) or words
+            words = with_hint(self._printed(name) or words)
+        elif not instance and _QUOTA.search(words):  # Tibanna does not wait for these
+            self._over_quota = time.monotonic() + _QUOTA_PAUSE, words
+            cause = Cause.NODE_LOST  # which costs a job nothing if it has not started
         return Report(Phase.ENDED, node, words, cause or (None if instance else Cause.MISSED_START))
 
     def _printed(self, name: str) -> str:
-        """The script fails only before it reaches the storage, so its words are nowhere else."""
+        """Read the end of a job's log: a script that fails has not reached the storage."""
         with contextlib.suppress(Unavailable):
             where = {"Bucket": self._log_bucket, "Key": f"{name}.log"}
             tail = self.aws.call("s3", "get_object", Range="bytes=-1000", **where)["Body"].read()
@@ -266,7 +275,7 @@ class TibannaBackend(AwsBackend[TibannaOptions]):
 
 
 def _name(token: str) -> str:
-    """Of the execution, and Tibanna's id for the job."""
+    """Name the execution, which is also Tibanna's id for the job."""
     return f"jobyard-{token}"
 
 

@@ -14,7 +14,7 @@ from jobyard.backends.transport import NoAnswer
 from jobyard.model.errors import JobyardError
 from jobyard.model.messages import Offer
 from jobyard.model.outcome import Cause
-from jobyard.worker.offer import listed_nodes, slurm_owner
+from jobyard.system.offer import listed_nodes, slurm_owner
 
 _ASKING_GAP: Final = 60.0
 _NO_SUCH_COMMAND: Final = 127
@@ -25,7 +25,10 @@ def native_id_of(offer: Offer) -> str:
 
 
 class WorkersBackend(LocalBackend):
-    """A worker on another machine has ended only if its Slurm job has. Silence proves nothing."""
+    """Watches workers that join by themselves.
+
+    One on another machine has ended only if its Slurm job has. Silence proves nothing.
+    """
 
     poll_interval = 2.0
     takes_submissions = False
@@ -53,13 +56,13 @@ class WorkersBackend(LocalBackend):
         return reports
 
     def cancel(self, tickets: Sequence[Ticket]) -> None:
-        """They leave when their inbox says so."""
+        """Do nothing: these workers leave when their inbox says so."""
 
     def survey(self) -> Survey:
         return Survey()
 
     def _has_ended(self, slurm_job: str, live: set[str] | None) -> bool:
-        """Another cluster's job, or another user's, is missing from our queue while it runs."""
+        """Whether a Slurm job is over. Our queue never shows another cluster's or user's."""
         job, _, owner = slurm_job.partition(" ")
         return owner == self._owner and live is not None and job not in live
 

@@ -1,1 +1,1 @@
-"""What is done to a pool of fast storage: its ledger, the steps of a buffer, and upkeep."""
+"""Admit a run's jobs to pools, and stage their data in and out of their buffers."""

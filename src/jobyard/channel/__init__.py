@@ -1,1 +1,1 @@
-"""TLS between the controller and its pilots: a doorbell, and a mirror for those in a sandbox."""
+"""Carry wake-ups between the controller and its pilots over TLS, and sandboxed pilots' files."""

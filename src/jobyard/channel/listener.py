@@ -1,4 +1,4 @@
-"""The listening socket, and room for the descriptors of thousands of connections."""
+"""Open the listening socket, and find descriptors for thousands of connections."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _MOST_FILES: Final = 1 << 16
 
 
 def listen_on(host: str, ports: list[int]) -> tuple[socket.socket, tuple[str, ...]]:
-    """On the first port that is free. Also returns the addresses that pilots should try."""
+    """Listen on the first port that is free. Also returns the addresses for pilots to try."""
     name = host or socket.gethostname()
     try:
         found = socket.getaddrinfo(name, 0, type=socket.SOCK_STREAM)
@@ -46,8 +46,11 @@ def listen_on(host: str, ports: list[int]) -> tuple[socket.socket, tuple[str, ..
     raise failure
 
 
-def make_room(connection: socket.socket, held: int) -> socket.socket | None:
-    """Leave the low descriptors to the rest of the controller. None if it would run short."""
+def move_to_high_descriptor(connection: socket.socket, held: int) -> socket.socket | None:
+    """Renumber a connection, if many are held, to leave the low descriptors to the controller.
+
+    If descriptors would run short, it closes the connection and returns None.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if held < min(_FEW, soft // 4):
         return connection  # child processes inherit the limit, so it is raised only at need

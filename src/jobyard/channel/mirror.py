@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import msgspec
 
-from jobyard.channel.protocol import Breach
-from jobyard.channel.wire import CHUNK
+from jobyard.channel.connection import CHUNK
+from jobyard.channel.protocol import ProtocolError
 from jobyard.model.messages import Entry, Instruction, Message
-from jobyard.worker.mailbox import cksum
+from jobyard.system.mailbox import decoder_for, intact_body
 
-INBOX: Final[msgspec.json.Decoder[Any]] = msgspec.json.Decoder(Instruction)
-JOURNAL: Final[msgspec.json.Decoder[Any]] = msgspec.json.Decoder(Entry)
+INBOX: Final = decoder_for(Instruction)
+JOURNAL: Final = decoder_for(Entry)
 _TAIL: Final = 256
 
 
@@ -40,7 +40,7 @@ def tail(path: str, end: int) -> bytes:
 
 
 def whole_size(path: str) -> int:
-    """Up to the last newline. A line that was torn is written again, over its own start."""
+    """The size up to the last newline. A torn line is written again, over its own start."""
     end = size_of(path)
     while end:
         start = max(0, end - 4096)
@@ -51,7 +51,7 @@ def whole_size(path: str) -> int:
 
 
 def read_lines(path: str, offset: int) -> bytes:
-    """About a chunk of whole lines."""
+    """Read about a chunk of whole lines."""
     try:
         with open(path, "rb") as file:
             file.seek(offset)
@@ -67,14 +67,11 @@ def write_at(path: str, offset: int, data: bytes) -> None:
         file.write(data)
 
 
-def parse(
-    data: bytes, decoder: msgspec.json.Decoder[Any]
-) -> Iterator[tuple[bytes, Message | None]]:
-    """Each line, and what a `Reader` will make of it: nothing, if it is damaged."""
+def parse(data: bytes, decode: Callable[[bytes], Any]) -> Iterator[tuple[bytes, Message | None]]:
+    """Yield each line with its message, which is None if the line is damaged."""
     for line in data.split(b"\n")[:-1]:
-        checksum, _, body = line.rpartition(b"\0")[2].partition(b" ")
         try:
-            message = decoder.decode(body) if checksum == b"%d" % cksum(body) else None
+            message = decode(body) if (body := intact_body(line)) else None
         except (ValueError, RecursionError, msgspec.DecodeError):
-            raise Breach("it sent a line that this version of Jobyard cannot read") from None
+            raise ProtocolError("it sent a line that this version of Jobyard cannot read") from None
         yield line + b"\n", message

@@ -1,10 +1,13 @@
-"""The frames. A connection opens with `Hello`, answered by `Welcome` or `Refused`.
+"""The frames that a pilot and its controller exchange.
 
-bell     either side: Ring. The pilot: Ping, answered by Ping.
-inbox    Pull, answered by Lines. Want, answered by one tree for each path.
-journal  Output and its tree, Log, Lines. Ping, answered by Stored.
+A connection opens with `Hello`, answered by `Welcome` or `Rejection`. The rest depends on its role:
 
-A tree is any number of (Folder | File Data* Checksum), and then End.
+bell     Either side: Wakeup. The pilot: Ping, answered by Ping.
+inbox    Pull, answered by LineChunks. FileRequest, answered by one tree for each path.
+journal  Output and its tree, Log, LineChunks. Ping, answered by Stored.
+
+A tree is any number of (TreeFolder | TreeFile Data* Checksum), and then End. Roles, tags and
+fields are the format: pilots that were started before an upgrade still use them.
 """
 
 from __future__ import annotations
@@ -14,22 +17,20 @@ from typing import Final, Literal
 
 from msgspec import Struct
 
-from jobyard.model.messages import FORMAT
-
-VERSION: Final = f"1.{FORMAT}"
+VERSION: Final = "1.1"
 PING_INTERVAL: Final = 15.0
-SILENCE: Final = 60.0  # a doorbell that is silent for this long is taken for lost
+SILENCE: Final = 60.0  # a connection for wake-ups that is silent for this long is dropped
 ALLOCATION_NAME: Final = re.compile(r"[0-9A-Za-z][\w-]{0,63}/\d{1,9}", re.ASCII)
 
 Role = Literal["bell", "inbox", "journal"]
 
 
-class Lost(Exception):
+class ConnectionLost(Exception):
     """The connection has ended."""
 
 
-class Breach(Exception):
-    """The other side did what it may not, or will not have us. Trying again is of no use."""
+class ProtocolError(Exception):
+    """The other side broke the protocol, or rejected us. Trying again is of no use."""
 
 
 class Frame(Struct, tag=str.lower, omit_defaults=True, gc=False):
@@ -37,7 +38,7 @@ class Frame(Struct, tag=str.lower, omit_defaults=True, gc=False):
 
 
 class Hello(Frame):
-    """Every version must be able to read this frame's `version`, and `Refused`."""
+    """Says who is connecting. Every version must be able to read `version`, and `Rejection`."""
 
     version: str
     name: str = ""
@@ -51,13 +52,13 @@ class Welcome(Frame):
     stored: int = 0  # how much of the journal the controller has
 
 
-class Refused(Frame):
+class Rejection(Frame, tag="refused"):
     reason: str
     final: bool = True
 
 
-class Ring(Frame):
-    pass
+class Wakeup(Frame, tag="ring"):
+    """Says that the inbox or the journal has grown."""
 
 
 class Ping(Frame):
@@ -73,12 +74,12 @@ class Pull(Frame):
     tail: bytes  # what comes just before `offset` in the pilot's copy
 
 
-class Lines(Frame):
+class LineChunk(Frame, tag="lines"):
     data: bytes
     more: bool = False
 
 
-class Want(Frame):
+class FileRequest(Frame, tag="want"):
     token: int
     paths: list[str]
 
@@ -94,12 +95,12 @@ class Log(Frame):
     data: bytes
 
 
-class Folder(Frame):
+class TreeFolder(Frame, tag="folder"):
     name: bytes  # within the tree; empty for its root
     mode: int
 
 
-class File(Frame):
+class TreeFile(Frame, tag="file"):
     name: bytes
     mode: int
     size: int
@@ -119,10 +120,7 @@ class End(Frame):
 
 
 AnyFrame = (
-    (Hello | Welcome | Refused | Ring | Ping | Stored | Pull | Lines | Want | Output | Log)
-    | Folder
-    | File
-    | Data
-    | Checksum
-    | End
+    (Hello | Welcome | Rejection | Wakeup | Ping)
+    | (Stored | Pull | LineChunk | FileRequest | Output | Log)
+    | (TreeFolder | TreeFile | Data | Checksum | End)
 )

@@ -1,4 +1,4 @@
-"""The pilot's end of the channel: a process beside the worker, which knows only its files."""
+"""Run the pilot's end of the channel, in a process beside the worker."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import time
 from typing import Final
 
 from jobyard.channel import mirror
-from jobyard.channel.bell import Bell
 from jobyard.channel.contact import CONTACT
-from jobyard.channel.nudge import Nudge
+from jobyard.channel.self_pipe import SelfPipe
+from jobyard.channel.wakeups import WakeupClient
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Left
-from jobyard.worker.identity import DOORBELL, ProcessId
-from jobyard.worker.mailbox import frame
+from jobyard.system.mailbox import frame
+from jobyard.system.process_id import WAKEUP_SIGNAL, ProcessId
 
 UNDELIVERED: Final = 1
 TURNED_AWAY: Final = 3
@@ -31,15 +31,15 @@ _ENDINGS: Final = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 def run_relay(
     name: str, worker_pid: int, *, sandboxed: bool, patience: float, contact: str = CONTACT
 ) -> int:
-    """Returns an exit status. Call it on the main thread of a process of its own."""
-    watch = _Watch(Spool(name), worker_pid)
+    """Relay until the worker has ended, and return an exit status. It takes over the signals."""
+    watch = _WorkerWatch(Spool(name), worker_pid)
     if sandboxed:
-        return _mirror(name, watch, contact, patience)
-    _pass_on_rings(name, watch, contact)
+        return _serve_sandbox(name, watch, contact, patience)
+    _forward_wakeups(name, watch, contact)
     return 0
 
 
-class _Watch:
+class _WorkerWatch:
     """Follows the worker and its journal."""
 
     def __init__(self, spool: Spool, worker_pid: int) -> None:
@@ -47,20 +47,20 @@ class _Watch:
         self.worker = ProcessId.of(worker_pid)
         self.is_over = False  # the journal will grow no more
         self.is_told_to_end = False
-        self.nudge = Nudge()
+        self.self_pipe = SelfPipe()
         self._size = 0
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self.nudge.reading, selectors.EVENT_READ)
-        signal.set_wakeup_fd(self.nudge.writing.fileno(), warn_on_full_buffer=False)
-        for number in (*_ENDINGS, DOORBELL):
+        self._selector.register(self.self_pipe.reading, selectors.EVENT_READ)
+        signal.set_wakeup_fd(self.self_pipe.writing.fileno(), warn_on_full_buffer=False)
+        for number in (*_ENDINGS, WAKEUP_SIGNAL):
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_ENDINGS, DOORBELL))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, (*_ENDINGS, WAKEUP_SIGNAL))
 
     def wait(self, seconds: float) -> bool:
-        """Whether the journal has news."""
+        """Wait for a signal or a wake-up, and say whether the journal has news."""
         self._selector.select(seconds)
-        signals = self.nudge.take()
+        signals = self.self_pipe.take()
         self.is_told_to_end |= any(number in signals for number in _ENDINGS)
         self.is_over |= not self.worker.is_alive()  # first, so that its last words are seen
         before = self._size
@@ -68,36 +68,36 @@ class _Watch:
             self._size = mirror.size_of(self.spool.journal)
             if self._size != before:
                 self.is_over |= mirror.tail(self.spool.journal, self._size).endswith(frame(Left()))
-        # On NFS, growth that was seen here shows elsewhere only once the worker has rung.
-        return self._size != before or DOORBELL in signals
+        # On NFS, growth that was seen here shows elsewhere only once the worker has said so.
+        return self._size != before or WAKEUP_SIGNAL in signals
 
 
-def _pass_on_rings(name: str, watch: _Watch, contact: str) -> None:
-    bell = Bell(contact, name, watch.worker.ring, lambda _: watch.nudge.give())
-    bell.dialer.start()
+def _forward_wakeups(name: str, watch: _WorkerWatch, contact: str) -> None:
+    wakeups = WakeupClient(contact, name, watch.worker.wake, lambda _: watch.self_pipe.wake())
+    wakeups.client.start()
     pause, inbox_size = _EAGER_LOOK, 0
     while not watch.is_over:
-        if changed := watch.wait(_LOOK if bell.is_connected else pause):
-            bell.ring()
-        if bell.is_connected:
+        if changed := watch.wait(_LOOK if wakeups.is_connected else pause):
+            wakeups.wake_controller()
+        if wakeups.is_connected:
             pause = _EAGER_LOOK
             continue
-        watch.worker.ring()
+        watch.worker.wake()
         with contextlib.suppress(OSError):
             before, inbox_size = inbox_size, mirror.size_of(watch.spool.inbox)
             changed |= inbox_size != before
         pause = _EAGER_LOOK if changed else min(_LOOK, pause * 1.2)
     deadline = time.monotonic() + _LOOK
-    while bell.is_behind and time.monotonic() < deadline:
+    while wakeups.is_behind and time.monotonic() < deadline:
         time.sleep(0.005)
-    bell.dialer.stop()
+    wakeups.client.stop()
 
 
-def _mirror(name: str, watch: _Watch, contact: str, patience: float) -> int:
-    from jobyard.channel.sandbox import Sandbox
+def _serve_sandbox(name: str, watch: _WorkerWatch, contact: str, patience: float) -> int:
+    from jobyard.channel.sandbox import SandboxClient
 
     began = needed_since = time.monotonic()
-    sandbox = Sandbox(contact, name, watch.worker.ring, watch.nudge.give)
+    sandbox = SandboxClient(contact, name, watch.worker.wake, watch.self_pipe.wake)
     with contextlib.closing(sandbox):
         while True:
             was_over = watch.is_over
@@ -119,7 +119,7 @@ def _mirror(name: str, watch: _Watch, contact: str, patience: float) -> int:
                 return UNDELIVERED
 
 
-def _give_up(watch: _Watch, reason: str) -> int:
+def _give_up(watch: _WorkerWatch, reason: str) -> int:
     _say(reason)
     if watch.worker.is_alive():
         with contextlib.suppress(OSError):

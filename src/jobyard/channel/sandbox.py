@@ -6,32 +6,34 @@ import os
 from collections.abc import Callable
 
 from jobyard.channel import mirror
-from jobyard.channel.bell import Bell
-from jobyard.channel.dialer import Dialer
-from jobyard.channel.fetcher import Fetcher
-from jobyard.channel.sender import Sender
+from jobyard.channel.client import ChannelClient
+from jobyard.channel.inbox_receiver import InboxReceiver
+from jobyard.channel.journal_sender import JournalSender
+from jobyard.channel.wakeups import WakeupClient
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Left
-from jobyard.worker.mailbox import frame
+from jobyard.system.mailbox import frame
 
 
-class Sandbox:
-    """One each for the doorbell, the inbox and the journal, so that none waits for another."""
+class SandboxClient:
+    """Holds a connection each for wake-ups, the inbox and the journal, so none delays another."""
 
     def __init__(
         self,
         contact_file: str,
         name: str,
-        ring_worker: Callable[[], None],
+        wake_worker: Callable[[], None],
         wake: Callable[[], None],
     ) -> None:
         self._spool, self._wake = Spool(name), wake
-        self._fetcher = Fetcher(self._spool, ring_worker)
-        self._sender = Sender(self._spool, self._fetcher, self._progressed)
+        self._receiver = InboxReceiver(self._spool, wake_worker)
+        self._sender = JournalSender(self._spool, self._receiver, self._on_progress)
         owner = f"{os.uname().nodename}:{os.urandom(8).hex()}".replace(" ", "_")
-        self.journal = Dialer(contact_file, name, "journal", self._sender.converse, owner)
-        self._inbox = Dialer(contact_file, name, "inbox", self._fetcher.converse, owner)
-        self._bell = Bell(contact_file, name, self._fetcher.wanted.set, self._bell_changed)
+        self.journal = ChannelClient(contact_file, name, "journal", self._sender.serve, owner)
+        self._inbox = ChannelClient(contact_file, name, "inbox", self._receiver.serve, owner)
+        self._wakeups = WakeupClient(
+            contact_file, name, self._receiver.wanted.set, self._on_connection_change
+        )
         self.journal.start()
 
     @property
@@ -40,33 +42,33 @@ class Sandbox:
 
     @property
     def has_controller(self) -> bool:
-        return self._bell.is_connected or self.journal.wire is not None
+        return self._wakeups.is_connected or self.journal.connection is not None
 
     def owes_nothing(self) -> bool:
         owed = mirror.read_lines(self._spool.journal, self._sender.stored)
         # A controller that dismisses its pilots need not stay to see them go.
-        is_moot = self._fetcher.was_dismissed and not self._bell.is_connected
-        return not owed or (is_moot and owed == frame(Left()))
+        is_unwanted = self._receiver.was_dismissed and not self._wakeups.is_connected
+        return not owed or (is_unwanted and owed == frame(Left()))
 
     def send(self) -> None:
         self._sender.wanted.set()
 
     def close(self) -> None:
-        for dialer in self.journal, self._inbox, self._bell.dialer:
-            dialer.stop()
+        for client in self.journal, self._inbox, self._wakeups.client:
+            client.stop()
 
-    def _progressed(self) -> None:
+    def _on_progress(self) -> None:
         if self._inbox.ident is None:  # only now is it certain that the allocation is ours
             self._inbox.start()
-            self._bell.dialer.start()
+            self._wakeups.client.start()
         self._wake()
 
-    def _bell_changed(self, connected: bool) -> None:
-        for dialer in self.journal, self._inbox:
+    def _on_connection_change(self, connected: bool) -> None:
+        for client in self.journal, self._inbox:
             if connected:
-                dialer.hurry()
+                client.retry_now()
             else:
-                dialer.hang_up()
-        self._fetcher.wanted.set()
+                client.disconnect()
+        self._receiver.wanted.set()
         self._sender.wanted.set()
         self._wake()

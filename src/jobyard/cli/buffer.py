@@ -10,18 +10,20 @@ from collections.abc import Iterator
 
 import click
 
-from jobyard.buffers import upkeep
-from jobyard.buffers.site_commands import FAILURES, run_command, time_limit, words_of
+from jobyard.buffers import pool_admin
+from jobyard.buffers.pool_admin import BufferReport, PoolReport
 from jobyard.cli import console
 from jobyard.cli.common import folder_option, json_option
-from jobyard.control.buffers import pools
-from jobyard.control.buffers.pools import BufferReport, PoolReport
-from jobyard.formats.pool_settings import choose_pool, read_pools
+from jobyard.config.pools import choose_pool, read_pools
 from jobyard.model.buffer import Persistent, check_buffer_name, parse_amount
 from jobyard.model.errors import JobyardError, count, suggest
+from jobyard.model.outcome import NodeBuffer
 from jobyard.model.pool import Pool
 from jobyard.model.pool_ledger import Owner
+from jobyard.model.records import Attempt
 from jobyard.model.units import format_size
+from jobyard.pools import upkeep
+from jobyard.pools.site_commands import FAILURES, message_of, run_command, time_limit
 from jobyard.schedule.periodic import moment
 
 pool_option = click.option("--pool", metavar="NAME", help="Only this pool.")
@@ -48,7 +50,7 @@ def create(
     new = Persistent(check_buffer_name(name), sum(parse_amount(size)), shared)
     chosen = choose_pool(read_pools(), pool)
     with _failing_as(f"cannot create {name}"):
-        pools.create(chosen, new, account, list(sources), _show_progress)
+        pool_admin.create(chosen, new, account, list(sources), _show_progress)
     _, made = _find(name, chosen.name)
     console.say(f"Created {name} ({format_size(made.size)}) at {made.path}")
 
@@ -62,7 +64,7 @@ def destroy(name: str, pool: str | None, hurry: bool) -> None:
     """Delete a persistent buffer, or the buffer of a job."""
     chosen, found = _find(name, pool)
     with _failing_as(f"cannot destroy {name}"):
-        pools.destroy(chosen, os.path.basename(os.path.dirname(found.path)), hurry=hurry)
+        pool_admin.destroy(chosen, os.path.basename(os.path.dirname(found.path)), hurry=hurry)
     console.say(f"Destroyed {name}, which frees {format_size(found.size)} in {chosen.name}.")
 
 
@@ -72,7 +74,7 @@ def destroy(name: str, pool: str | None, hurry: bool) -> None:
 @json_option
 def list_(pool: str | None, as_json: bool) -> None:
     """Show each pool's space, and every buffer."""
-    reports = [pools.report_on(one) for one in _chosen(pool)]
+    reports = [pool_admin.report_on(one) for one in _chosen(pool)]
     buffers = [one for report in reports for one in report.buffers]
     if as_json:
         console.print_json({"pools": reports, "buffers": buffers})
@@ -80,8 +82,12 @@ def list_(pool: str | None, as_json: bool) -> None:
     _print_pools(reports)
     if buffers:
         console.say()
-        rows = ([b.name, b.pool, _state(b), format_size(b.size), b.user, b.job] for b in buffers)
-        console.print_table(["buffer", "pool", "state", "size", "user", "job"], rows, "   r")
+        rows = (
+            [b.name, b.pool, _state(b), format_size(b.size), _written(b), b.user, b.job]
+            for b in buffers
+        )
+        header = ["buffer", "pool", "state", "size", "written", "user", "job"]
+        console.print_table(header, rows, "   rr")
 
 
 @buffer.command()
@@ -97,7 +103,7 @@ def show(name: str, pool: str | None, as_json: bool) -> None:
         return
     shown = {"size": format_size(found.size), "state": _state(found), "copied": "", "to_copy": ""}
     shown |= {"since": moment(found.since) if found.since else ""}
-    shown |= {"used_by": ", ".join(found.used_by)}
+    shown |= {"used_by": ", ".join(found.used_by), "written": _written(found)}
     for field in found.__struct_fields__:
         if value := shown.get(field, getattr(found, field)):
             console.say(f"{field.replace('_', ' ') + ':':11}{value}")
@@ -112,8 +118,10 @@ def usage(by: str | None, pool: str | None, as_json: bool) -> None:
     """Show byte-hours by user, account, partition and QOS."""
     columns = [by] if by else list(Owner.__struct_fields__)
     totals: Counter[tuple[str, ...]] = Counter()
-    for one in _chosen(pool):
-        for owner, hours in pools.byte_hours(one).items():
+    chosen = _chosen(pool)
+    on_nodes = _bookings_on_nodes() if any(one.node_local for one in chosen) else []
+    for one in chosen:
+        for owner, hours in pool_admin.byte_hours(one, on_nodes).items():
             totals[one.name, *(getattr(owner, column) for column in columns)] += hours  # type: ignore[assignment]
     header, rows = ["pool", *columns, "byte_hours"], sorted(totals.items())
     if as_json:
@@ -135,7 +143,7 @@ def status(pool: str | None, as_json: bool) -> None:
     for one in chosen:
         with _failing_as(f"the pool {one.name}"), time_limit(one, "other_timeout"):
             printed[one.name] = run_command(one, "status")
-    reports = [pools.report_on(one) for one in chosen]
+    reports = [pool_admin.report_on(one) for one in chosen]
     if as_json:
         console.print_json({"pools": reports, "status": printed})
         return
@@ -157,21 +165,21 @@ def gc(pool: str | None, dry_run: bool, as_json: bool) -> int:
     found = {one.name: upkeep.sweep(one, dry_run=dry_run) for one in _chosen(pool)}
     freed = [(name, one) for name in found for one in found[name].freed]
     kept = [(name, *pair) for name in found for pair in found[name].kept]
-    strangers = [path for one in found.values() for path in one.strangers]
+    foreign = [path for one in found.values() for path in one.foreign]
     problems = [text for one in found.values() for text in one.problems]
     if as_json:
         console.print_json(
             {
                 "freed": [{"pool": n, "name": e.name or e.key, "size": e.size} for n, e in freed],
                 "kept": [{"pool": n, "name": e.name or e.key, "reason": r} for n, e, r in kept],
-                "foreign": strangers,
+                "foreign": foreign,
                 "errors": problems,
             }
         )
         return int(bool(problems))
     for _, entry, reason in kept:
         console.say(f"Kept {entry.key} of {entry.title}: {reason}.")
-    for path in strangers:
+    for path in foreign:
         console.say(f"Kept {path}: Jobyard did not make it.")
     for text in problems:
         console.error(text)
@@ -180,14 +188,22 @@ def gc(pool: str | None, dry_run: bool, as_json: bool) -> int:
     return int(bool(problems))
 
 
+def _bookings_on_nodes() -> list[NodeBuffer]:
+    from jobyard.queries.view import StateView
+
+    with StateView.open() as view:
+        attempts = view.store.read("attempts", Attempt, "WHERE instr(record, ?)", b'"node_buffer"')
+        return [a.outcome.node_buffer for a in attempts if a.outcome and a.outcome.node_buffer]
+
+
 def _chosen(name: str | None) -> list[Pool]:
     defined = read_pools()
     return [choose_pool(defined, name)] if name or not defined else list(defined.values())
 
 
 def _find(name: str, pool: str | None) -> tuple[Pool, BufferReport]:
-    """By its name, or by its job in this folder."""
-    every = [(one, report) for one in _chosen(pool) for report in pools.report_on(one).buffers]
+    """Find a buffer by its name, or by its job in this folder."""
+    every = [(one, report) for one in _chosen(pool) for report in pool_admin.report_on(one).buffers]
     found = [pair for pair in every if pair[1].name == name] or [
         pair for pair in every if (pair[1].job, pair[1].folder) == (name, os.getcwd())
     ]
@@ -204,12 +220,23 @@ def _print_pools(reports: list[PoolReport]) -> None:
     rows = (
         [
             one.name + " (default)" * one.default,
-            *map(format_size, (one.total, one.used, one.unusable, one.free)),
+            *map(
+                format_size, (one.total, one.booked, one.written, one.used, one.unusable, one.free)
+            ),
             (one.error or one.path) + " (node-local)" * one.node_local,
         ]
         for one in reports
     )
-    console.print_table(["pool", "total", "used", "unusable", "free", "path"], rows, " rrrr")
+    header = ["pool", "total", "booked", "written", "used", "unusable", "free", "path"]
+    console.print_table(header, rows, " rrrrrr")
+    for one in filter(lambda report: report.set_by, reports):
+        console.say(f"The capacity and limits of {one.name} are set by {one.set_by}.")
+
+
+def _written(found: BufferReport) -> str:
+    if found.written is None:
+        return "?"
+    return format_size(found.written) + " (overrun)" * (found.written > found.size)
 
 
 def _state(found: BufferReport) -> str:
@@ -232,4 +259,4 @@ def _failing_as(what: str) -> Iterator[None]:
             raise
         raise JobyardError(f"{what}: {error.problem}") from None
     except FAILURES as error:
-        raise JobyardError(f"{what}: {words_of(error)}") from None
+        raise JobyardError(f"{what}: {message_of(error)}") from None

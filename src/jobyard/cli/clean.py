@@ -6,20 +6,21 @@ import contextlib
 import os
 
 import click
+from msgspec import structs
 
 from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option
-from jobyard.control import clean as find
-from jobyard.control.queries.choosing import choose_records
-from jobyard.control.queries.view import View
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.event import Notice
 from jobyard.model.files import STATE_FOLDER
+from jobyard.model.records import JobRecord
 from jobyard.model.units import format_size
+from jobyard.plan.choosing import choose_records
+from jobyard.queries import clean as find
+from jobyard.queries.view import StateView
 from jobyard.store.lease import Lease
 from jobyard.store.store import Store
-from jobyard.worker.observe import measure
-from jobyard.worker.outputs import remove
+from jobyard.system.files import remove, space_taken
 
 
 @click.command(short_help="Delete partial outputs, or the outputs of given jobs.")
@@ -50,7 +51,7 @@ def clean(
         if (names or outputs or checkpoints or notices) and not dry_run:
             lease = Lease.acquire(console.warn)  # a run may need these
             stack.callback(lease.release)
-        view = stack.enter_context(View.open())
+        view = stack.enter_context(StateView.open())
         if lease and (running := view.open_attempts()):
             problem = f"jobs are still running: {abridge(running)}"
             raise JobyardError(problem, "Let them end, or use `jobyard cancel --all`.")
@@ -59,10 +60,13 @@ def clean(
         paths += find.checkpoints() if checkpoints else []
         stored = {}
         if names or outputs:
-            records = list(choose_records(names, view.records()) if names else view.records())
+            records = view.records()
+            records = choose_records(names, records, exact=True) if names else records
             made, spared = find.outputs_of(records)
             paths += made
             stored = find.stored_outputs_of(records)
+            if lease:
+                _note_cleaned(lease, {*made, *stored})
             if spared:
                 console.warn(f"Kept as adopted, edited or protected: {abridge(spared)}.")
             if urls := find.urls_of(records):
@@ -77,20 +81,33 @@ def clean(
 
 
 def _delete(paths: list[str], stored: dict[str, int], dry_run: bool) -> None:
-    size = format_size(sum((measure(path) or (0, 0))[0] for path in paths) + sum(stored.values()))
+    size = format_size(sum(map(space_taken, paths)) + sum(stored.values()))
     for path in [*paths, *stored] if dry_run else paths:
         console.say(path) if dry_run else remove(path)
     if stored and not dry_run:
-        from jobyard.storage.objects import remove_files
+        from jobyard.transfer.storage import remove_files
 
         remove_files(stored)
     items = count(len(paths) + len(stored), "item")
     console.say(f"{'Would delete' if dry_run else 'Deleted'} {items} ({size}).")
 
 
+def _note_cleaned(lease: Lease, places: set[str]) -> None:
+    """Record that these outputs are gone on purpose, so that they are made only when needed."""
+    with contextlib.closing(Store.open(lease)) as store:
+        for record in list(store.read("jobs", JobRecord)):
+            if result := record.result:
+                going = [one.path for one in result.outputs if {one.path, one.url} & places]
+                if going:
+                    cleaned = tuple(dict.fromkeys([*result.cleaned, *going]))
+                    record.result = structs.replace(result, cleaned=cleaned)
+                    store.save_job(record)
+        store.commit()
+
+
 def _drop_notices(lease: Lease) -> int:
     with contextlib.closing(Store.open(lease)) as store:
         numbers = [notice.number for notice in store.read("outbox", Notice)]
-        store.outbox.update(dict.fromkeys(numbers))
+        store.delete_notices(numbers)
         store.commit()
     return len(numbers)

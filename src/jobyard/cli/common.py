@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
+
+
+def open_missing_streams() -> None:
+    """Send closed standard streams to /dev/null, before a file of ours takes their numbers."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
 
 
 def _change_folder(context: click.Context, _: click.Parameter, folder: str | None) -> None:
@@ -17,9 +26,9 @@ def _change_folder(context: click.Context, _: click.Parameter, folder: str | Non
 
 
 def complete_jobs(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from jobyard.control.queries.view import View
+    from jobyard.queries.view import StateView
 
-    with View.open() as view:
+    with StateView.open() as view:
         names = {name for job in view.statuses() for name in (job.id, job.rule)}
     return sorted(name for name in names if name.startswith(start))[:500]
 
@@ -45,8 +54,9 @@ def disk_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def read_site_options(settings: tuple[str, ...]) -> dict[str, object]:
-    """Lists and tables are written as in TOML. A key that is repeated makes a list."""
-    from jobyard.formats.config import parse_toml, split_setting
+    """Parse the `-o` options. Lists and tables are as in TOML, and a repeated key makes a list."""
+    from jobyard.config.documents import parse_toml
+    from jobyard.formats.config import split_setting
 
     given: dict[str, list[object]] = {}
     for key, text in (split_setting(setting, "-o") for setting in settings):

@@ -12,6 +12,7 @@ import click
 import msgspec
 
 from jobyard.model.errors import count
+from jobyard.model.layout import CONTROLLER_LOG
 from jobyard.model.printable import printable as printable
 
 STATE_COLOURS: Final = {
@@ -45,12 +46,23 @@ def error(text: str) -> None:
         print(f"{styled('error:', 'red', err=True)} {printable(text)}", file=sys.stderr)
 
 
+def write_to_log() -> None:
+    """Send standard output and error to the controller's log from now on."""
+    try:
+        log = os.open(CONTROLLER_LOG, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    except OSError:
+        log = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.close(log)
+
+
 def print_json(value: object) -> None:
     sys.stdout.write(msgspec.json.encode(value).decode() + "\n")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], right: str = "") -> None:
-    """`right` has an `r` for each column that is aligned to the right."""
+    """Print rows in columns. `right` has an `r` for each column that is aligned to the right."""
     cells = [header, *([printable(str(c)).replace("\n", " ") for c in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     template = "  ".join(

@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 import sys
 import time
+from collections.abc import Callable
 from fractions import Fraction
+from functools import cache
+from shlex import join
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,14 +18,16 @@ from jobyard.cli.common import folder_option, json_option, read_site_options
 from jobyard.cli.progress import Lines
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.job import LOCAL, Blueprint
+from jobyard.model.layout import CONTROLLER_LOG
 from jobyard.model.units import parse_duration
 from jobyard.schedule.task import Moved
 
 if TYPE_CHECKING:
-    from jobyard.control.sites.site_settings import SiteSettings
+    from jobyard.exercise.history import SweepReport
     from jobyard.exercise.probes import Limits
-    from jobyard.exercise.records import Request
-    from jobyard.exercise.sweep import Manner
+    from jobyard.exercise.records import SweepRequest
+    from jobyard.exercise.sweep import SweepSettings
+    from jobyard.sites.settings import SiteSettings
 
 _FORMATS = click.Choice(["table", "json", "junit", "prometheus"], case_sensitive=False)
 _option = click.option
@@ -50,6 +55,8 @@ _option = click.option
 @_option("-f", "--flush-all", is_flag=True, help="First delete all earlier sweeps.")
 @_option("-d", "--flush-by-date", metavar="DATE", help="Or those before YYYY[-MM-DD_hh-mm].")
 @_option("-b", "--block-run", is_flag=True, help="Submit nothing.")
+@_option("--detach", is_flag=True, help="Go on in the background, as from cron.")
+@_option("--show", metavar="TIME", help="Only show the sweep of YYYY[-MM-DD_hh-mm], even if live.")
 @_option("--last", is_flag=True, help="Only show the latest sweep again.")
 @_option("--format", "form", type=_FORMATS, default="table", help="[default: table]")
 @_option("-q", "--quiet", is_flag=True, help="Show no progress.")
@@ -61,10 +68,12 @@ def exercise(names: tuple[str, ...], on: str | None, working_dir: str, **given: 
     """
     from jobyard.cli import exercise_report
     from jobyard.exercise import folders, history, pool, tests
-    from jobyard.exercise.records import Request
-    from jobyard.exercise.sweep import Manner
+    from jobyard.exercise.records import SweepRequest
+    from jobyard.exercise.sweep import SweepSettings
 
     form = "json" if given["as_json"] else given["form"]
+    if given["show"] is not None:
+        return exercise_report.show(_report_of(working_dir, given["show"]), form)
     if given["last"]:
         if not (report := history.latest_report(working_dir, on)):
             raise JobyardError(f"'{working_dir}' holds no finished sweep", "Leave out --last.")
@@ -82,8 +91,10 @@ def exercise(names: tuple[str, ...], on: str | None, working_dir: str, **given: 
         return 0
     site = _site(on or LOCAL, options)
     software = [name for word in given["require"] for name in word.split(",") if name]
-    manner = Manner(site, _limits(given), software, list(options))
-    request = Request(on or LOCAL, options, found, given["by"], str(_fraction(given["fraction"])))
+    settings = SweepSettings(site, _limits(given), software, list(options))
+    request = SweepRequest(
+        on or LOCAL, options, found, given["by"], str(_fraction(given["fraction"]))
+    )
     if given["flush_all"] or given["flush_by_date"] is not None:
         before = None if given["flush_all"] else folders.read_date(given["flush_by_date"])
         deleted, live = folders.flush(working_dir, before)
@@ -91,10 +102,33 @@ def exercise(names: tuple[str, ...], on: str | None, working_dir: str, **given: 
         console.warn(f"Deleted {count(len(deleted), 'sweep')}.{kept}")
     if given["block_run"]:
         return 0
-    return _sweep(request, manner, os.path.abspath(working_dir), form, quiet=given["quiet"])
+    switches = {name: given[name] for name in ("quiet", "detach")}
+    return _sweep(request, settings, os.path.abspath(working_dir), form, **switches)
 
 
-def _sweep(request: Request, manner: Manner, working: str, form: str, *, quiet: bool) -> int:
+def _report_of(working: str, time_text: str) -> SweepReport:
+    from jobyard.exercise import folders, history
+    from jobyard.exercise.sweep import Sweep, SweepSettings
+
+    folder, plan = folders.find(working, time_text)
+    if not (result := history.result_in(folder)):
+        sweep = Sweep(folder, plan, SweepSettings(_site(plan.request.site, plan.request.options)))
+        sweep.load()
+        result = sweep.so_far()
+        if not folders.is_running(folder, plan):
+            console.warn("This sweep was cut short. The command that began it goes on with it.")
+    return history.report_on(result, working)
+
+
+def _sweep(
+    request: SweepRequest,
+    settings: SweepSettings,
+    working: str,
+    form: str,
+    *,
+    quiet: bool,
+    detach: bool,
+) -> int:
     from jobyard.cli import exercise_report
     from jobyard.cli.launch import without_collection
     from jobyard.control.interventions import DRAINED, INTERRUPTED
@@ -106,14 +140,15 @@ def _sweep(request: Request, manner: Manner, working: str, form: str, *, quiet: 
     again = "Run the same command again to go on with this sweep."
     with without_collection():
         if earlier := folders.unfinished(working, request):
-            (sweep := Sweep(*earlier, manner)).load()
+            (sweep := Sweep(*earlier, settings)).load()
         else:
-            plan = plan_sweep(request, pool.survey(manner.site, request.by), working, manner)
-            sweep = Sweep.begin(working, plan, manner)
+            plan = plan_sweep(request, pool.survey(settings.site, request.by), working, settings)
+            sweep = Sweep.begin(working, plan, settings)
         if earlier or not quiet:
             verb = "Resuming the sweep" if earlier else "Sweeping"
             console.warn(f"{verb} in {os.path.relpath(sweep.folder)}.")
-        progress = _Progress(quiet)
+        progress = _Progress(quiet, _detach(sweep.folder) if detach else None)
+        sweep.take()
         try:
             status = sweep.run(progress)
         except (StoreError, LeaseLost) as error:
@@ -128,10 +163,20 @@ def _sweep(request: Request, manner: Manner, working: str, form: str, *, quiet: 
     return INTERRUPTED if status == INTERRUPTED else failed
 
 
+def _detach(folder: str) -> Callable[[], None]:
+    from jobyard.cli.detach import detach
+
+    place = os.path.relpath(folder)
+    working, name = os.path.split(place)
+    show = join(["jobyard", "exercise", *("-w", working) * (working != "working"), "--show", name])
+    let_go = detach(f"{place}/{CONTROLLER_LOG}", f"`{show}` shows it, now or later.")
+    return cache(let_go)  # each round of a sweep is a run
+
+
 def _site(name: str, site_options: dict[str, object]) -> SiteSettings | None:
+    from jobyard.config.settings import read_settings
     from jobyard.control.options import Options
-    from jobyard.control.sites.run_sites import sites_of
-    from jobyard.formats.settings import read_settings
+    from jobyard.control.site_choice import sites_of
 
     options = Options(on=name, pilots="off", site_options=site_options)
     site = sites_of(Blueprint(), read_settings().sites, options).get(name)
@@ -151,8 +196,8 @@ def _limits(given: dict[str, Any]) -> Limits:
     from jobyard.exercise.probes import Limits
 
     limits: dict[str, Any] = {} if given["max_starts"] is None else {"starts": given["max_starts"]}
-    for name, flags in ("idle", 2), ("running", 2), ("held", 1):
-        for key in ("timeout", f"max_{name}")[-flags:]:
+    for name in "idle", "running", "held":
+        for key in ["max_held"] if name == "held" else ["timeout", f"max_{name}"]:
             try:
                 limits |= {} if given[key] is None else {name: parse_duration(given[key])}
             except JobyardError as error:
@@ -161,10 +206,10 @@ def _limits(given: dict[str, Any]) -> Limits:
 
 
 class _Progress(Lines):
-    """It keeps off standard output, which is the report's."""
+    """Reports on standard error, since standard output is for the sweep's report."""
 
-    def __init__(self, quiet: bool) -> None:
-        super().__init__(quiet=quiet)
+    def __init__(self, quiet: bool, on_begin: Callable[[], None] | None) -> None:
+        super().__init__(quiet=quiet, verbose=True, on_begin=on_begin)
         self.seen: dict[str, float] = {}
 
     def moved(self, move: Moved) -> None:

@@ -10,7 +10,7 @@ from typing import Final
 from jobyard.backends.base import Node
 from jobyard.cli import console
 from jobyard.exercise import exports
-from jobyard.exercise.history import Report
+from jobyard.exercise.history import SweepReport
 from jobyard.exercise.records import Status
 from jobyard.model.errors import abridge
 from jobyard.model.units import format_duration
@@ -19,8 +19,8 @@ _MOST_LINES: Final = 50  # in a section; the other formats have all
 _OUTPUT_LINES: Final = 3
 
 
-def show(report: Report, form: str) -> int:
-    """Returns the exit status."""
+def show(report: SweepReport, form: str) -> int:
+    """Print the report in this format, and return the exit status."""
     if form == "json":
         console.print_json(report)
     elif form == "table":
@@ -49,7 +49,7 @@ def show_tests(tests: Mapping[str, str], *, as_json: bool) -> None:
         console.print_table(("test", "folder"), ((n, f or "built in") for n, f in tests.items()))
 
 
-def _print_matrix(report: Report) -> None:
+def _print_matrix(report: SweepReport) -> None:
     tests = list(dict.fromkeys(cell.test for cell in report.results))
     rows: dict[str, dict[str, str]] = {}
     for cell in report.results:
@@ -61,7 +61,7 @@ def _print_matrix(report: Report) -> None:
         console.print_table(("resource", *tests), table)
 
 
-def _print_findings(report: Report) -> None:
+def _print_findings(report: SweepReport) -> None:
     _section("Did not pass", _troubles(report))
     _section(
         f"Changed since {report.previous}",
@@ -96,11 +96,12 @@ def _print_findings(report: Report) -> None:
         console.say(f"Not tested, since a person has excluded them: {abridge(report.skipped, 10)}.")
     counts = Counter(cell.status for cell in report.results)
     described = console.describe_counts((status, counts[status]) for status in Status)
-    console.say(f"Sweep {report.sweep} of {report.site}: {described or 'no test applied'}.")
+    sweep = f"Sweep {report.sweep} of {report.site}" + ", so far" * (not report.finished)
+    console.say(f"{sweep}: {described or 'no test applied'}.")
 
 
-def _troubles(report: Report) -> list[str]:
-    """What has one cause is said once."""
+def _troubles(report: SweepReport) -> list[str]:
+    """Describe the samples that did not pass, with one line for all that failed alike."""
     alike: dict[tuple[str, Status, str, str], list[str]] = {}
     for cell in report.results:
         for sample in cell.samples:

@@ -10,8 +10,8 @@ import click
 from jobyard.cli import console, sources
 from jobyard.cli.common import folder_option, json_option
 from jobyard.cli.launch import without_collection
-from jobyard.control.queries.view import View
 from jobyard.plan.resolve import resolve
+from jobyard.queries.view import StateView
 
 Edges = list[tuple[int, int]]
 
@@ -45,11 +45,11 @@ def graph(
         if arguments:
             source, blueprint = sources.from_arguments(arguments, settings, config_files)
         else:
-            with View.open() as view:
+            with StateView.open() as view:
                 source, blueprint = sources.from_last_run(view.run, settings, config_files)
         found = resolve(blueprint, source.targets)
         if found.resolver:
-            with View.open() as view:
+            with StateView.open() as view:
                 view.plan(found)
         jobs = found.jobs
     name = {job: job.rule.name if rules else job.id for job in jobs}

@@ -8,6 +8,7 @@ import shutil
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Final
 
@@ -16,14 +17,15 @@ from msgspec import Struct, structs
 
 from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option, json_option
-from jobyard.control.queries.accounting import Account, RuleAccount, account, summarise
-from jobyard.control.queries.choosing import choose
-from jobyard.control.queries.view import View
-from jobyard.formats.policy_settings import read_moment
+from jobyard.cli.naming import taking_files
+from jobyard.config.policy import read_moment
+from jobyard.model.accounting import Account, RuleAccount, account, summarise
 from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause
-from jobyard.model.records import State
+from jobyard.model.records import JobRecord, State
 from jobyard.model.units import format_duration, format_size, parse_duration
+from jobyard.queries.attempts import choose_attempts
+from jobyard.queries.view import StateView
 
 _ROOMY: Final = 120  # columns
 
@@ -43,6 +45,7 @@ _ROOMY: Final = 120  # columns
 @click.option("--node", metavar="NAME", help="Only attempts on this node.")
 @click.option("--since", metavar="WHEN", help="Only those since a date, or as long ago as 2h.")
 @click.option("--last", is_flag=True, help="Only those of the latest run that ran anything.")
+@click.option("--sort", type=click.Choice(["memory", "time"]), help="The most of this first.")
 @click.option("--summary", is_flag=True, help="By rule: asked for, used and suggested.")
 @json_option
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
@@ -54,6 +57,7 @@ def history(
     node: str | None,
     since: str | None,
     last: bool,
+    sort: str | None,
     summary: bool,
     as_json: bool,
     as_csv: bool,
@@ -61,32 +65,38 @@ def history(
 ) -> None:
     """List past attempts and what they used.
 
-    A JOB is an id, a rule, or a pattern with * and ?.
+    A JOB is an id, a rule, an output, or a pattern with * and ?.
     """
     if as_json and as_csv:
         raise click.UsageError("--json and --csv do not go together.")
     if wfformat and (as_csv or summary):
         raise click.UsageError("--wfformat goes with neither --csv nor --summary.")
     earliest = _moment(since) if since else 0
-    with View.open() as view:
-        accounts = [account(attempt) for attempt in view.attempts()]
+    with StateView.open() as view:
+        attempts = list(view.attempts())
+        latest_run = max((one.run for one in attempts), default=0)
+        if names:
+            records = list(view.store.read("jobs", JobRecord))
+            pick = partial(choose_attempts, records=records, attempts=attempts)
+            attempts = taking_files(view, names, pick)
         results = view.attempts_with_results() if wfformat else []
-    latest_run = max((one.run for one in accounts), default=0)
     accounts = [
         one
-        for one in (choose(names, accounts, lambda a: (a.job, a.rule)) if names else accounts)
+        for one in map(account, attempts)
         if (not causes or one.cause in causes)
         and (not failed or (one.cause and one.state is not State.DONE))
         and node in (None, one.node)
         and (one.ended or time.time()) >= earliest
         and (not last or one.run == latest_run)
     ]
+    if sort:
+        accounts.sort(key=lambda one: -(one.peak_memory if sort == "memory" else one.wall))
     rules = summarise(accounts) if summary else []
     if wfformat:
-        from jobyard.control.queries.traces import export
+        from jobyard.queries.traces import export
 
         chosen = {(one.job, one.started) for one in accounts}
-        console.print_json(export([r for r in results if (r[1].id, r[0].started) in chosen]))
+        console.print_json(export([r for r in results if (r[0].order.job, r[0].started) in chosen]))
     elif as_json:
         console.print_json({"rules": rules} if summary else {"attempts": accounts})
     elif as_csv:
@@ -118,7 +128,7 @@ def _print_csv(kind: type[Struct], rows: Sequence[Struct]) -> None:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would evaluate text that starts like a formula."""
+    """Escape text that starts like a formula, which a spreadsheet would evaluate."""
     risky = isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r"))
     return f"'{cell}" if risky else cell
 
@@ -161,13 +171,17 @@ def _print_summary(rules: list[RuleAccount]) -> None:
     console.say(
         "\nCores, memory and time are used/asked for. Committed and wasted are core time.\n"
     )
+    extremes = [(one.rule, one.peak_memory_job or "-", one.longest_job) for one in rules]
+    if extremes := [row for row, one in zip(extremes, rules, strict=True) if one.attempts > 1]:
+        console.print_table(("rule", "most memory", "longest"), extremes)
+        console.say()
     console.print_table(("rule", "suggested"), ((one.rule, one.suggestion) for one in rules))
 
 
 def _print_fitted(
     header: Sequence[str], rows: Sequence[Sequence[object]], right: str, spare: Sequence[str]
 ) -> None:
-    """Leave out `spare` columns, in that order, until no line wraps. Names are never cut."""
+    """Print a table, dropping `spare` columns in turn until no line wraps. No name is cut."""
     room, dropped = _width(), []
     if room < math.inf:
         widths = {
@@ -185,7 +199,7 @@ def _print_fitted(
 
 
 def _width() -> float:
-    """A pipe has no width, unless COLUMNS gives one."""
+    """The width to fit a table into. A pipe has none, unless COLUMNS gives one."""
     return shutil.get_terminal_size((0, 0)).columns or math.inf
 
 

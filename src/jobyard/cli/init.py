@@ -10,7 +10,7 @@ import click
 from jobyard.backends.registry import detected_backends
 from jobyard.cli import console
 from jobyard.cli.common import folder_option
-from jobyard.formats.settings import FILE_NAME
+from jobyard.config.settings import FILE_NAME
 from jobyard.model.errors import JobyardError
 
 _WORKFLOW: Final = '''\
@@ -110,7 +110,7 @@ def init() -> None:
 
 
 def _sites() -> dict[str, str]:
-    """The text of each one's table. Only the PATH is looked at."""
+    """The text of a table for each scheduler that is on the PATH."""
     native = {
         name: f'backend = "{name}"\n{_OWN_OPTIONS.get(name, "")}' for name in detected_backends()
     }

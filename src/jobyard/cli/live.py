@@ -15,32 +15,28 @@ from rich.table import Table
 from rich.text import Text
 
 from jobyard.cli import console
-from jobyard.cli.progress import Lines, write_to_log
+from jobyard.cli.console import write_to_log
+from jobyard.cli.progress import NOTABLE, Lines, outlook
 from jobyard.model.records import State
 from jobyard.model.units import format_duration
 from jobyard.schedule.scheduler import Scheduler
-from jobyard.schedule.task import Moved
 
 _REDRAW: Final = 0.2  # seconds
 _MOST_RULES: Final = 8
 _MOST_JOBS: Final = 5
-_NOTABLE: Final = (State.RUNNING, State.QUEUED, State.HELD, State.FAILED, State.CANCELLED)
 
 
 class Display(Lines):
-    def __init__(self, on_begin: Callable[[], None] | None) -> None:
-        super().__init__(quiet=False, on_begin=on_begin)
+    def __init__(self, *, verbose: bool, on_begin: Callable[[], None] | None) -> None:
+        super().__init__(quiet=False, verbose=verbose, on_begin=on_begin)
         self._live: Live | None = None
-        self._began = time.monotonic()
-        self._next_draw = self._began + _REDRAW  # so that a quick run does not flash
+        self._next_draw = self.began + _REDRAW  # so that a quick run does not flash
         self._has_terminal = True
 
-    def describe(self, move: Moved) -> str:
-        return "" if move.state is State.DONE and self._has_terminal else super().describe(move)
+    def describe_progress(self, scheduler: Scheduler) -> str:
+        return "" if self._has_terminal else super().describe_progress(scheduler)
 
     def tick(self) -> None:
-        if self._has_terminal:
-            self._started.clear()
         super().tick()
         if self._has_terminal and self.scheduler and time.monotonic() >= self._next_draw:
             self._next_draw = time.monotonic() + _REDRAW
@@ -91,19 +87,15 @@ class Display(Lines):
         self._live.update(picture, refresh=True)
 
     def _totals(self, scheduler: Scheduler) -> Text:
-        counts = scheduler.tally.counts()
-        elapsed = format_duration(round(time.monotonic() - self._began))
-        text = f"{counts[State.DONE]:,} of {counts.total():,} done in {elapsed}"
-        if scheduler.halted:
-            text += f"; finishing up, because {scheduler.halted}"
-        elif (left := scheduler.time_left()) is not None:
-            text += f", about {format_duration(max(1, round(left)))} left"
+        counts = scheduler.counts()
+        text = f"{counts[State.DONE]:,} of {counts.total():,} done in {self.elapsed()}"
+        text += outlook(scheduler)
         return Text(console.printable(text), style="bold", no_wrap=True, overflow="ellipsis")
 
 
 def _rules(scheduler: Scheduler) -> Table:
     table = Table.grid(padding=(0, 2))
-    table.add_column(no_wrap=True, max_width=30)
+    table.add_column(max_width=30, overflow="fold")
     table.add_column()
     table.add_column(justify="right", no_wrap=True)
     table.add_column(no_wrap=True)
@@ -111,12 +103,12 @@ def _rules(scheduler: Scheduler) -> Table:
     if len(rules) <= _MOST_RULES:
         rows = [(name, rule.counts) for name, rule in rules.items()]
     else:
-        rows = [("all jobs", dict.fromkeys(State, 0) | scheduler.tally.counts())]
+        rows = [("all jobs", dict.fromkeys(State, 0) | scheduler.counts())]
     for name, counts in rows:
         done, total = counts[State.DONE], sum(counts.values())
         notes = [
             Text(f"{counts[state]:,} {state}", console.STATE_COLOURS[state])
-            for state in _NOTABLE
+            for state in NOTABLE
             if counts[state]
         ]
         bar = ProgressBar(total, done, width=24, complete_style="cyan", finished_style="green")
@@ -127,14 +119,15 @@ def _rules(scheduler: Scheduler) -> Table:
 
 
 def _jobs(scheduler: Scheduler) -> list[Text]:
-    running = (task for task in scheduler.in_flight if task.record.state is State.RUNNING)
+    running = (
+        task for task in scheduler.in_flight if task.is_own and task.record.state is State.RUNNING
+    )
     return [
         Text(
             f"  {format_duration(round(scheduler.now - task.began)):>6}  "
             + console.printable(task.job.id),
             "dim",
-            no_wrap=True,
-            overflow="ellipsis",
+            overflow="fold",  # ids often differ only at their ends
         )
         for task in islice(running, _MOST_JOBS)
     ]

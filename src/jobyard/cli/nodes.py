@@ -9,23 +9,23 @@ import click
 
 from jobyard.cli import console
 from jobyard.cli.common import folder_option, json_option
-from jobyard.control.nodes import node_standing
-from jobyard.control.nodes.node_standing import NodeStanding
-from jobyard.control.sites.site_settings import site_table
+from jobyard.config.settings import read_settings
 from jobyard.formats.node_names import read_node_names
-from jobyard.formats.settings import read_settings
 from jobyard.model.errors import JobyardError, abridge, suggest
 from jobyard.model.job import LOCAL
-from jobyard.model.standing import Fact, Finding
+from jobyard.model.standing import Fact, NodeFinding
 from jobyard.schedule.periodic import moment
+from jobyard.sites import node_standing
+from jobyard.sites.node_standing import NodeStanding
+from jobyard.sites.settings import site_table
 
 _DECISIONS: Final = {
-    "exclude": (Finding.EXCLUDED, "No job goes to {} until `jobyard nodes admit` or `reset`."),
+    "exclude": (NodeFinding.EXCLUDED, "No job goes to {} until `jobyard nodes admit` or `reset`."),
     "admit": (
-        Finding.ADMITTED,
+        NodeFinding.ADMITTED,
         "Jobs go to {}, whatever fails there, until `jobyard nodes reset`.",
     ),
-    "reset": (Finding.RESET, "All that was known of {} is forgotten."),
+    "reset": (NodeFinding.RESET, "All that was known of {} is forgotten."),
 }
 
 
@@ -70,9 +70,9 @@ def _decide(verb: str, words: tuple[str, ...], on: str | None, reason: str) -> s
     if not names:
         raise JobyardError("no node is named", f"Write `jobyard nodes {verb} NODE --on SITE`.")
     site, (finding, said) = on or _usual_site(names), _DECISIONS[verb]
-    if finding is Finding.EXCLUDED and site == LOCAL:
+    if finding is NodeFinding.EXCLUDED and site == LOCAL:
         said = "Sweeps leave out {}. Local runs have no other node, so they still use it."
-    elif finding is Finding.EXCLUDED:
+    elif finding is NodeFinding.EXCLUDED:
         _check_exclusion(site, names)
     node_standing.record(site, [Fact(name, finding, time.time(), detail=reason) for name in names])
     console.warn(said.format(f"{abridge(names)} of {site}"))
@@ -80,7 +80,10 @@ def _decide(verb: str, words: tuple[str, ...], on: str | None, reason: str) -> s
 
 
 def _check_exclusion(site: str, names: tuple[str, ...]) -> None:
-    """Only a warning: a node may be away today, and a site may need options to be asked."""
+    """Warn of names that the site does not list.
+
+    It is no error: a node may be away today, and a site may need options to be asked.
+    """
     try:
         known = _names(site)
     except JobyardError:
@@ -100,13 +103,13 @@ def _names(site: str) -> list[str]:
 
 
 def _usual_site(names: tuple[str, ...]) -> str:
-    """The one that has a record of these nodes; else that of the last run in this folder."""
-    from jobyard.control.queries.view import View
+    """The site that has a record of these nodes, or else that of the last run in this folder."""
+    from jobyard.queries.view import StateView
 
     sites = {one.site for one in node_standing.standings() if one.node in names}
     if len(sites) == 1:
         return sites.pop()
-    with View.open() as view:
+    with StateView.open() as view:
         if view.run and view.run.on != LOCAL:
             return view.run.on
     raise JobyardError("it is not plain which site is meant", "Name it with --on SITE.")

@@ -54,7 +54,7 @@ def web(port: int, working_dir: str) -> None:
 
 
 def _keep_output_private() -> None:
-    """The token is about to be printed, and `> web.log` makes a file that anyone can read."""
+    """Close a redirected standard output to others, since the token is about to be printed."""
     mode = os.fstat(sys.stdout.fileno()).st_mode
     if stat.S_ISREG(mode) and mode & 0o077:
         with contextlib.suppress(OSError):

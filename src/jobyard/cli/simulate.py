@@ -9,14 +9,14 @@ from msgspec import structs
 
 from jobyard.cli import console, launch, sources
 from jobyard.cli.common import disk_options, folder_option, json_option
-from jobyard.control.queries import traces
-from jobyard.control.queries.view import View
 from jobyard.formats import wfformat
 from jobyard.formats.config import split_setting
 from jobyard.model.errors import count
 from jobyard.model.units import format_duration, format_size
 from jobyard.plan.resolve import resolve
-from jobyard.worker import machine
+from jobyard.queries import traces
+from jobyard.queries.view import StateView
+from jobyard.system import machine
 
 _LONGEST_SHOWN = 12
 
@@ -73,7 +73,7 @@ def _trace(
         if len(arguments) > 1:
             raise click.UsageError("A trace is simulated whole: give one, and no targets.")
         return wfformat.read(arguments[0])
-    with View.open() as view:
+    with StateView.open() as view:
         if arguments:
             source, blueprint = sources.from_arguments(arguments, settings, config_files)
         else:

@@ -16,15 +16,15 @@ from jobyard.backends.transport import LocalTransport
 from jobyard.cli import console
 from jobyard.cli.common import folder_option, json_option, read_site_options
 from jobyard.cli.progress import Lines
+from jobyard.config.settings import read_settings
 from jobyard.control.options import Options
-from jobyard.control.sites.connection import Connection
-from jobyard.control.sites.run_sites import sites_of
-from jobyard.control.sites.site_settings import SiteSettings, site_table
-from jobyard.formats.settings import read_settings
+from jobyard.control.site_choice import sites_of
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import LOCAL, Blueprint
 from jobyard.model.tables import Table
 from jobyard.model.units import format_size, parse_duration
+from jobyard.sites.connection import Connection
+from jobyard.sites.settings import SiteSettings, site_table
 
 _COLOURS: Final = {"ok": "green", "warning": "yellow", "failed": "red"}
 
@@ -106,7 +106,7 @@ def _print_nodes(nodes: tuple[Node, ...]) -> None:
 @json_option
 def doctor(on: str, site_options: tuple[str, ...], timeout: str, as_json: bool) -> int:
     """Run one tiny job on a site, and report what works."""
-    from jobyard.control.sites.doctor import examine
+    from jobyard.exercise.doctor import examine
 
     options = Options(on=on, pilots="off", site_options=read_site_options(site_options))
     site = sites_of(Blueprint(), read_settings().sites, options).get(on)

@@ -9,17 +9,19 @@ import click
 
 from jobyard.cli import console
 from jobyard.cli.common import complete_jobs, folder_option
+from jobyard.cli.naming import taking_files
 from jobyard.cli.progress import Lines
 from jobyard.control import steering
-from jobyard.control.queries.choosing import choose_records
-from jobyard.control.queries.view import View
 from jobyard.control.requests import Action, Request
 from jobyard.model.errors import abridge, count
+from jobyard.plan.choosing import choose_records
+from jobyard.queries.view import StateView
+from jobyard.queries.waits import check_release
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _choosing(command: F) -> F:
+def _job_options(command: F) -> F:
     for decorate in (
         click.option("--reason", metavar="TEXT", help="Shown by status and why, and in notices."),
         click.option("--all", "every", is_flag=True, help="Every job that it can apply to."),
@@ -31,7 +33,7 @@ def _choosing(command: F) -> F:
 
 
 @click.command()
-@_choosing
+@_job_options
 def hold(**given: Any) -> int:
     """Set jobs aside until they are released. A running one is stopped.
 
@@ -41,7 +43,7 @@ def hold(**given: Any) -> int:
 
 
 @click.command()
-@_choosing
+@_job_options
 @click.option("--cores", metavar="N", help="From now on, run them with this many cores.")
 @click.option("--memory", metavar="SIZE", help="With this much memory.")
 @click.option("--gpus", metavar="N", help="With this many GPUs.")
@@ -56,7 +58,7 @@ def release(**given: Any) -> int:
 
 
 @click.command()
-@_choosing
+@_job_options
 @click.option("--assume-dead", is_flag=True, help="Do not wait for word from their machine.")
 def cancel(**given: Any) -> int:
     """Stop jobs, and take them out of this run.
@@ -75,24 +77,32 @@ def _request(
 ) -> int:
     if every == bool(names):
         raise click.UsageError(f"Name the jobs to {action}, or give --all.")
-    with View.open() as view:
-        records = view.records()
+    with StateView.open() as view:
+        runs = view.runs
+        records, running = view.records(), view.open_attempts()
         chosen = (
             [r for r in records if r.planned]
             if every
-            else choose_records(names, records, view.open_attempts())
+            else taking_files(view, names, lambda words: choose_records(words, records, running))
         )
     jobs = steering.applicable(action, chosen, view.unjudged)
+    if action == "cancel" and every and not view.controller:  # one that runs ends its own job
+        from jobyard.control.controller_job import cancel_controller_job
+
+        cancel_controller_job()
     if not jobs:
         others = abridge(f"{record.id} is {record.state}" for record in chosen if names)
         console.say(f"Nothing to {action}{f': {others}' * bool(others)}.")
         return 0
-    past = steering.PAST[action]
+    past, hint = steering.PAST[action], ""
+    if action == "release":
+        held = map({record.id: record for record in chosen}.__getitem__, jobs)
+        hint = check_release(held, details["changes"], runs)
     request = Request(action, jobs, steering.reason_for(action, reason), **details)
     if not steering.deliver(request, view.run, Lines(quiet=True)):
         console.warn("The controller has not answered. The request stays until one takes it.")
         return 1
     console.say(f"{past.capitalize()} {count(len(jobs), 'job')}: {abridge(jobs)}.")
-    if action == "release" and not view.controller:
-        console.say("No controller is running; `jobyard run` starts them.")
+    if hint:
+        console.say(hint)
     return 0

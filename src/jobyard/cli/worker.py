@@ -16,14 +16,14 @@ import msgspec
 
 from jobyard.cli import console
 from jobyard.cli.common import folder_option
-from jobyard.formats.resource_settings import read_resources
+from jobyard.config.resources import read_resources
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import STATE_FOLDER
 from jobyard.model.layout import allocation_token
 from jobyard.model.messages import PilotSettings
 from jobyard.model.units import parse_duration
-from jobyard.worker.offer import find_offer, listed_nodes
-from jobyard.worker.processes import WORKER_MARK, inherited_environment
+from jobyard.system.offer import find_offer, listed_nodes
+from jobyard.system.processes import WORKER_MARK, inherited_environment
 
 _JOBYARD: Final = (sys.executable, "-P", "-m", "jobyard")
 
@@ -107,7 +107,10 @@ def _supervise(child: subprocess.Popen[bytes]) -> int:
 
 
 def _for_each_node(flags: list[str]) -> list[list[str]]:
-    """Nothing, unless this is an allocation of several nodes and we are its only process."""
+    """The commands that start a worker on each node of this allocation.
+
+    There are none unless it has several nodes and this is its only process.
+    """
     command = [*_JOBYARD, "worker", "--this-node", "-C", os.getcwd()]
     nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
     in_step = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0) > 1

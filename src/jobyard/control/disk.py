@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Final
 
-from jobyard.control.books import Books
 from jobyard.control.options import Options
 from jobyard.control.planning import Plan, capacity_for
+from jobyard.control.tracker import AttemptTracker
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import PIPE, folders_above
 from jobyard.model.job import LOCAL, Job
@@ -18,26 +18,29 @@ from jobyard.model.layout import ASIDE
 from jobyard.model.records import Result, State
 from jobyard.model.units import format_size, format_size_at_least
 from jobyard.plan.inventory import NEVER_SEEN
-from jobyard.schedule.disk import Budget
-from jobyard.schedule.disk_gate import DiskGate
-from jobyard.worker.observe import is_unchanged, measure, walk
+from jobyard.schedule.disk import DiskBudget
+from jobyard.schedule.disk_queue import DiskQueue
+from jobyard.system.observe import is_unchanged, measure, walk
 
 _CORES_OF_A_CLUSTER: Final = 64  # a guess, which shapes the order and never the budget
 
 
 class Sizes:
-    """The declared size of a temporary output; else its last; else the largest of its kind."""
+    """Estimates the sizes of temporary outputs.
 
-    def __init__(self, plan: Plan, books: Books) -> None:
+    It takes the declared size; else the file's last; else the largest of its kind.
+    """
+
+    def __init__(self, plan: Plan, attempts: AttemptTracker) -> None:
         self.plan = plan
         self._differed: Counter[str] = Counter()
-        self.books = books
+        self.attempts = attempts
         self._last: dict[str, int] = {}
         self._largest: dict[tuple[str, int], int] = {}  # by rule and place among its outputs
         self._foreseen: dict[str, int] = {}
         self._warned: set[str] = set()
         self.is_strict = True  # until the run begins, an error in a size is the workflow's
-        for record in books.records.values():
+        for record in attempts.records.values():
             if record.result:
                 self._remember(record.rule, record.result)
 
@@ -55,8 +58,8 @@ class Sizes:
         return (measure(path) or (0,))[0]
 
     def is_kept(self, path: str) -> bool:
-        """What was adopted or edited is not ours to delete."""
-        record = self.books.records.get(self.plan.graph.producers[path].id)
+        """Whether a temporary file must stay. What was adopted or edited is not ours to delete."""
+        record = self.attempts.records.get(self.plan.graph.producers[path].id)
         if self.is_spared(path) or not record or not record.result or not record.result.token:
             return True
         return not any(one.path == path and is_unchanged(one) for one in record.result.outputs)
@@ -65,14 +68,17 @@ class Sizes:
         self._differed.update(job.outputs)
 
     def is_spared(self, path: str) -> bool:
-        """A file that is different each time stays, or its readers might rerun for ever."""
+        """Whether a file comes out different each time.
+
+        It then stays, or its readers might rerun for ever.
+        """
         return self._differed[path] > 1
 
     def size_of(self, path: str) -> int:
-        """Of any file, as it will be when it is read."""
+        """The size of any file, as it will be when it is read."""
         if (producer := self.plan.graph.producers.get(path)) in self.plan.assessment.pending:
             assert producer
-            record = self.books.records.get(producer.id)
+            record = self.attempts.records.get(producer.id)
             if self.is_strict or not record or record.state is not State.DONE:
                 return self._foreseen.get(path, self._last.get(path, 0))
         return self.plan.inventory.size_and_time(path)[0]
@@ -112,20 +118,21 @@ class Sizes:
     def _warn_once(self, job: Job, text: str) -> None:
         if job.rule.name not in self._warned:
             self._warned.add(job.rule.name)
-            self.books.notice(text)
+            self.attempts.notice(text)
 
 
 class DiskPlan:
     """A way through a plan that keeps few temporary files. It lasts for all passes of a run."""
 
-    def __init__(self, plan: Plan, books: Books, options: Options) -> None:
-        self.sizes = Sizes(plan, books)
-        self._books = books
+    def __init__(self, plan: Plan, attempts: AttemptTracker, options: Options) -> None:
+        self.sizes = Sizes(plan, attempts)
+        self._attempts = attempts
         self._leads = options.order == "disk"
         self._aside = _set_aside_bytes(plan.graph.temporary) if options.disk is not None else 0
         cores = capacity_for(options).cores if options.on == LOCAL else _CORES_OF_A_CLUSTER
-        self.budget = Budget(options.disk, self.sizes, cores, self._aside)
-        self.budget.turns = {name: one.turn for name, one in books.records.items() if one.turn}
+        self.budget = DiskBudget(options.disk, self.sizes, cores, self._aside)
+        self.budget.turns = {name: one.turn for name, one in attempts.records.items() if one.turn}
+        self.disk_queue: DiskQueue | None = None
         self._told_of_stall = False
         self._search(plan)
 
@@ -153,38 +160,46 @@ class DiskPlan:
             'size has been seen. Declare it with temp(path, size="2G").'
         ]
 
-    def gate_for(self, plan: Plan) -> DiskGate:
+    def queue_for(self, plan: Plan) -> DiskQueue:
         if plan is not self.sizes.plan:
             self._search(plan)
         self.sizes.is_strict = False
-        return DiskGate(self.budget, plan.graph, self._standby, leads=self._leads)
+        self.disk_queue = DiskQueue(self.budget, plan.graph, self._standby, leads=self._leads)
+        return self.disk_queue
 
-    def keep_up(self) -> None:
-        """Store the jobs' turns, so that the next run knows this way too; and own up to a stall."""
-        books, budget = self._books, self.budget
+    def store_turns(self) -> None:
+        """Store the jobs' turns, so that the next run knows this way too, and report a stall."""
+        attempts, budget = self._attempts, self.budget
         while budget.new_turns and budget.limit is not None:
             name, turn = budget.new_turns.popitem()
-            record = books.records[name]
-            record.turn, books.store.jobs[record.row] = turn, record
-        gate = books.scheduler.dispatcher.gate
-        stalled = bool(gate and gate.stalled)
+            attempts.records.change(attempts.records[name], turn=turn)
+        stalled = bool(self.disk_queue and self.disk_queue.stalled)
         if stalled and not self._told_of_stall:
             problem = "the disk budget has no room left beside the jobs that failed or are held"
             if budget.needed > (budget.limit or 0):
                 problem = f"with the files that are there now, {refusal(budget).problem}"
-            books.notice(f"Nothing more can start: {problem}.")
+            attempts.notice(f"Nothing more can start: {problem}.")
         self._told_of_stall = stalled
 
     def _search(self, plan: Plan) -> None:
-        self.sizes.plan, pending, books = plan, plan.assessment.pending, self._books
+        self.sizes.plan, pending, attempts = plan, plan.assessment.pending, self._attempts
         self._standby = plan.assessment.on_standby(plan.graph, plan.inventory)
         jobs = [job for job in plan.graph.jobs if job in pending or job in self._standby]
-        live = (token for token in books.open if not books.settlement.has_failed(token))
-        out = {books.open[token].order.job for token in live}
+        live = (token for token in attempts.open if not attempts.has_failed(token))
+        out = {attempts.open[token].order.job for token in live}
         self.budget.plan(plan.graph, jobs, {job for job in jobs if job.id in out})
 
 
-def refusal(budget: Budget) -> JobyardError:
+def check_disk(plan: Plan, attempts: AttemptTracker, options: Options) -> DiskPlan | None:
+    """Plan the use of the disk if the run minds it. Refuses a budget with no way to finish."""
+    if not options.minds_disk:
+        return None
+    disk = DiskPlan(plan, attempts, options)
+    disk.check()
+    return disk
+
+
+def refusal(budget: DiskBudget) -> JobyardError:
     smallest = format_size_at_least(budget.needed)
     return JobyardError(
         f"no order was found that keeps the temporary files within the disk budget of "
@@ -195,7 +210,7 @@ def refusal(budget: Budget) -> JobyardError:
 
 
 def _set_aside_bytes(temporary: set[str]) -> int:
-    """Of temporary outputs whose attempts failed in a run without a budget."""
+    """The size of the temporary outputs of attempts that failed in a run without a budget."""
     total = 0
     for file, status in walk(ASIDE):
         path = file[len(ASIDE) + 1 :].partition("/")[2]

@@ -11,11 +11,11 @@ from jobyard.formats.user_code import blame
 from jobyard.model.job import Hook
 from jobyard.model.outcome import signal_name
 from jobyard.model.records import State
-from jobyard.worker.spawn import BASH
+from jobyard.system.processes import BASH
 
 
 def run_hooks(moment: str, hooks: Iterable[Hook], counts: Mapping[State, int]) -> str:
-    """Stops at the first that fails, and says how it did."""
+    """Run the hooks in order. Stops at the first that fails, and says how it did."""
     numbers = {state.value: counts.get(state, 0) for state in State}
     for hook in hooks:
         if isinstance(hook, str):

@@ -3,80 +3,85 @@
 from __future__ import annotations
 
 import signal
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-from jobyard.control.requests import Request, Tray
-from jobyard.model.outcome import Cause, Outcome
+from jobyard.control.claims import Claims
+from jobyard.control.options import Reporter
+from jobyard.control.requests import Request, RequestQueue
+from jobyard.control.tracker import AttemptTracker
+from jobyard.model.errors import abridge
 from jobyard.model.records import FINAL, State
-
-if TYPE_CHECKING:
-    from jobyard.control.controller import Controller
+from jobyard.sites.allocations import Allocation
+from jobyard.sites.open_sites import OpenSites
 
 INTERRUPTED: Final = 130
 DRAINED: Final = 143
 
 
 class Interventions:
-    def __init__(self, controller: Controller) -> None:
-        self._controller = controller
-        self._scheduler = controller.scheduler
+    def __init__(
+        self, attempts: AttemptTracker, claims: Claims, sites: OpenSites, reporter: Reporter
+    ) -> None:
         self.exit_status: int | None = None  # set by a signal
         self.takes_requests = False
-        self._tray = Tray()
-        self._killing = False
+        self._attempts = attempts
+        self._scheduler = attempts.scheduler
+        self._claims = claims
+        self._sites = sites
+        self._reporter = reporter
+        self._requests = RequestQueue(reporter.notice)
+        self.is_killing = False
 
-    def committed(self) -> None:
-        self._tray.acknowledge()
-
-    def signalled(self, number: int) -> None:
+    def apply_signal(self, number: int) -> None:
+        scheduler, notice = self._scheduler, self._reporter.notice
         if number == signal.SIGHUP:
-            self._controller.reporter.hang_up()
+            self._reporter.hang_up()
         elif number == signal.SIGTERM:
             self.exit_status = self.exit_status or DRAINED
-            self._scheduler.halt("the run is draining")
-            self._controller.reporter.notice(
-                "Draining: running jobs finish, and nothing new starts."
-            )
+            scheduler.halt("the run is draining")
+            notice("Draining: running jobs finish, and nothing new starts.")
         elif self.exit_status != INTERRUPTED:
             self.exit_status = INTERRUPTED
-            self._scheduler.halt("the run was interrupted")
-            self._controller.reporter.notice(
-                "Cancelling the running jobs. Ctrl-C again kills them at once."
-            )
-            self._controller.wind_down()
-            for task in list(self._scheduler.in_flight):
-                if not task.record.intent:
-                    self._scheduler.stop(task, State.CANCELLED, "interrupted", by_user=True)
-        elif self._killing:
+            scheduler.halt("the run was interrupted")
+            notice("Cancelling the running jobs. Ctrl-C again kills them at once.")
+            self._sites.take_back()
+            for task in [task for task in scheduler.in_flight if task.is_own]:
+                if self._claims.is_awaited(task.job.id):
+                    scheduler.drop(task)
+                elif not task.record.intent:
+                    scheduler.stop(task, State.CANCELLED, "interrupted", by_user=True)
+        elif self.is_killing:
             raise KeyboardInterrupt
         else:
-            self._killing = True
-            self._controller.reporter.notice(
-                "Killing them. Ctrl-C once more leaves without waiting."
-            )
-            for task in self._scheduler.in_flight:
-                self._controller.stop(task, at_once=True)
+            self.is_killing = True
+            notice("Killing them. Ctrl-C once more leaves without waiting.")
+            for task in list(scheduler.in_flight):
+                if task.is_own and (allocation := self._attempts.allocation_of(task)):
+                    self._sites.stop(allocation, task.record.token, at_once=True)
 
-    def take_requests(self) -> None:
-        if not self.takes_requests:
-            return
-        for request in self._tray.take():
-            self._grant(request)
-            self._controller.obey()
+    def take_requests(self) -> list[Request]:
+        return self._requests.take() if self.takes_requests else []
 
-    def _grant(self, request: Request) -> None:
+    def apply_request(self, request: Request) -> None:
+        dead: dict[Allocation, list[int]] = {}
         for name in request.jobs:
-            record = self._controller.books.records.get(name)
+            record = self._attempts.records.get(name)
             if record is None or record.state in FINAL:
                 continue
-            task = self._controller.books.task_for(record)
+            task = self._attempts.task_for(record)
             if request.action == "release":
                 self._scheduler.release(task, request.reason, request.changes, by_user=True)
                 continue
             state = State.HELD if request.action == "hold" else State.CANCELLED
             self._scheduler.stop(task, state, request.reason, by_user=True)
-            if request.assume_dead and (attempt := self._controller.books.open.get(record.token)):
-                outcome = Outcome(Cause.NODE_LOST, detail="it was assumed dead")
-                self._controller.books.lose(
-                    self._controller.books.links[attempt.allocation], outcome
+            if request.assume_dead and (allocation := self._attempts.allocation_of(task)):
+                dead.setdefault(allocation, []).append(record.token)
+        for allocation, tokens in dead.items():
+            if others := self._attempts.assume_dead(allocation, tokens):
+                self._reporter.notice(
+                    f"Still waiting for {abridge(others)} in the same allocation, which may be "
+                    "running. If that is gone too, name it with --assume-dead."
                 )
+
+    def committed(self) -> None:
+        self._requests.acknowledge()

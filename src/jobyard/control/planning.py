@@ -1,34 +1,37 @@
-"""Set a graph against the books: what must run, and whether it can."""
+"""Set a graph against the records: work out what must run, refuse what cannot, and store that."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from jobyard.control.books import Books
+from jobyard.control.checkpoints import checkpoint_notices
+from jobyard.control.claims import Admission, Claims
 from jobyard.control.options import Options
-from jobyard.control.queries.choosing import choose
+from jobyard.control.tracker import AttemptTracker
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.files import PROTECTED, FileState, folders_above, is_url
-from jobyard.model.job import LOCAL, Job, Rule, Setting
-from jobyard.model.records import State
+from jobyard.model.job import LOCAL, NOTHING, Job, Rule, Setting
+from jobyard.model.policy import Checkpoint, Policy
+from jobyard.model.question import Choice, Topic, Unanswered
+from jobyard.model.records import IN_FLIGHT, Source, State
 from jobyard.model.resources import Resources
+from jobyard.plan.choosing import choose
 from jobyard.plan.graph import Graph
 from jobyard.plan.growth import Growth
 from jobyard.plan.inventory import Inventory
-from jobyard.plan.staleness import Assessment, Assessor
+from jobyard.plan.questions import Questions
+from jobyard.plan.results import OtherResults
+from jobyard.plan.staleness import FORCED, Assessment, Assessor
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.task import Task
-from jobyard.worker import machine, outputs
-from jobyard.worker.observe import forget_urls
+from jobyard.system import machine
+from jobyard.system.hasher import Hasher
+from jobyard.system.observe import forget_urls
+from jobyard.worker import outputs
 
-if TYPE_CHECKING:
-    from jobyard.control.disk import DiskPlan
-
-FORCED = "it was forced"
 _REMEDIES = {"cores": "-j", "memory": "--memory"}
 
 
@@ -36,7 +39,11 @@ class Plan(Struct):
     graph: Graph
     inventory: Inventory
     assessor: Assessor
+    questions: Questions
+    forced: set[Job]
+    admission: Admission
     growth: Growth | None = None
+    notices: list[str] = []  # for `notices_of`
 
     @property
     def assessment(self) -> Assessment:
@@ -55,41 +62,80 @@ def capacity_for(options: Options) -> Capacity:
     return Capacity(cores or machine.cores(), memory or machine.memory(), gpus, named, places)
 
 
+def policy_of(rule: Rule, default: Policy) -> Policy:
+    policy = default.overridden_by(rule.policy)
+    needs_folder = rule.uses_checkpoint and not policy.checkpoint
+    return policy.overridden_by({"checkpoint": Checkpoint()}) if needs_folder else policy
+
+
 def make_plan(
-    graph: Graph, books: Books, force: Collection[str] = (), *, may_adopt: bool, touch: bool = False
+    graph: Graph,
+    attempts: AttemptTracker,
+    force: Collection[str] = (),
+    answer: Choice | None = None,
+    *,
+    may_adopt: bool,
+    touch: bool = False,
+    hasher: Hasher | None = None,
+    admission: Admission | None = None,
 ) -> Plan:
-    """A graph with provisional jobs grows, as far as it can without running any."""
+    """Work out which jobs must run. A graph with provisional jobs grows, as far as it can."""
     given: dict[str, str] = {}
+    forced: set[Job] = set()
+    admission = admission or Claims(attempts)
 
     def give_reasons(jobs: list[Job], *, strict: bool = False) -> None:
-        """As each is found, since an adopted attempt may have ended by then."""
-        for job in jobs if books.open else ():
-            if (record := books.records.get(job.id)) and (attempt := books.open.get(record.token)):
-                given[job.id] = attempt.order.reason or FORCED
+        """Note which are out or forced, as each is found: its attempt may end before the next."""
+        given.update(admission.admit(jobs, graph))
         for job in choose(force, jobs, _names, lambda job: job.outputs, strict=strict):
-            given.setdefault(job.id, FORCED)
+            if job.id not in given:
+                given[job.id] = FORCED
+                forced.add(job)
 
     forget_urls()  # jobs may have ended since the graph was resolved
     give_reasons(graph.jobs, strict=not graph.resolver)
-    sources = {state.path: state for state in books.store.read("sources", FileState)}
-    inventory = Inventory(graph, books.records, sources, books.store.sources)
-    inventory.is_stored = partial(_is_stored, inventory.listings)
-    assessor = Assessor(
-        graph, books.records, inventory, given=given, may_adopt=may_adopt, touch=touch
+    store = attempts.store
+    sources = {state.path: state for state in store.read("sources", FileState)}
+    inventory = Inventory(
+        graph,
+        attempts.records,
+        sources,
+        store.save_source,
+        partial(_is_stored, {}),
+        hasher or Hasher(),
+        [one.order.fingerprint for one in attempts.open.values() if one.order.fingerprint],
+        store,
     )
-    plan = Plan(graph, inventory, assessor)
-    if graph.resolver:
-        plan.growth = Growth(graph, books.records, inventory, give_reasons)
-        graph.jobs = assessor.assess(plan.growth.walk(graph.jobs, assessor.found.pending))
-        give_reasons(graph.jobs, strict=not any(job.provisional for job in graph.jobs))
-    else:
-        assessor.assess(graph.jobs)
+    questions = Questions(inventory, answer)
+    others = OtherResults(graph, attempts.records, attempts.records)
+    assessor = Assessor(
+        graph,
+        attempts.records,
+        others,
+        inventory,
+        questions,
+        given=given,
+        may_adopt=may_adopt,
+        touch=touch,
+    )
+    plan = Plan(graph, inventory, assessor, questions, forced, admission)
+    with inventory.fresh_view(graph.jobs):
+        if attempts.records or touch:
+            inventory.hash_ahead(graph.jobs, adopts=touch)
+        if graph.resolver:
+            plan.growth = Growth(graph, attempts.records, inventory, give_reasons)
+            graph.jobs = assessor.assess(plan.growth.walk(graph.jobs, assessor.found.pending))
+            give_reasons(graph.jobs, strict=not any(job.provisional for job in graph.jobs))
+        else:
+            assessor.assess(graph.jobs)
+        if not touch:
+            plan.notices += checkpoint_notices(assessor.found.pending, attempts.records, inventory)
     if not touch:
-        add_builds(plan, books, assessor.found.pending)
+        add_builds(plan, attempts, assessor.found.pending)
     return plan
 
 
-def add_builds(plan: Plan, books: Books, jobs: Iterable[Job]) -> list[Job]:
+def add_builds(plan: Plan, attempts: AttemptTracker, jobs: Iterable[Job]) -> list[Job]:
     """Have these jobs wait for any software that is not built. Returns the new jobs."""
     pending = plan.assessment.pending
     users = [job for job in jobs if job.rule.software and job in pending and not job.provisional]
@@ -97,8 +143,10 @@ def add_builds(plan: Plan, books: Books, jobs: Iterable[Job]) -> list[Job]:
         return []
     from jobyard.control.software import builds
 
-    in_flight = {attempt.order.job for attempt in books.open.values()}
-    return builds.add(plan.graph, pending, [job for job in users if job.id not in in_flight])
+    in_flight = {attempt.order.job for attempt in attempts.open.values()}
+    added = builds.add(plan.graph, pending, [job for job in users if job.id not in in_flight])
+    plan.admission.admit(added, plan.graph)
+    return added
 
 
 def _names(job: Job) -> tuple[str, str]:
@@ -106,24 +154,24 @@ def _names(job: Job) -> tuple[str, str]:
 
 
 def _is_stored(listings: dict[str, set[str]], url: str) -> bool:
-    from jobyard.storage.objects import root_of, stored_files
+    from jobyard.transfer.storage import root_of, stored_files
 
     if (root := root_of(url)) not in listings:
         listings[root] = stored_files(root)
     return url in listings[root]
 
 
-def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
+def obsolete_attempts(plan: Plan, attempts: AttemptTracker) -> list[tuple[Task, str]]:
     """Attempts of an earlier run that this one can neither adopt nor run beside."""
-    if not books.open:
+    if not attempts.open:
         return []
     pending, producers = plan.assessment.pending, plan.graph.producers
     jobs = {job.id: job for job in pending}
-    flying = {attempt.order.job: token for token, attempt in books.open.items()}
+    flying = {attempt.order.job: token for token, attempt in attempts.open.items()}
     found = {}
-    for attempt in books.open.values():
+    for attempt in attempts.open.values():
         order = attempt.order
-        task = books.scheduler.tasks[order.job]
+        task = attempts.scheduler.tasks[order.job]
         assert order.fingerprint
         if task.record.intent is State.CANCELLED:
             reason = task.record.reason
@@ -149,10 +197,34 @@ def obsolete_attempts(plan: Plan, books: Books) -> list[tuple[Task, str]]:
             reason = "the workflow now takes its outputs for sources" if reads else ""
         if reason:
             found[task] = reason
-            for mate in filter(None, map(books.open.get, order.mates)):  # they end as one
+            for mate in filter(None, map(attempts.open.get, order.peers.mates)):  # they end as one
                 piped = f"a pipe connects it to {order.job}, which is stopped"
-                found.setdefault(books.scheduler.tasks[mate.order.job], piped)
+                found.setdefault(attempts.scheduler.tasks[mate.order.job], piped)
     return list(found.items())
+
+
+def check_ours_to_stop(
+    obsolete: Iterable[tuple[Task, str]], attempts: AttemptTracker, source: Source
+) -> None:
+    """Refuse to stop a job that another workflow or configuration has started."""
+    for task, reason in obsolete:
+        record = task.record
+        run = attempts.store.find_run(attempts.open[record.token].run)
+        is_wanted = task.client and record.run in attempts.live_runs
+        is_others = is_wanted or (run and not (run.is_workflow and run.source.is_like(source)))
+        if is_others and not record.intent and not attempts.has_receipt(record.token):
+            whose = (
+                f" of run {run.number}" + f" (`{run.command}`)" * bool(run.command) if run else ""
+            )
+            raise JobyardError(
+                f"{record.id}{whose} is still out, and this run would have to stop it: {reason}",
+                f"Let it end, or stop it with `jobyard cancel '{record.id}'`.",
+            )
+
+
+def check_answered(plan: Plan) -> None:
+    if plan.questions.open:
+        raise Unanswered(list(plan.questions.open.values()))
 
 
 def check_plan(plan: Plan, options: Options) -> None:
@@ -171,21 +243,28 @@ def check_plan(plan: Plan, options: Options) -> None:
         resources = foreseen_resources(plan, job)
         if rule not in checked or rule.inputs_vary:
             rule.command(job, Setting(resources))
+            rule.logs(job)
         if rule not in checked:
             rule.call(job, Setting(resources))
         if rule not in checked and any(map(is_url, job.outputs)):
             from jobyard.control.urls import check_outputs
 
             check_outputs(job)
-        if rule.buffer and rule not in checked:
-            from jobyard.control.buffers.buffer_layout import check_buffer
+        if rule.software and rule not in checked and (rule.site or options.on) == LOCAL:
+            from jobyard.control.software.builds import check_tools
 
-            check_buffer(job, resources, sites.get(rule.site or options.on))
+            check_tools(rule.software, rule.place)
+        if rule.buffer and rule not in checked:
+            from jobyard.buffers.buffer_layout import check_buffer
+
+            settings = sites.get(rule.site or options.on)
+            check_buffer(job, resources, settings and settings.for_rule(rule.name)[1])
+        own = NOTHING if rule in checked else _foreseen_options(plan, job, resources)
         checked[rule] = job
         amounts, site = capacity.amounts(), rule.site or options.on
         try:
             if site in sites:
-                sites[site].check_request(rule.name, resources)
+                sites[site].check_request(rule.name, resources, own)
             elif resources.nodes > 1 or resources.components:
                 raise JobyardError("this machine is only one node", "Run it with --on SITE.")
         except JobyardError as error:
@@ -202,32 +281,27 @@ def check_plan(plan: Plan, options: Options) -> None:
                 )
 
 
-def check_disk(plan: Plan, books: Books, options: Options) -> DiskPlan | None:
-    """Refuse a disk budget within which no way to finish is found."""
-    if not options.minds_disk:
-        return None
-    from jobyard.control.disk import DiskPlan
-
-    disk = DiskPlan(plan, books, options)
-    disk.check()
-    return disk
-
-
 def foreseen_resources(plan: Plan, job: Job) -> Resources:
-    """For a first attempt, counting only the inputs that are there already."""
+    """The resources of a first attempt, counting only the inputs that are there already."""
     rule = job.rule
     if not rule.resources_vary or job.provisional:
         return rule.resources
     try:
-        return rule.resources_for(job, input_size(plan.inventory, job), 1)
+        return rule.resources_for(job, plan.inventory.input_size(job), 1)
     except JobyardError:
         if any(parent in plan.assessment.pending for parent in job.parents):
             return rule.resources  # the function may well cope once the inputs exist
         raise
 
 
-def input_size(inventory: Inventory, job: Job) -> int:
-    return sum([inventory.size_and_time(path)[0] for path in job.inputs])
+def _foreseen_options(plan: Plan, job: Job, resources: Resources) -> Mapping[str, object]:
+    """A first attempt's own site options, unless they need inputs that are yet to be made."""
+    try:
+        return job.rule.site_options(job, 1, resources)
+    except JobyardError:
+        if any(parent in plan.assessment.pending for parent in job.parents):
+            return NOTHING
+        raise
 
 
 def protection_problem(job: Job) -> str:
@@ -238,17 +312,67 @@ def protection_problem(job: Job) -> str:
 
 
 def notices_of(plan: Plan) -> list[str]:
-    """Each is given once."""
-    found = []
+    """What the user should know of adopted and edited outputs. Each is given once."""
+    found, plan.notices = plan.notices, []
     if adopted := [path for job in plan.assessment.adopted for path in job.outputs]:
         found.append(
-            f"Adopted {count(len(adopted), 'output')} that Jobyard had no record of, since none is "
-            f"older than an input: {abridge(adopted)}. To make them again, use --force."
+            f"Adopted {count(len(adopted), 'output')} that Jobyard had no record of: "
+            f"{abridge(adopted)}. To make them again, use --force."
         )
     if edited := plan.assessment.edited:
         found.append(
             f"Keeping {count(len(edited), 'output')} changed since Jobyard's last run: "
             f"{abridge(edited)}. To make them again, use --force."
         )
+    if kept := [
+        one.job for one in plan.questions.kept.values() if one.topic is not Topic.NO_RECORD
+    ]:
+        found.append(f"Keeping the results of {count(len(kept), 'job')}: {abridge(kept)}.")
+    plan.questions.kept.clear()
     plan.assessment.adopted, plan.assessment.edited = [], []
     return found
+
+
+def record_plan(plan: Plan, attempts: AttemptTracker) -> None:
+    """Bring all records into line with a plan."""
+    jobs, records = plan.graph.jobs, attempts.records
+    unplanned = {name for name, record in records.items() if record.planned}
+    record_jobs(jobs, plan, attempts)
+    for name in unplanned.difference([job.id for job in jobs] if unplanned else ()):
+        if (
+            record := records[name]
+        ).state not in IN_FLIGHT and record.run not in attempts.live_runs:
+            records.change(record, planned=False)
+
+
+def record_jobs(
+    jobs: Sequence[Job], plan: Plan, attempts: AttemptTracker, growing: Job | None = None
+) -> None:
+    """Store what the plan found of these jobs. The scheduler will check the `growing` one again."""
+    pending, inventory, records = plan.assessment.pending, plan.inventory, attempts.records
+    memos = plan.growth.memos if plan.growth else {}
+    forced = dict.fromkeys(plan.forced, FORCED)
+    forced.update((job, question.detail) for job, question in plan.questions.remade.items())
+    taken = plan.assessor.others.taken
+    for job in jobs:
+        record = records.get_or_add(job.id, job.rule.name)
+        if job in taken:
+            records.take_over(record, job.outputs, taken.pop(job))
+        if not record.planned or job in inventory.unsaved:
+            records.change(record, planned=True, result=inventory.unsaved.get(job, record.result))
+        if job in forced or (record.forced and job not in pending):
+            records.change(record, forced=forced.get(job, ""))
+        if job.parents or record.parents:
+            rows = tuple([records.get_or_add(one.id, one.rule.name).row for one in job.parents])
+            if rows != record.parents:
+                records.change(record, parents=rows)
+        if job in memos and memos[job] != record.memos:
+            records.change(record, memos=dict(memos[job]))
+        if record.state is not State.DONE and job not in pending and job is not growing:
+            attempts.scheduler.mark_done(attempts.task_for(record))
+    unmakeable = plan.assessor.lost_sources.unmakeable
+    for job in [job for job in inventory.unsaved if job in unmakeable] if unmakeable else ():
+        records.amend(unmakeable[job], inventory.unsaved[job])
+    inventory.unsaved.clear()
+    plan.forced.clear()
+    plan.questions.remade.clear()

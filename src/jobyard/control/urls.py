@@ -6,19 +6,22 @@ from hashlib import sha256
 
 from msgspec import structs
 
-from jobyard.control.planning import FORCED
 from jobyard.model.errors import JobyardError
-from jobyard.model.files import PIPE, PROTECTED, is_url, stand_in_for
+from jobyard.model.files import PIPE, PROTECTED, is_url, local_path_for
 from jobyard.model.job import Job
 from jobyard.model.layout import SCRATCH
 from jobyard.model.outcome import Cause
+from jobyard.plan.staleness import FORCED
 from jobyard.schedule.task import Task
-from jobyard.worker.observe import exists
-from jobyard.worker.outputs import remove_quietly
+from jobyard.system.files import remove_quietly
+from jobyard.system.observe import exists
 
 
 def check_outputs(job: Job) -> None:
-    """A missing bucket, package or credentials must not come to light only after the work."""
+    """Refuse URLs that the job could not write.
+
+    A missing bucket, package or credentials must not come to light only after the work.
+    """
     rule = job.rule
     for url, mark in zip(job.outputs, rule.marks or [0] * len(job.outputs), strict=True):
         if not is_url(url):
@@ -39,6 +42,6 @@ def localised(job: Job, task: Task) -> tuple[str, Job]:
     if task.reason == FORCED and task.record.cause is not Cause.STAGE_OUT:
         remove_quietly(folder)  # results that are waiting there would stand for the command
     inputs, outputs = (
-        tuple(stand_in_for(path, folder) for path in paths) for paths in (job.inputs, job.outputs)
+        tuple(local_path_for(path, folder) for path in paths) for paths in (job.inputs, job.outputs)
     )
     return folder, structs.replace(job, inputs=inputs, outputs=outputs)

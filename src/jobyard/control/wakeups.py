@@ -1,4 +1,4 @@
-"""Sleep until a signal, a worker's doorbell or another thread has news."""
+"""Sleep until a signal, a worker's wake-up or another thread has news."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import signal
 import threading
 from typing import Any, Final
 
-from jobyard.worker.identity import DOORBELL
+from jobyard.system.process_id import WAKEUP_SIGNAL
 
 _WITHOUT_SIGNALS: Final = 0.02  # seconds between looks, off the main thread
 
@@ -30,7 +30,7 @@ class Wakeups:
         self._previous_descriptor = signal.set_wakeup_fd(self._writing, warn_on_full_buffer=False)
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             self._previous[number] = signal.signal(number, lambda n, _: self.signals.append(n))
-        self._previous[DOORBELL] = signal.signal(DOORBELL, lambda *_: None)
+        self._previous[WAKEUP_SIGNAL] = signal.signal(WAKEUP_SIGNAL, lambda *_: None)
 
     def wake(self) -> None:
         with self._lock, contextlib.suppress(BlockingIOError):

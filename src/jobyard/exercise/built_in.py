@@ -12,7 +12,7 @@ from pathlib import Path
 from shlex import join
 from typing import Final
 
-from jobyard.control.sites.doctor import TOLERATED_SKEW, clock_skew
+from jobyard.exercise.doctor import TOLERATED_SKEW, clock_skew
 from jobyard.exercise.records import Sample, Status, Target
 from jobyard.exercise.sampling import sample_folder
 from jobyard.exercise.tests import Test
@@ -34,9 +34,6 @@ class _Check(Rule):
     def command(self, job: Job, setting: Setting) -> str:
         command: str = job.details
         return command
-
-    def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
-        return job.details, {}
 
 
 class BuiltIn(Test):
@@ -64,7 +61,7 @@ class BuiltIn(Test):
         rule = _Check(self.name)
         rule.attachments, rule.resources = self._model.attachments, self._resources
         if self.name != "gpu":  # a GPU may be long in coming free
-            rule.group, rule.in_turn = f"{target.number} {target.resource}", True
+            rule.group, rule.at_once = f"{target.number} {target.resource}", 1
         job = Job(self.name, rule)
         if self.name == "transfer":
             job.inputs, job.outputs = (_PAYLOAD,), (_copy_for(target),)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from xml.sax.saxutils import escape, quoteattr
 
-from jobyard.exercise.history import Report
+from jobyard.exercise.history import SweepReport
 from jobyard.exercise.records import Cell, Status
 from jobyard.notify.text import one_line
 
@@ -19,8 +19,8 @@ _ELEMENTS = {
 }
 
 
-def junit(report: Report) -> Iterator[str]:
-    """A suite for each resource, with a case for each test."""
+def junit(report: SweepReport) -> Iterator[str]:
+    """The report as JUnit XML: a suite for each resource, with a case for each test."""
     suites: dict[str, list[Cell]] = {}
     for cell in report.results:
         suites.setdefault(cell.resource, []).append(cell)
@@ -52,11 +52,11 @@ def _attributes(**values: object) -> str:
 
 
 def _legal(text: str) -> str:
-    """XML has no way to write some characters."""
+    """Make one line of text, without the characters that XML cannot hold."""
     return one_line(text, 10_000).replace("\ufffe", "").replace("\uffff", "")
 
 
-def prometheus(report: Report) -> Iterator[str]:
+def prometheus(report: SweepReport) -> Iterator[str]:
     def gauge(
         name: str, text: str, series: Iterable[tuple[dict[str, str], float]]
     ) -> Iterator[str]:

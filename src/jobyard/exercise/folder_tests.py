@@ -4,25 +4,31 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from shlex import join, quote
 
-from jobyard.control.queries.logs import tail_of_file
 from jobyard.exercise.records import Sample, Status, Target
-from jobyard.exercise.sampling import harmless, sample_folder
+from jobyard.exercise.sampling import safe_name, sample_folder
 from jobyard.exercise.tests import Test, main_file
 from jobyard.formats.batch.member import Member
 from jobyard.formats.batch.rule import ScriptRule
 from jobyard.formats.htcondor import submit
 from jobyard.formats.htcondor.jobs import ProcessRule
-from jobyard.model.cargo import Cargo
 from jobyard.model.errors import JobyardError
+from jobyard.model.extra_files import ExtraFiles
 from jobyard.model.files import STATE_FOLDER
 from jobyard.model.job import Job, Setting
 from jobyard.model.records import Attempt
+from jobyard.store.logs import read_log, tail_of_file
 
 _NOT_COPIED = ("results", STATE_FOLDER, ".git")
+_SAY_NODES = (
+    "echo jobyard: nodes $(env | sed -n 's/^SLURM_JOB_NODELIST[A-Z_0-9]*=//p' |"
+    " xargs -n 1 scontrol show hostnames)"
+)
+_NODES = re.compile(r"^jobyard: nodes(.*)\n?", re.MULTILINE)
 
 
 class FolderTest(Test):
@@ -61,7 +67,7 @@ class FolderTest(Test):
         return jobs
 
     def _processes(self, main: str, target: Target) -> list[Job]:
-        name = f"{self.name}-{harmless(target.resource)}-{target.number}"
+        name = f"{self.name}-{safe_name(target.resource)}-{target.number}"
         jobs = list(submit.load(main, name=name, folder=self.name, macros=_macros(target)).jobs)
         if not jobs:
             raise JobyardError("it queues no job", "End it with `queue`.", main)
@@ -74,6 +80,9 @@ class FolderTest(Test):
         return jobs
 
     def review(self, sample: Sample, target: Target, attempt: Attempt, seen: float) -> None:
+        if said := _NODES.match(next(read_log(attempt), b"").decode(errors="replace")):
+            sample.partners = sorted(set(said[1].split()) - {target.node})
+            sample.output = _NODES.sub("", sample.output)
         folder = glob.escape(f"{self.name}/{sample_folder(target)}")
         printed = map(tail_of_file, sorted(glob.glob(f"{folder}/*out"))[:3])
         new = [text for text in printed if text not in sample.output]
@@ -83,7 +92,7 @@ class FolderTest(Test):
 
 
 class _Script(ScriptRule):
-    """It runs in its sample's folder, among links to the test's files."""
+    """A test's batch script, which runs in its sample's folder among links to the test's files."""
 
     def __init__(self, path: str, folder: str, variables: dict[str, str]) -> None:
         super().__init__(path)
@@ -91,18 +100,21 @@ class _Script(ScriptRule):
         self.files = tuple(
             f"{home}/{name}" for name in sorted(os.listdir(home)) if name != "results"
         )
+        self._inherited = {}  # a test looks at the node's variables, not at ours
         self._folder = folder
         self._variables = variables
 
-    def cargo(self, job: Job, setting: Setting) -> Cargo:
-        return Cargo(setting.cargo, places=(self._folder,))
+    def extra_files(self, job: Job, setting: Setting) -> ExtraFiles:
+        return ExtraFiles(setting.extras_folder, places=(self._folder,))
 
     def _set_up(self, member: Member, setting: Setting) -> Iterator[str]:
+        if setting.resources.nodes > 1 or setting.resources.components:
+            yield _SAY_NODES
         yield "top=$PWD"
         yield from super()._set_up(member, setting)
         yield join(["export", *(f"{name}={value}" for name, value in self._variables.items())])
         if not self._request.folder:
-            folder = quote(f"{setting.cargo}/0" if setting.cargo else self._folder)
+            folder = quote(f"{setting.extras_folder}/0" if setting.extras_folder else self._folder)
             yield f'mkdir -p "$top"/{folder}; cd "$top"/{folder}'
             yield "ln -sf " + " ".join(f'"$top"/{quote(path)}' for path in self.files) + " ."
             yield 'export SLURM_SUBMIT_DIR="$PWD" OAR_WORKDIR="$PWD" OAR_WORKING_DIRECTORY="$PWD"'
@@ -111,7 +123,7 @@ class _Script(ScriptRule):
 def _macros(target: Target) -> dict[str, str]:
     folder = sample_folder(target)
     return {
-        "ResourceName": harmless(target.resource),
+        "ResourceName": safe_name(target.resource),
         "resource_dir": os.path.dirname(folder),
         "sample_dir": folder,
         "SampleNumber": str(target.number),

@@ -13,11 +13,18 @@ from typing import Final
 
 import msgspec
 
-from jobyard.control.queries.view import View
-from jobyard.exercise.records import PLAN, RESOURCE_LIST, RESULT, SHARED_LOG, Plan, Request
-from jobyard.model.errors import JobyardError
+from jobyard.exercise.records import (
+    PLAN,
+    RESOURCE_LIST,
+    RESULT,
+    SHARED_LOG,
+    SweepPlan,
+    SweepRequest,
+)
+from jobyard.model.errors import JobyardError, abridge
+from jobyard.queries.view import StateView
 from jobyard.store.documents import read_document
-from jobyard.worker.identity import ProcessId
+from jobyard.system.process_id import ProcessId
 
 USUAL_WORKING_FOLDER: Final = "working"
 _STAMP: Final = "%Y-%m-%d_%H-%M"
@@ -29,7 +36,7 @@ _DAY: Final = 86400.0
 
 
 def sweep_folders(working: str) -> list[str]:
-    """The oldest comes first."""
+    """List the sweeps' folders, the oldest first."""
     names = os.listdir(working) if os.path.isdir(working) else []
     matches = filter(None, map(_NAME.fullmatch, names))
     ordered = sorted(matches, key=lambda match: (match[1], int(match[2] or 0)))
@@ -56,19 +63,40 @@ def new_folder(working: str) -> str:
     return path
 
 
-def unfinished(working: str, request: Request) -> tuple[str, Plan] | None:
-    """A sweep of this request that was cut short, and still has jobs out or is of today."""
+def unfinished(working: str, request: SweepRequest) -> tuple[str, SweepPlan] | None:
+    """Find a sweep of this request to resume: one with jobs still out, or under a day old."""
     for folder in reversed(sweep_folders(working)):
         plan = None if os.path.exists(f"{folder}/{RESULT}") else _plan_in(folder)
         if plan and plan.request == request:
-            is_running, has_jobs = _activity(folder, plan)
-            if not is_running and (has_jobs or time.time() - plan.started < _DAY):
+            is_owned, has_jobs = _activity(folder, plan)
+            if not is_owned and (has_jobs or time.time() - plan.started < _DAY):
                 return folder, plan
     return None
 
 
+def find(working: str, time_text: str) -> tuple[str, SweepPlan]:
+    """Find the sweep that began at a time, or the last one within the start of a time."""
+    wanted = os.path.basename(time_text.strip().rstrip("/"))
+    if match := _PARTIAL_DATE.fullmatch(wanted):
+        parts = zip(("", *"--_-"), match.groups(), strict=True)
+        wanted = "".join(f"{sign}{part:0>2}" for sign, part in parts if part)
+    elif not _NAME.fullmatch(wanted):
+        remedy = "Write YYYY-MM-DD_hh-mm, or any start of it."
+        raise JobyardError(f"'{time_text}' is not a time", remedy, "--show")
+    by_name = {os.path.basename(folder): folder for folder in reversed(sweep_folders(working))}
+    for name in sorted(by_name, key=lambda name: name != wanted):
+        if name.startswith(wanted) and (plan := _plan_in(by_name[name])):
+            return by_name[name], plan
+    remedy = f"The latest: {abridge(by_name, 5)}." if by_name else "Name its folder with -w."
+    raise JobyardError(f"'{working}' holds no sweep of {wanted}", remedy)
+
+
+def is_running(folder: str, plan: SweepPlan) -> bool:
+    return _activity(folder, plan)[0]
+
+
 def read_date(text: str) -> str:
-    """What the names of the folders from before this date sort below."""
+    """Turn a date, or the start of one, into a folder's name. Earlier folders sort below it."""
     with contextlib.suppress(ValueError):
         if match := _PARTIAL_DATE.fullmatch(text.strip()):
             year, month, day, hour, minute = map(int, _filled(match.groups()))
@@ -83,7 +111,7 @@ def _filled(parts: tuple[str | None, ...]) -> list[str]:
 
 
 def flush(working: str, before: str | None) -> tuple[list[str], list[str]]:
-    """The names of the folders that were deleted, and of those that are live and so were not."""
+    """Delete the sweeps before a date. Returns their names, and those kept as still running."""
     deleted: list[str] = []
     live: list[str] = []
     for folder in sweep_folders(working):
@@ -102,24 +130,24 @@ def flush(working: str, before: str | None) -> tuple[list[str], list[str]]:
     return deleted, live
 
 
-def _plan_in(folder: str) -> Plan | None:
+def _plan_in(folder: str) -> SweepPlan | None:
     try:
-        return read_document(f"{folder}/{PLAN}", Plan)
+        return read_document(f"{folder}/{PLAN}", SweepPlan)
     except (OSError, msgspec.DecodeError):
         return None
 
 
-def _activity(folder: str, plan: Plan) -> tuple[bool, bool]:
+def _activity(folder: str, plan: SweepPlan) -> tuple[bool, bool]:
     """Whether a process runs the sweep, and whether it has jobs out."""
     owner = ProcessId.parse(plan.owner)
     if owner and owner.is_alive():
         return True, True
-    with contextlib.chdir(folder), View.open() as view:
+    with contextlib.chdir(folder), StateView.open() as view:
         return bool(view.controller), bool(view.open_attempts())
 
 
 def _log_has_open_jobs(path: str) -> bool:
-    """For a folder of the Pool Exerciser itself, whose jobs never last a day."""
+    """Whether a log of the Pool Exerciser itself has unfinished jobs. Those never last a day."""
     try:
         if time.time() - os.path.getmtime(path) > _DAY:
             return False

@@ -1,4 +1,4 @@
-"""Read finished sweeps, and set one against those before it. Nothing here writes."""
+"""Read finished sweeps, and compare one with those before it. Nothing here writes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from jobyard.exercise.folders import USUAL_WORKING_FOLDER, sweep_folders
-from jobyard.exercise.records import RESULT, Cell, Result, Status
+from jobyard.exercise.records import RESULT, Cell, Status, SweepResult
 from jobyard.store.documents import read_document
 
 RECENT: Final = 30  # sweeps that pass rates are taken over
@@ -42,7 +42,7 @@ class Slow(Struct, gc=False):
     typical: float
 
 
-class Tally(Struct):
+class SweepSummary(Struct):
     """A whole sweep, in one line."""
 
     sweep: str
@@ -51,7 +51,7 @@ class Tally(Struct):
     total: int
 
 
-class Report(Struct):
+class SweepReport(Struct):
     sweep: str
     site: str
     started: float
@@ -62,21 +62,27 @@ class Report(Struct):
     changes: list[Change]
     slow: list[Slow]
     pass_rates: list[PassRate]
-    history: list[Tally]  # the oldest comes first, and this sweep last
+    history: list[SweepSummary]  # the oldest comes first, and this sweep last
+    finished: bool = True
 
 
-def results(working: str, site: str | None) -> Iterator[Result]:
-    """One at a time, from the newest back. Raises `JobyardError` for a newer format."""
+def results(working: str, site: str | None) -> Iterator[SweepResult]:
+    """Read the finished sweeps, the newest first. Raises `JobyardError` for a newer format."""
     for folder in reversed(sweep_folders(working)):
-        try:
-            result = read_document(f"{folder}/{RESULT}", Result)
-        except (OSError, msgspec.DecodeError):  # unfinished, or not ours
-            continue
-        if site in (None, result.site):
+        if (result := result_in(folder)) and site in (None, result.site):
             yield result
 
 
-def latest_report(working: str = USUAL_WORKING_FOLDER, site: str | None = None) -> Report | None:
+def result_in(folder: str) -> SweepResult | None:
+    try:
+        return read_document(f"{folder}/{RESULT}", SweepResult)
+    except (OSError, msgspec.DecodeError):  # unfinished, or not ours
+        return None
+
+
+def latest_report(
+    working: str = USUAL_WORKING_FOLDER, site: str | None = None
+) -> SweepReport | None:
     latest = next(results(working, site), None)
     return report_on(latest, working) if latest else None
 
@@ -91,7 +97,7 @@ def last_tested(working: str, site: str) -> dict[str, float]:
     return moments
 
 
-def report_on(result: Result, working: str) -> Report:
+def report_on(result: SweepResult, working: str) -> SweepReport:
     rates = {
         (cell.resource, cell.test): PassRate(cell.resource, cell.test) for cell in result.results
     }
@@ -103,23 +109,24 @@ def report_on(result: Result, working: str) -> Report:
         history.append(_count(one, rates))
         if previous is None and any(cell.test in tests for cell in one.results):
             previous, changes = one.sweep, _changes(one, result)
-    return Report(
+    return SweepReport(
         *(result.sweep, result.site, result.started, result.ended, result.results, result.skipped),
         *(previous, changes, _slow(result.results), list(rates.values()), history[::-1]),
+        result.finished,
     )
 
 
-def _count(result: Result, rates: dict[tuple[str, str], PassRate]) -> Tally:
-    """A fault of a test says nothing of a resource, so it is left out of the rates."""
+def _count(result: SweepResult, rates: dict[tuple[str, str], PassRate]) -> SweepSummary:
+    """Add a sweep to the pass rates, and sum it up. A test's own fault is not counted in them."""
     for cell in result.results:
         if (rate := rates.get((cell.resource, cell.test))) and cell.status is not Status.ERROR:
             rate.sweeps += 1
             rate.passed += cell.status is Status.PASS
     passed = sum(cell.status is Status.PASS for cell in result.results)
-    return Tally(result.sweep, result.started, passed, len(result.results))
+    return SweepSummary(result.sweep, result.started, passed, len(result.results))
 
 
-def _changes(earlier: Result, later: Result) -> list[Change]:
+def _changes(earlier: SweepResult, later: SweepResult) -> list[Change]:
     before, after = ({(c.resource, c.test): c.status for c in r.results} for r in (earlier, later))
     in_both = {test for _, test in before} & {test for _, test in after}
     return [

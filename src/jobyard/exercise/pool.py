@@ -9,20 +9,20 @@ from msgspec import Struct
 from jobyard.backends.base import Node, Unavailable
 from jobyard.backends.local import LocalBackend, LocalOptions
 from jobyard.backends.transport import LocalTransport, NoAnswer
-from jobyard.control.sites.connection import Connection
-from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.exercise.sampling import BY_NODE, resources_of
 from jobyard.model.errors import JobyardError
+from jobyard.sites.connection import Connection
+from jobyard.sites.settings import SiteSettings
 
 
-class Pool(Struct):
+class PoolSnapshot(Struct):
     resources: dict[str, list[Node]]
     attribute: str = ""  # the one that groups the nodes, as the site spells it
 
 
-def survey(site: SiteSettings | None, by: str) -> Pool:
+def survey(site: SiteSettings | None, by: str) -> PoolSnapshot:
     if site is None:
-        return Pool(
+        return PoolSnapshot(
             resources_of(LocalBackend(LocalOptions(), LocalTransport()).survey().nodes, "", "")
         )
     if not site.backend_class.places_jobs:
@@ -45,4 +45,4 @@ def survey(site: SiteSettings | None, by: str) -> Pool:
         raise JobyardError(problem, f"`jobyard sites {site.name}` shows what it has.")
     names = (name for node in nodes for name, _ in node.attributes)
     wanted = (by or usual).lower()
-    return Pool(resources, next((name for name in names if name.lower() == wanted), ""))
+    return PoolSnapshot(resources, next((name for name in names if name.lower() == wanted), ""))

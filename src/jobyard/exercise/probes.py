@@ -7,9 +7,8 @@ from typing import Any, Final
 
 from msgspec import Struct, structs
 
-from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.exercise.records import Target
-from jobyard.exercise.sampling import harmless
+from jobyard.exercise.sampling import safe_name
 from jobyard.exercise.tests import Test
 from jobyard.model.event import Audience
 from jobyard.model.job import LOCAL, NOTHING, Job, Rule
@@ -17,12 +16,13 @@ from jobyard.model.outcome import Cause
 from jobyard.model.policy import Action, ExitClause, PeriodicClause
 from jobyard.model.resources import Pin
 from jobyard.model.tables import Table
+from jobyard.sites.settings import SiteSettings
 
 _MARGIN: Final = 600  # seconds after which a pool removes a probe that no controller has
 
 
 class Limits(Struct, frozen=True):
-    """When a probe is removed."""
+    """How long a probe may wait, run or be held, and how often it may start."""
 
     idle: float = 4 * 3600.0
     running: float = 4 * 3600.0
@@ -55,12 +55,27 @@ class Probe(Struct, gc=False):
     target: Target
     jobs: list[Job]
 
+    @property
+    def has_partners(self) -> bool:
+        sizes = (job.rule.resources for job in self.jobs)
+        return any(one.nodes > 1 or one.components for one in sizes)
+
 
 class Prober:
+    """Makes the jobs of each probe, pinned to its node."""
+
     def __init__(
-        self, site: SiteSettings | None, limits: Limits, overridden: Sequence[str]
+        self,
+        site: SiteSettings | None,
+        limits: Limits,
+        overridden: Sequence[str],
+        excluded: Sequence[str],
     ) -> None:
-        """`overridden` are the site options that a person gave, which beat a test's own."""
+        """`overridden` are the site options that a person gave, which beat a test's own.
+
+        The `excluded` nodes are no probe's partners.
+        """
+        self._excluded = excluded
         self._site = site
         self._limits = limits
         self._overridden = overridden
@@ -69,7 +84,7 @@ class Prober:
         self._variants: dict[str, int] = {}
 
     def probes(self, tests: Sequence[Test], targets: Sequence[Target]) -> list[Probe]:
-        """By node, so that a node's first test does not wait for all other nodes' turns."""
+        """Make the probes, ordered by node so that each node's first test starts early."""
         found = [
             Probe(test, target, self._jobs(test, target))
             for target in targets
@@ -82,7 +97,7 @@ class Prober:
         return found
 
     def _jobs(self, test: Test, target: Target) -> list[Job]:
-        jobs, resource = test.jobs(target), harmless(target.resource)
+        jobs, resource = test.jobs(target), safe_name(target.resource)
         notes = f"exerciser_info:{test.name},{resource},{target.number}"
         for index, job in enumerate(jobs):
             task = f",task={index}" if len(jobs) > 1 else ""
@@ -91,14 +106,20 @@ class Prober:
             rule.site = None  # a probe that ran here would say nothing of its node
             rule.name = self._fit(rule, test.name, target)
             rule.audience = structs.replace(rule.audience or Audience(), notes=notes)
+            is_alone = rule.resources.nodes == 1 and not rule.resources.components
             pin = Pin(
-                target.node, (target.attribute, target.resource) if target.attribute else None
+                target.node,
+                (target.attribute, target.resource) if target.attribute else None,
+                () if is_alone else (*target.avoid, *self._excluded),
             )
             rule.resources = structs.replace(rule.resources, named=(), pin=self._site and pin)
         return jobs
 
     def _fit(self, rule: Rule, test: str, target: Target) -> str:
-        """The rule's name. Site options go by it, so only rules with the same ones share it."""
+        """Give the rule its site options, and return its name.
+
+        Site options go by that name, so only rules with the same ones share it.
+        """
         backend = self._site.common.backend if self._site else LOCAL
         own = rule.fit_site(backend, self._options)
         if backend == "htcondor":

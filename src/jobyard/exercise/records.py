@@ -16,7 +16,7 @@ SHARED_LOG: Final = "shared_exerciser.log"
 
 
 class Status(StrEnum):
-    """From the best to the worst."""
+    """How a test went, in order from the best to the worst."""
 
     PASS = "pass"
     UNREACHED = "unreached"
@@ -34,9 +34,10 @@ class Target(Struct, frozen=True, gc=False):
     attribute: str = ""  # the one whose value names the resource
     gpus: int = 0
     obstacle: str = ""  # why no job is sent
+    avoid: tuple[str, ...] = ()  # as its partners, in a test on several nodes
 
 
-class Request(Struct, frozen=True):
+class SweepRequest(Struct, frozen=True):
     """What a person asked for. Asking for the same again resumes a sweep that was cut short."""
 
     site: str
@@ -46,8 +47,8 @@ class Request(Struct, frozen=True):
     fraction: str
 
 
-class Plan(Document):
-    request: Request
+class SweepPlan(Document):
+    request: SweepRequest
     started: float
     owner: str  # the process that runs it
     targets: list[Target]
@@ -55,16 +56,20 @@ class Plan(Document):
 
 
 class Sample(Struct, gc=False):
+    """The result of one test on one node."""
+
     number: int
     node: str
     status: Status
     reason: str = ""
     output: str = ""
     seconds: float | None = None
+    partners: list[str] = []  # the other nodes of a test on several
+    undecided: bool = False  # it failed, but maybe through no fault of this node
 
 
 class Cell(Struct, gc=False):
-    """One test on one resource. It is as bad as its worst sample."""
+    """The result of one test on one resource, which is that of its worst sample."""
 
     resource: str
     test: str
@@ -81,13 +86,14 @@ class Cell(Struct, gc=False):
         return cls(resource, test, worst.status, reason, worst.output, samples)
 
 
-class Result(Document):
+class SweepResult(Document):
     sweep: str  # its folder's name
     site: str
     started: float
     ended: float
     results: list[Cell]
     skipped: list[str]
+    finished: bool = True  # only a finished one is stored
 
 
 _BADNESS: Final = {status: rank for rank, status in enumerate(Status)}

@@ -19,7 +19,10 @@ _LONGEST_NAME: Final = 100
 
 
 def resources_of(nodes: Iterable[Node], by: str, usual: str) -> dict[str, list[Node]]:
-    """Without `by`, the `usual` attribute groups them, and a node that lacks it stands alone."""
+    """Group the nodes by the attribute `by`.
+
+    Without it, the `usual` attribute groups them, and a node that lacks that stands alone.
+    """
     resources: dict[str, list[Node]] = {}
     for node in nodes:
         values = [value for name, value in node.attributes if name.lower() == (by or usual).lower()]
@@ -37,8 +40,11 @@ def choose(
     last_tested: Mapping[str, float],
     urgent: Collection[str] = (),
 ) -> list[Target]:
-    """Usable nodes come first: the `urgent`, and then the least recently tested."""
-    targets, luck = [], Random()
+    """Choose a fraction of each resource's nodes.
+
+    Usable nodes come first: the `urgent`, and then the least recently tested.
+    """
+    targets, random = [], Random()
     for resource, nodes in resources.items():
         ranked = sorted(
             nodes,
@@ -46,7 +52,7 @@ def choose(
                 not n.usable,
                 n.name not in urgent,
                 last_tested.get(n.name, 0),
-                luck.random(),
+                random.random(),
             ),
         )
         for number, node in enumerate(ranked[: math.ceil(len(nodes) * fraction)]):
@@ -58,12 +64,12 @@ def choose(
     return targets
 
 
-def harmless(resource: str) -> str:
-    """Machines name their own resources. This name is safe in a path, a macro or an expression."""
+def safe_name(resource: str) -> str:
+    """Make a resource's name safe in a path, a macro or an expression, as nodes choose it."""
     safe = _UNSAFE.sub("_", resource)[:_LONGEST_NAME]
     return safe if safe == resource and safe else f"{safe}-{crc32(resource.encode()):08x}"
 
 
 def sample_folder(target: Target) -> str:
-    """From the test's own folder."""
-    return f"results/{harmless(target.resource)}/sample_{target.number:03}"
+    """The folder for a sample's results, relative to the test's own."""
+    return f"results/{safe_name(target.resource)}/sample_{target.number:03}"

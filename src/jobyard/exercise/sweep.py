@@ -13,39 +13,40 @@ from fractions import Fraction
 
 from msgspec import Struct, structs
 
-from jobyard.control.nodes import node_standing
+from jobyard.config.settings import Settings
 from jobyard.control.options import Options, Reporter
-from jobyard.control.queries.view import View
 from jobyard.control.run import run
-from jobyard.control.sites.site_settings import SiteSettings
 from jobyard.exercise import folders, history, judging, sampling
 from jobyard.exercise.built_in import BuiltIn
 from jobyard.exercise.folder_tests import FolderTest
-from jobyard.exercise.pool import Pool
+from jobyard.exercise.pairing import Pairings
+from jobyard.exercise.pool import PoolSnapshot
 from jobyard.exercise.probes import Limits, Probe, Prober
 from jobyard.exercise.records import (
     PLAN,
     RESOURCE_LIST,
     RESULT,
     SHARED_LOG,
-    Plan,
-    Request,
-    Result,
+    SweepPlan,
+    SweepRequest,
+    SweepResult,
 )
 from jobyard.exercise.tests import Test
-from jobyard.formats.settings import Settings
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint
-from jobyard.model.records import Attempt, JobRecord, Source, State
+from jobyard.model.records import FINAL, Attempt, JobRecord, Source, State
 from jobyard.model.standing import Standing
 from jobyard.notify.text import one_line
 from jobyard.plan.resolve import resolve
+from jobyard.queries.view import StateView
+from jobyard.sites import node_standing
+from jobyard.sites.settings import SiteSettings
 from jobyard.store.documents import write_document
-from jobyard.worker.identity import ProcessId
+from jobyard.system.process_id import this_process
 
 
-class Manner(Struct, frozen=True):
-    """How to run it. Unlike the `Request`, this may change when a sweep is resumed."""
+class SweepSettings(Struct, frozen=True):
+    """How to run a sweep. Unlike the `SweepRequest`, this may change when it is resumed."""
 
     site: SiteSettings | None
     limits: Limits = Limits()
@@ -53,7 +54,9 @@ class Manner(Struct, frozen=True):
     overridden: Sequence[str] = ()  # the site options that were given on the command line
 
 
-def plan_sweep(request: Request, pool: Pool, working: str, manner: Manner) -> Plan:
+def plan_sweep(
+    request: SweepRequest, pool: PoolSnapshot, working: str, settings: SweepSettings
+) -> SweepPlan:
     standings = {one.node: one.standing for one in node_standing.standings([request.site])}
     listed = {node.name for nodes in pool.resources.values() for node in nodes}
     skipped = {node for node in listed if standings.get(node) is Standing.EXCLUDED}
@@ -66,67 +69,77 @@ def plan_sweep(request: Request, pool: Pool, working: str, manner: Manner) -> Pl
         Fraction(request.fraction),
         history.last_tested(working, request.site),
         node_standing.due_for_test(
-            request.site, manner.site.common.probe_after if manner.site else 0
+            request.site, settings.site.common.probe_after if settings.site else 0
         ),
     )
     if not targets:
         raise JobyardError(f"every node of '{request.site}' is excluded", "See `jobyard nodes`.")
-    return Plan(request, time.time(), "", targets, sorted(skipped))
+    return SweepPlan(request, time.time(), "", targets, sorted(skipped))
 
 
 class Sweep:
-    def __init__(self, folder: str, plan: Plan, manner: Manner) -> None:
+    def __init__(self, folder: str, plan: SweepPlan, settings: SweepSettings) -> None:
         self.folder = folder
         self._plan = plan
-        self._manner = manner
+        self._settings = settings
         self._tests: list[Test] = [
             FolderTest(name, source)
             if source
-            else BuiltIn(name, manner.software, manner.limits.running)
+            else BuiltIn(name, settings.software, settings.limits.running)
             for name, source in plan.request.tests.items()
         ]
+        self._prober = Prober(settings.site, settings.limits, settings.overridden, plan.skipped)
+        self._rounds = 1
         self.probes: list[Probe] = []
 
     @classmethod
-    def begin(cls, working: str, plan: Plan, manner: Manner) -> Sweep:
-        """Leaves no folder if a test is found to be malformed."""
-        sweep = cls(folders.new_folder(working), plan, manner)
+    def begin(cls, working: str, plan: SweepPlan, settings: SweepSettings) -> Sweep:
+        """Make a new sweep and its folder, which is removed again if a test is malformed."""
+        sweep = cls(folders.new_folder(working), plan, settings)
         try:
             with contextlib.chdir(sweep.folder):
                 for test in sweep._tests:
                     test.prepare()
             sweep.load()
+            sweep.take()
         except BaseException:
             shutil.rmtree(sweep.folder, ignore_errors=True)
             raise
         return sweep
 
     def load(self) -> None:
-        """Make every job, and so validate every test. Then take the folder for this process."""
-        manner, plan = self._manner, self._plan
+        """Make every job, and so validate every test."""
+        with contextlib.chdir(self.folder), contextlib.redirect_stderr(io.StringIO()) as warnings:
+            self.probes = self._prober.probes(self._tests, self._plan.targets)
+        sys.stderr.writelines(dict.fromkeys(warnings.getvalue().splitlines(keepends=True)))
+        while self._pair_anew():  # the rounds that it has been through
+            pass
+
+    def take(self) -> None:
+        """Mark the folder as this process's."""
+        plan = self._plan
         with contextlib.chdir(self.folder):
-            prober = Prober(manner.site, manner.limits, manner.overridden)
-            with contextlib.redirect_stderr(io.StringIO()) as warnings:  # each sample has the same
-                self.probes = prober.probes(self._tests, plan.targets)
-            sys.stderr.writelines(dict.fromkeys(warnings.getvalue().splitlines(keepends=True)))
-            write_document(PLAN, structs.replace(plan, owner=str(ProcessId.of(os.getpid()))))
+            write_document(PLAN, structs.replace(plan, owner=this_process()))
             with open(RESOURCE_LIST, "w", encoding="utf-8") as file:
                 resources = dict.fromkeys(target.resource for target in plan.targets)
                 file.writelines(f"{one_line(name, 1000)}\n" for name in resources)
 
     def run(self, reporter: Reporter) -> int:
-        """The run's exit status. One that is refused outright leaves nothing to resume."""
+        """Run the probes, and return the exit status. A refused sweep leaves nothing to resume."""
         try:
-            return self._run(reporter)
+            status = self._run(reporter)
+            while status in (0, 1) and self._pair_anew():
+                status = self._run(reporter)
+            return status
         except JobyardError:
-            with contextlib.chdir(self.folder), View.open() as view:
+            with contextlib.chdir(self.folder), StateView.open() as view:
                 has_begun = view.run or view.controller
             if not has_begun:
                 shutil.rmtree(self.folder, ignore_errors=True)
             raise
 
     def _run(self, reporter: Reporter) -> int:
-        site = self._manner.site
+        site = self._settings.site
         with contextlib.chdir(self.folder):
             over = _already_failed()
             jobs = [job for probe in self.probes for job in probe.jobs if job.id not in over]
@@ -137,7 +150,8 @@ class Sweep:
                 on=self._plan.request.site,
                 sites={site.name: site} if site else {},
                 keep_going=True,
-                policy=self._manner.limits.policy(),
+                restarts_failed=False,
+                policy=self._settings.limits.policy(),
                 notify={"user_log": SHARED_LOG},
             )
             blueprint = Blueprint(jobs=jobs, default_jobs=jobs)
@@ -145,35 +159,64 @@ class Sweep:
                 blueprint, resolve(blueprint), Source(), Settings(), options, reporter
             ).exit_status
 
-    def conclude(self, seen: Mapping[str, float]) -> Result:
-        """`seen` has when each job's end was heard of."""
-        with contextlib.chdir(self.folder), View.open() as view:
+    def _pair_anew(self) -> bool:
+        """Add the next round of the tests on several nodes, if the last has ended in doubt."""
+        if not (paired := [probe for probe in self.probes if probe.has_partners]):
+            return False
+        records, attempts = self._stored()
+        jobs = (records.get(job.id) for probe in paired for job in probe.jobs)
+        if not all(record and record.state in FINAL and not record.by_user for record in jobs):
+            return False
+        known = len(self.probes)
+        with contextlib.chdir(self.folder), contextlib.redirect_stderr(io.StringIO()):
+            for test in self._tests:
+                own = (probe for probe in paired if probe.test is test)
+                trials = [(p.target, judging.sample_of(p, records, attempts, {})) for p in own]
+                taken = (probe.target for probe in self.probes if probe.test is test)
+                targets = Pairings(trials, taken).next_targets(self._rounds)
+                self.probes += self._prober.probes([test], targets)
+        self._rounds += len(self.probes) > known
+        return len(self.probes) > known
+
+    def _stored(self) -> tuple[dict[str, JobRecord], dict[str, Attempt]]:
+        with contextlib.chdir(self.folder), StateView.open() as view:
             records = {record.id: record for record in view.store.read("jobs", JobRecord)}
-            attempts = {attempt.order.job: attempt for attempt in view.attempts()}
-        return self.judge(records, attempts, seen)
+            return records, {attempt.order.job: attempt for attempt in view.attempts()}
+
+    def so_far(self) -> SweepResult:
+        """Judge a sweep that has not finished. No node's standing changes."""
+        plan, stored = self._plan, self._stored()
+        with contextlib.chdir(self.folder):
+            cells = judging.matrix(self.probes, *stored, {})
+        name, site = os.path.basename(self.folder), plan.request.site
+        return SweepResult(name, site, plan.started, time.time(), cells, plan.skipped, False)
+
+    def conclude(self, seen: Mapping[str, float]) -> SweepResult:
+        """Judge the sweep from its state folder. `seen` has when each job's end was heard of."""
+        return self.judge(*self._stored(), seen)
 
     def judge(
         self,
         records: Mapping[str, JobRecord],
         attempts: Mapping[str, Attempt],
         seen: Mapping[str, float],
-    ) -> Result:
+    ) -> SweepResult:
         """Keep the result, and what it proves of nodes. Every step can be repeated."""
         plan, site = self._plan, self._plan.request.site
         with contextlib.chdir(self.folder):
             cells = judging.matrix(self.probes, records, attempts, seen)
-            accused = {one.node for one in node_standing.standings([site]) if one.evidence}
-            if facts := judging.facts_from(cells, accused):
+            suspects = {one.node for one in node_standing.standings([site]) if one.evidence}
+            if facts := judging.facts_from(cells, suspects):
                 node_standing.record(site, facts)
             name = os.path.basename(self.folder)
-            result = Result(name, site, plan.started, time.time(), cells, plan.skipped)
+            result = SweepResult(name, site, plan.started, time.time(), cells, plan.skipped)
             write_document(RESULT, result)
         return result
 
 
 def _already_failed() -> set[str]:
-    """A run would try these again, but to a sweep their failure is the answer."""
-    with View.open() as view:
+    """The jobs that failed before a resume. A run would retry them, but failing is their result."""
+    with StateView.open() as view:
         return {
             record.id
             for record in view.store.read("jobs", JobRecord)

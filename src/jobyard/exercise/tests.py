@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Final
 
 from jobyard.exercise.records import PLAN, RESOURCE_LIST, RESULT, SHARED_LOG, Sample, Target
-from jobyard.formats.load import SCRIPTS
+from jobyard.formats.kinds import SCRIPTS
 from jobyard.model.errors import JobyardError, abridge, suggest
 from jobyard.model.job import Job
 from jobyard.model.records import Attempt
@@ -21,7 +21,7 @@ _DIRECTIVE: Final = re.compile(rb"^#(SBATCH|OAR)\b", re.MULTILINE)
 
 
 class Test(ABC):
-    """Its methods are called in the sweep's folder."""
+    """A test that a sweep sends to nodes. Its methods are called in the sweep's folder."""
 
     fault = ""  # of the test itself, found before anything was submitted
 
@@ -29,14 +29,14 @@ class Test(ABC):
         self.name = name
 
     def prepare(self) -> None:  # noqa: B027
-        """Once, for a new sweep."""
+        """Make the files that it needs. This is called once, for a new sweep."""
 
     def applies_to(self, target: Target) -> bool:
         return True
 
     @abstractmethod
     def jobs(self, target: Target) -> list[Job]:
-        """Each with a rule of its own. Their ids are set afterwards."""
+        """Make its jobs for one node, each with a rule of its own. Their ids are set later."""
 
     def review(self, sample: Sample, target: Target, attempt: Attempt, seen: float) -> None:  # noqa: B027
         """Add to a sample what only this test can tell. Its end was `seen` by our clock."""

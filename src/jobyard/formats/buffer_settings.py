@@ -7,11 +7,12 @@ from typing import Any
 
 from msgspec import structs
 
-from jobyard.formats.paths import as_text, flatten
+from jobyard.config.lists import flatten
+from jobyard.formats.paths import as_text
 from jobyard.model.buffer import (
     BufferRequest,
+    BufferTransfer,
     Persistent,
-    Transfer,
     check_buffer_name,
     parse_amount,
 )
@@ -21,7 +22,7 @@ from jobyard.model.pattern import Pattern
 
 
 class BufferSettings:
-    """Removes its keywords from `settings`."""
+    """A rule's buffer keywords, which it takes out of `settings`."""
 
     def __init__(self, settings: dict[str, Any], wildcards: tuple[str, ...]) -> None:
         def take(keyword: str, reader: Callable[[Any], Any], default: Any = ()) -> Any:
@@ -34,12 +35,12 @@ class BufferSettings:
         def pattern(path: object) -> str:
             return Pattern(as_text(path)).format_string(wildcards)
 
-        def transfers(value: object) -> tuple[Transfer, ...]:
+        def transfers(value: object) -> tuple[BufferTransfer, ...]:
             if not isinstance(value, Mapping):
                 remedy = 'Write it like {"source": "destination"}.'
                 raise JobyardError("it must map sources to destinations", remedy)
             return tuple(
-                Transfer(_braced(one, pattern), _braced(value[one], pattern)) for one in value
+                BufferTransfer(_braced(one, pattern), _braced(value[one], pattern)) for one in value
             )
 
         self._size = settings.pop("scratch") if callable(settings.get("scratch")) else None
@@ -59,9 +60,9 @@ class BufferSettings:
             raise JobyardError("it has settings for a buffer, but no buffer", 'Add scratch="20G".')
 
     def for_job(self, wildcards: tuple[str, ...], context: ResourceContext) -> BufferRequest:
-        def filled(transfers: tuple[Transfer, ...]) -> tuple[Transfer, ...]:
+        def filled(transfers: tuple[BufferTransfer, ...]) -> tuple[BufferTransfer, ...]:
             return tuple(
-                Transfer(one.source.format(*wildcards), one.destination.format(*wildcards))
+                BufferTransfer(one.source.format(*wildcards), one.destination.format(*wildcards))
                 for one in transfers
             )
 
@@ -83,7 +84,7 @@ class BufferSettings:
 
 
 def _braced(path: object, pattern: Callable[[object], str]) -> str:
-    """The buffer's end may be written as in a command."""
+    """Read a path in a buffer, which may start with `{scratch}` or `{buffer.NAME}`."""
     head, brace, rest = as_text(path).partition("}")
     if head == "{scratch":
         return pattern(rest.lstrip("/") or ".")

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import linecache
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from itertools import product
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
+from jobyard.config.lists import flatten
+from jobyard.config.policy import read_policy
 from jobyard.formats.config import Config
-from jobyard.formats.describe import outside_values
+from jobyard.formats.describe import describe, outside_values
+from jobyard.formats.own_modules import imported_modules
 from jobyard.formats.path_list import PathList
-from jobyard.formats.paths import PathLike, flatten
-from jobyard.formats.policy_settings import read_policy
+from jobyard.formats.paths import PathLike
 from jobyard.formats.python_rule import PythonRule
-from jobyard.formats.text import check_name, plain, warn
+from jobyard.formats.randomness import note_seeding
 from jobyard.formats.user_code import caller
 from jobyard.model.context import Paths
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.job import Blueprint, Hook
+from jobyard.system.text import check_name, plain
 
 F = TypeVar("F", bound=Callable[..., object])
 H = TypeVar("H", bound=Hook)
+
+note_seeding()  # on import, as a script makes its generators before it makes its workflow
 
 
 class Loading:
@@ -43,19 +51,23 @@ class Builder:
     _loading: ClassVar[Loading | None] = None
 
     def __init__(self, config: Mapping[str, Any] | None = None, **policy: Any) -> None:
-        """`config` holds defaults for `--config` and `--set`; `policy`, defaults for rules."""
+        """Start a workflow.
+
+        `config` holds defaults for `--config` and `--set`; `policy`, defaults for rules.
+        """
         self._place = caller()
         self._rules: dict[str, PythonRule] = {}
         self._explicit: set[str] = set()
         self._targets: list[tuple[list[str], str]] = []
-        self._bodies: dict[CodeType, tuple[FunctionType, dict[str, object]]] = {}
+        self._functions: dict[CodeType, tuple[FunctionType, dict[str, object]]] = {}
         self._hooks: dict[str, list[Hook]] = {}
         try:
             self._policy = read_policy(policy)
         except JobyardError as error:
             raise error.at(self._place) from None
+        self._defaults = config or {}
         self.config = Config()
-        self.config.merge(config or {})
+        self.config.merge(self._defaults)
         if self._loading:
             self.config.merge(self._loading.config)
             self._loading.workflows.append(self)
@@ -122,6 +134,9 @@ class Builder:
     def _add(
         self, name: str, place: str, settings: dict[str, Any], *, explicit: bool
     ) -> Callable[[F], F]:
+        for value in settings.values():
+            for one in value.values() if isinstance(value, Mapping) else [value]:
+                self._refuse_loop_variable(one, place)
         try:
             if not isinstance(name, str) or not name.strip() or not name.isprintable():
                 raise JobyardError(
@@ -141,23 +156,28 @@ class Builder:
                 rule.set_function(function)
             except JobyardError as error:
                 raise error.at(place) from None
-            if isinstance(function, FunctionType):
-                self._warn_of_loop_variable(function, place)
+            self._refuse_loop_variable(function, place)
             return function
 
         return decorate
 
-    def _warn_of_loop_variable(self, body: FunctionType, place: str) -> None:
-        """Functions that are defined in a loop all see its variable's last value."""
-        if body.__code__ not in self._bodies:
-            self._bodies[body.__code__] = body, dict(outside_values(body))
+    def _refuse_loop_variable(self, function: object, place: str) -> None:
+        """Functions that are defined in a loop would all see its variable's last value."""
+        if not isinstance(function, FunctionType):
             return
-        first, then = self._bodies[body.__code__]
+        if function.__code__ not in self._functions:
+            self._functions[function.__code__] = function, dict(outside_values(function))
+            return
+        first, then = self._functions[function.__code__]
         for name, now in outside_values(first):
-            if then.get(name, now) is not now and name != "defaults" and not callable(now):
-                del then[name]
-                advice = "Pass it in params, and read it from job.params."
-                warn(place, f"every job of this function sees the last value of '{name}'. {advice}")
+            if then.get(name, now) is now or name == "defaults" or callable(now):
+                continue
+            if describe(then[name]) != describe(now):
+                raise JobyardError(
+                    f"every job of this function would see the last value of '{name}'",
+                    f"Pass it in params, or bind it with a last parameter, {name}={name}.",
+                    place,
+                )
 
     def _add_hook(self, moment: str, hook: H, place: str) -> H:
         if not isinstance(hook, str) and not callable(hook):
@@ -168,8 +188,9 @@ class Builder:
 
 def blueprint_of(workflow: Builder) -> Blueprint:
     rules = workflow._rules.values()
+    modules = cache(imported_modules)
     for rule in rules:
-        rule.prepare()
+        rule.prepare(modules)
     jobs = [rule.job() for rule in rules if not rule.wildcards]
     named_only = bool(workflow._targets)
     return Blueprint(
@@ -180,4 +201,18 @@ def blueprint_of(workflow: Builder) -> Blueprint:
         policy=workflow._policy,
         hooks=workflow._hooks,
         place=workflow._place,
+        texts=_texts(workflow),
+        config=workflow.config,
     )
+
+
+def _texts(workflow: Builder) -> dict[str, bytes]:
+    """The files that define the rules, as they were executed, and their conda environments."""
+    rules = workflow._rules.values()
+    places = dict.fromkeys([workflow._place, *(rule.place for rule in rules)])
+    texts = {
+        path: "".join(linecache.getlines(os.path.abspath(path))).encode(errors="replace")
+        for path in dict.fromkeys(place.rpartition(":")[0] for place in places)
+    }
+    software = (rule.software for rule in rules)
+    return texts | {one.conda: one.definition for one in software if one and one.definition}

@@ -13,7 +13,7 @@ class NotYetKnown(BaseException):
 
 
 class Consultation:
-    """Surrounds the calls of one job's functions."""
+    """Records which outputs one job's functions ask for, while they are called."""
 
     _current: ClassVar[Consultation | None] = None
 

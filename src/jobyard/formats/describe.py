@@ -17,6 +17,7 @@ from hashlib import sha256
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final
 
+from jobyard.formats.randomness import is_unseeded, shared_module
 from jobyard.formats.user_code import is_users
 from jobyard.model.errors import JobyardError
 
@@ -42,8 +43,24 @@ def describe_function(function: object) -> tuple[str, dict[str, str]]:
     return sha256(_code_text(function.__code__).encode(errors="replace")).hexdigest()[:32], uses
 
 
+def draws_numbers(value: object, seen: set[object]) -> bool:
+    """Say whether a function, or a helper of it, names `random`, NumPy's, or a part of either."""
+    if not (isinstance(value, FunctionType) and is_users_value(value)):
+        is_module = isinstance(value, ModuleType) and value.__name__.endswith("random")
+        return is_module or bool(shared_module(getattr(value, "__self__", None)))
+    if value in seen:
+        return False
+    seen.add(value)
+    return "random'" in _code_text(value.__code__) or any(
+        draws_numbers(inner, seen) for _, inner in outside_values(value)
+    )
+
+
 def _describe(value: Any, outer: list[int], seen: set[object]) -> str:
-    """`outer` has the ids of what contains it; `seen`, the functions and classes so far."""
+    """Give the stable text of a value.
+
+    `outer` has the ids of what contains it; `seen`, the functions and classes so far.
+    """
     if value is None or type(value) in (str, int, float, bool, complex, range):
         return repr(value)
     if isinstance(value, bytes | bytearray):
@@ -61,12 +78,12 @@ def _describe(value: Any, outer: list[int], seen: set[object]) -> str:
         return f"{{{', '.join(sorted(map(inner, value)))}}}"
     if isinstance(value, Mapping):
         return f"{{{', '.join(sorted(f'{inner(k)}: {inner(v)}' for k, v in value.items()))}}}"
-    if isinstance(value, type | FunctionType) and _is_users(value):
+    if isinstance(value, type | FunctionType) and is_users_value(value):
         if value in seen:  # or helpers that share helpers would take exponential time
             return value.__name__
         seen.add(value)
         if isinstance(value, type):
-            return value.__qualname__ + inner([value.__bases__, _members(value)])
+            return value.__qualname__ + inner([value.__bases__, class_members(value)])
         return _code_text(value.__code__) + inner(dict(outside_values(value)))
     if isinstance(value, Enum):
         return inner([type(value), value.name, value.value])
@@ -76,8 +93,10 @@ def _describe(value: Any, outer: list[int], seen: set[object]) -> str:
         return inner(wrapped)
     if isinstance(value, type | FunctionType | BuiltinFunctionType | ModuleType):
         return value.__name__
-    if isinstance(value, MethodType) and not _is_users(value.__func__):
+    if isinstance(value, MethodType) and not is_users_value(value.__func__):
         return str(value.__name__)  # `random.choice` is a method of an object that keeps changing
+    if is_unseeded(value):
+        return f"unseeded {type(value).__name__}"
     try:
         parts = value.__reduce_ex__(4)
     except Exception:
@@ -87,7 +106,7 @@ def _describe(value: Any, outer: list[int], seen: set[object]) -> str:
     return inner([list(part) if isinstance(part, Iterator) else part for part in parts])
 
 
-def _is_users(value: object) -> bool:
+def is_users_value(value: object) -> bool:
     if isinstance(value, FunctionType):
         return is_users(value.__code__.co_filename)
     module = sys.modules.get(value.__module__) if isinstance(value, type) else value
@@ -95,8 +114,8 @@ def _is_users(value: object) -> bool:
     return is_users(file) if file else getattr(module, "__name__", "") == "__main__"
 
 
-def _members(cls: type) -> dict[str, object]:
-    """Not what Python and decorators add, which differs between versions."""
+def class_members(cls: type) -> dict[str, object]:
+    """A class's members, less what Python and decorators add, which differs between versions."""
     members = {**vars(cls), **getattr(cls, "__members__", {})}
     return {
         name: member
@@ -105,10 +124,39 @@ def _members(cls: type) -> dict[str, object]:
     }
 
 
+def class_defaults(cls: type) -> dict[str, object]:
+    """Give the defaults that `class_members` lacks: factories, slots, and names like `lambda_`."""
+    members = vars(cls)
+    fields = {one.name: one for one in members.get("__attrs_attrs__", ())}
+    for table in "__dataclass_fields__", "__pydantic_fields__":
+        fields |= members.get(table, {})
+    found = {name: one for name, one in members.items() if name[-1:] == "_" != name[:1]}
+    for name, field in fields.items():
+        factory = getattr(field, "default_factory", None)
+        default = factory if callable(factory) else field.default
+        if type(default).__module__ != "dataclasses" and default is not members.get(name, field):
+            found[name] = default
+    return found
+
+
+def describe_defaults(function: object) -> str:
+    """Digest the `class_defaults` of the user's classes that a function uses, if they have any."""
+    seen, texts, done = set[object](), list[str](), set[object]()
+    _describe(function, [], seen)
+    while new := seen - done:
+        done |= new
+        for cls in new:
+            if isinstance(cls, type) and (defaults := class_defaults(cls)):
+                texts.append(cls.__qualname__ + _describe(defaults, [], inner := set[object]()))
+                seen |= inner
+    text = " ".join(sorted(texts))
+    return text and sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
 def _is_written(member: object) -> bool:
     return (
         isinstance(member, FunctionType)
-        and _is_users(member)
+        and is_users_value(member)
         and not member.__code__.co_filename.startswith("<")
     )
 
@@ -120,7 +168,9 @@ def outside_values(function: FunctionType) -> Iterator[tuple[str, object]]:
             for attribute in attributes:  # `helpers.tidy`, where the module is the user's own
                 if isinstance(value, ModuleType) and attribute in vars(value):
                     member = vars(value)[attribute]
-                    if _is_users(value) or (isinstance(member, ModuleType) and _is_users(member)):
+                    if is_users_value(value) or (
+                        isinstance(member, ModuleType) and is_users_value(member)
+                    ):
                         name, value = f"{name}.{attribute}", member
                         continue
                 break
@@ -136,7 +186,7 @@ def outside_values(function: FunctionType) -> Iterator[tuple[str, object]]:
 
 @cache
 def _global_names(code: CodeType) -> frozenset[tuple[str, tuple[str, ...]]]:
-    """Each with the chain of attributes that is read from it."""
+    """The global names that code reads, each with the chain of attributes that is read from it."""
     chains: list[list[str]] = []
     chain: list[str] = []
     for instruction in dis.get_instructions(code):

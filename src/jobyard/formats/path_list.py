@@ -6,18 +6,22 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from jobyard.config.lists import flatten
 from jobyard.formats.deciding import NotYetKnown
-from jobyard.formats.paths import Marked, as_text, flatten
-from jobyard.formats.text import plain
+from jobyard.formats.paths import Marked, as_text
 from jobyard.model.context import Names, Values
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import normal_path
 from jobyard.model.job import NOTHING
 from jobyard.model.pattern import Pattern, escape_braces
+from jobyard.system.text import plain
 
 
 class PathList:
-    """`items` has text for a plain path, a `Pattern`, or a function of the wildcards."""
+    """The paths of one `input` or `output`, with their names and marks.
+
+    Each of `items` is text for a plain path, a `Pattern`, or a function of the wildcards.
+    """
 
     __slots__ = ("_groups", "items", "marks", "names", "sizes")
 
@@ -67,7 +71,7 @@ class PathList:
         return any(map(callable, self.items))
 
     def formats(self, wildcards: tuple[str, ...]) -> tuple[str, ...]:
-        """Format strings where there are wildcards, and plain paths where there are none."""
+        """The paths as format strings, or as they are if the rule has no wildcards."""
         literal = escape_braces if wildcards else str
         return tuple(
             item.format_string(wildcards) if type(item) is Pattern else literal(item)
@@ -76,7 +80,7 @@ class PathList:
         )
 
     def outline(self) -> list[object]:
-        """Its functions, texts and names, to be described."""
+        """The functions, texts and names that the rule's fingerprint describes."""
         return [*(getattr(item, "text", item) for item in self.items), self._groups]
 
     def known_so_far(self, wildcards: Values) -> list[str]:
@@ -88,7 +92,7 @@ class PathList:
         return paths
 
     def evaluate(self, wildcards: Values) -> tuple[tuple[str, ...], Names]:
-        """For a list with functions, whose length and names may differ from job to job."""
+        """One job's paths and their names. With functions, both may differ from job to job."""
         paths: list[str] = []
         names: dict[str, int | slice] = {}
         start = 0

@@ -8,13 +8,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Never
 
-from jobyard.formats.text import check_name, warn
-from jobyard.formats.user_code import caller
+from jobyard.config.lists import flatten
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, TEMP, is_url, normal_path
 from jobyard.model.pattern import Pattern, escape_braces
 from jobyard.model.units import parse_size
-from jobyard.worker.observe import ask_catalogue
+from jobyard.system import fresh
+from jobyard.system.observe import urls_below
+from jobyard.system.text import check_name
 
 PathLike = str | os.PathLike[str]
 MOST_EXPANDED = 20_000_000
@@ -101,8 +102,11 @@ def glob_wildcards(pattern: PathLike) -> Found:
     dotted = "/." in "/" + parsed.text[len(root) :]
     remote = is_url(parsed.text)
     paths = sorted((_urls_below if remote else _paths_below)(root, dotted))
-    if root and not paths and not os.path.isdir(root):
-        warn(caller(), f"there is no folder '{root}', so nothing matches '{parsed.text}'.")
+    if root and not paths and not (os.path.isdir(root) and os.access(root, os.R_OK | os.X_OK)):
+        raise JobyardError(
+            f"there is no folder '{root}' that can be read, so nothing matches '{parsed.text}'",
+            "Check its name. If it may be absent, test for that before glob_wildcards().",
+        )
     matches = list(filter(None, map(match, paths)))
     values = {name: [check_name(one[name]) for one in matches] for name in parsed.names}
     found = Found(values.values())
@@ -116,19 +120,6 @@ def as_text(path: object) -> str:
     if not isinstance(path, str) or not path:
         raise JobyardError(f"{path!r} is not a path", "Give text, a Path, or a list of them.")
     return check_name(path)
-
-
-def flatten(value: object) -> list[Any]:
-    """The items of nested lists. Text, paths and functions are items."""
-    if isinstance(value, str | os.PathLike | bytes | Mapping) or not isinstance(value, Iterable):
-        return [value]
-    items: list[Any] = []
-    for item in sorted(value, key=str) if isinstance(value, set | frozenset) else value:
-        if type(item) is str:
-            items.append(item)
-        else:
-            items += flatten(item)
-    return items
 
 
 def _mark(path: object, marks: int, size: object = None) -> Any:
@@ -152,11 +143,12 @@ def _choices(value: object) -> list[str]:
 def _urls_below(root: str, dotted: bool) -> Iterator[str]:
     if not is_url(root):
         raise JobyardError("glob_wildcards() cannot search for buckets or hosts", "Name one.")
-    urls = ask_catalogue(lambda catalogue: catalogue.below(root))
+    urls = urls_below(root)
     return (url for url in urls if dotted or "/." not in url[len(root) :])
 
 
 def _paths_below(root: str, dotted: bool) -> Iterator[str]:
+    fresh.refresh(root or ".")
     folders: list[tuple[str, tuple[tuple[int, int], ...]]] = [(root, ())]
     while folders:
         folder, ancestors = folders.pop()
@@ -168,7 +160,7 @@ def _paths_below(root: str, dotted: bool) -> Iterator[str]:
         except OSError:
             continue
         for entry in entries:
-            if dotted or entry.name[0] != ".":
+            if entry.name[0] != "." or (dotted and not fresh.is_placeholder(entry.name)):
                 yield (path := os.path.join(folder, entry.name))
                 if entry.is_dir():
                     folders.append((path, (*ancestors, identity)))

@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, Final
 
 import cloudpickle
 
+from jobyard.formats.randomness import recipe_in_job
+from jobyard.model.context import StoredValue, Values
+from jobyard.model.layout import VALUES
+from jobyard.system.digests import hash_bytes
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+LARGE_VALUE: Final = 16 << 10  # bytes; such a value is stored once, and not in each job's order
+
+
+class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if not isinstance(value, CodeType):
-            return super().reducer_override(value)
+            return recipe_in_job(value) or super().reducer_override(value)
         # cloudpickle drops the name of the file, without which a traceback shows no lines.
         build, fields = self.dispatch_table[CodeType](value)
         return build, tuple(value.co_filename if f == "<dynamic-code>" else f for f in fields)
 
 
+def split_off_large(values: Mapping[str, Any]) -> tuple[Values, dict[str, bytes]]:
+    """Replace each large value with a reference. Also returns the files that those name."""
+    rest, files = Values(values), {}
+    for name, value in values.items():
+        if len(data := dumps(value)) > LARGE_VALUE:
+            files[path := f"{VALUES}/{hash_bytes(data)[:32]}"] = data
+            rest[name] = StoredValue(path)
+    return rest, files
+
+
 def dumps(value: object) -> bytes:
-    _Pickler(buffer := io.BytesIO()).dump(value)
+    JobPickler(buffer := io.BytesIO()).dump(value)
     return buffer.getvalue()

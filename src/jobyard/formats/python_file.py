@@ -7,16 +7,18 @@ import io
 import linecache
 import os
 import sys
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Final
 
 from jobyard.formats.builder import Builder, Handover, Loading, blueprint_of
-from jobyard.formats.config import read_config
-from jobyard.formats.text import read_text
-from jobyard.formats.user_code import blame
+from jobyard.formats.config import Config, read_config
+from jobyard.formats.mistyped_settings import refuse_mistyped
+from jobyard.formats.user_code import blame, is_users
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint
 from jobyard.model.records import Source
+from jobyard.system.text import read_text
 
 MODULE_NAME: Final = "__jobyard_workflow__"
 
@@ -48,6 +50,11 @@ def load(source: Source) -> Blueprint:
     finally:
         Builder._loading = None
     workflow = _only(loading.workflows, module, source.file)
+    if source.settings:
+        known = Config()
+        known.merge(workflow._defaults)
+        known.merge(read_config(source.config_files, ()))
+        refuse_mistyped(source.settings, known, "\n".join([text, *_imported_code()]))
     if any(rule.function for rule in workflow._rules.values()):
         import cloudpickle
 
@@ -55,8 +62,18 @@ def load(source: Source) -> Blueprint:
     return blueprint_of(workflow)
 
 
+def _imported_code() -> Iterator[str]:
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and is_users(file):
+            yield "".join(linecache.getlines(file))
+
+
 def _allow_imports_from(folder: str) -> None:
-    """After the standard library, or a project's `queue.py` would be run by our own imports."""
+    """Put a folder on `sys.path`.
+
+    It comes after the standard library, or a project's `queue.py` would be run by our own imports.
+    """
     library = os.path.dirname(os.__file__)
     standard = [one for one in sys.path if one in (library, os.path.join(library, "lib-dynload"))]
     sys.path[:] = dict.fromkeys([*standard, folder, *sys.path])

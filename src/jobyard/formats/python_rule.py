@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
+import dataclasses
+import linecache
 import os
 import pickle
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Final
 
 from msgspec import structs
 
-from jobyard.formats import policy_settings, resource_settings, rule_settings
+from jobyard.config import policy, resources
+from jobyard.formats import randomness, rule_settings
 from jobyard.formats.deciding import Consultation, NotYetKnown
-from jobyard.formats.describe import describe, describe_function
+from jobyard.formats.describe import (
+    describe,
+    describe_defaults,
+    describe_function,
+    draws_numbers,
+    outside_values,
+)
+from jobyard.formats.ordering import has_arbitrary_order, key_order
+from jobyard.formats.own_modules import carried
 from jobyard.formats.path_list import PathList
 from jobyard.formats.paths import as_text
 from jobyard.formats.template import Details, Template, compile_command
-from jobyard.formats.text import check_name, plain
 from jobyard.formats.user_code import blame
+from jobyard.formats.variables import conditions_of_code, conditions_of_function
 from jobyard.model.context import JobContext, Paths, ResourceContext, Values
 from jobyard.model.errors import JobyardError
-from jobyard.model.job import NOTHING, Call, Job, Rule, Setting
-from jobyard.model.pattern import Pattern, escape_braces
+from jobyard.model.fingerprint import ORDER_OF, UNDECIDED
+from jobyard.model.job import NO_CONDITIONS, NOTHING, Call, Job, Rule, Setting
+from jobyard.model.pattern import Pattern, escape_braces, fixed_folder
+from jobyard.model.references import References
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB, parse_size
+from jobyard.plan.references.shell import shell_references
+from jobyard.system.text import check_name, plain
 
 if TYPE_CHECKING:
     from jobyard.model.buffer import BufferRequest
@@ -40,8 +56,14 @@ class PythonRule(Rule):
     _params: Any = NOTHING
     _params_vary = False
     _record = ""
+    _logs: tuple[str, ...] = ()
     _sizes: Mapping[Any, Any] = NOTHING
     _software: Mapping[str, object] = NOTHING
+    _modules: Mapping[str, bytes] = NOTHING
+    _functions: dict[frozenset[str], bytes]
+    _variables = NO_CONDITIONS
+    _seeds: Mapping[str, object] = NOTHING
+    _seed_conditions = NO_CONDITIONS
     _details = _NO_DETAILS
     _varying_inputs: PathList | None = None
 
@@ -57,6 +79,7 @@ class PythonRule(Rule):
             if not isinstance(shell, str):
                 remedy = "Give one string. For a function, use the rule as @wf.rule(...)."
                 raise JobyardError("shell must be text", remedy)
+            self._variables = conditions_of_code(shell)
             params = () if callable(self._params) else tuple(self._params)
             self._shell = compile_command(check_name(shell), self.wildcards, params)
             if type(self._shell) is Template:
@@ -65,6 +88,8 @@ class PythonRule(Rule):
         if settings:
             self._read_options(settings)
         if type(self._shell) is Template:
+            if "log" in self._shell.heads and not self._logs:
+                raise JobyardError("{log} has no value", 'Add log="PATH".')
             for name in self._shell.buffers.difference(self.buffer.names if self.buffer else ()):
                 problem = f"{{buffer.{name}}} is not a buffer of this rule"
                 raise JobyardError(problem, f'Add buffers="{name}".')
@@ -76,8 +101,11 @@ class PythonRule(Rule):
         self.function = function
         self.uses_scratch = True
 
-    def prepare(self) -> None:
-        """Before each run. What the function uses may have changed since the last."""
+    def prepare(self, modules: Callable[[], Mapping[str, bytes]]) -> None:
+        """Get the rule ready, before each run.
+
+        What the function uses may have changed since the last.
+        """
         vars(self).pop("_planning_code", None)
         if self._software:
             from jobyard.formats.software_settings import read_software
@@ -88,7 +116,16 @@ class PythonRule(Rule):
                 raise error.at(self.place) from None
         if self.function:
             vars(self).pop("_function_recipe", None)
-            vars(self).pop("_function_bytes", None)
+            vars(self).pop("_references", None)
+            vars(self).pop("_first_imports", None)
+            vars(self).pop("_function_conditions", None)
+            self._modules, self._functions = modules(), {}
+            self._seeds = randomness.seeded_states()
+            counted = self._seeds if self._seeds and draws_numbers(self.function, set()) else {}
+            self._seed_conditions = {
+                f"the seed of {module.removesuffix('.mtrand')}": describe(state)
+                for module, state in counted.items()
+            }
         elif self._outputs and self._shell is None:
             raise JobyardError(
                 f"'{self.name}' has outputs, but nothing to make them",
@@ -116,7 +153,10 @@ class PythonRule(Rule):
         return job
 
     def outputs_for(self, combinations: Sequence[tuple[str, ...]]) -> Paths:
-        """For `outputs_of`. The outputs of one job keep their names."""
+        """List the outputs of these jobs, for `outputs_of`.
+
+        The outputs of one job keep their names.
+        """
         paths = tuple(
             path.format(*values) if values else path
             for values in combinations
@@ -160,6 +200,19 @@ class PythonRule(Rule):
         layout = describe([job.inputs, job.outputs, job.details.inputs, job.details.outputs])
         return f"{code} {layout}", job.details.described | uses
 
+    def conditions(self, job: Job) -> dict[str, str]:
+        if self.function:
+            return self._function_conditions | self._orders(job.details.params)
+        if self._params is NOTHING or type(self._shell) is not Template or not self._shell.has_raw:
+            return self._variables
+        return conditions_of_code(self.recipe(job)[0])
+
+    def references(self, job: Job) -> References:
+        shell = self._shell
+        if isinstance(shell, Template):
+            return shell.references(job, _ANY_SETTING)
+        return self._references
+
     def command(self, job: Job, setting: Setting) -> str:
         shell = self._shell
         if isinstance(shell, Template):
@@ -186,8 +239,15 @@ class PythonRule(Rule):
             Path(setting.checkpoint) if setting.checkpoint else None,
             Path(setting.scratch),
             Values({name: Path(path) for name, path in setting.buffers}),
+            Paths.of(self.logs(job), self.log_names),
         )
-        return Call(self._function_bytes, self._serialise(context, "parameters"))
+        from jobyard.formats.pickling import LARGE_VALUE, split_off_large
+
+        function, files = self._function_bytes(setting.watched), dict[str, bytes]()
+        if len(argument := self._serialise(context, "parameters")) > LARGE_VALUE:
+            params, files = split_off_large(job.details.params)
+            argument = self._serialise(dataclasses.replace(context, params=params), "parameters")
+        return Call(function, argument, imports=self._first_imports, files=files)
 
     def resources_for(self, job: Job, input_size: int, attempt: int) -> Resources:
         if not self.resources_vary:
@@ -200,9 +260,14 @@ class PythonRule(Rule):
             }
             if isinstance(values.get("memory"), int | float):  # small for a small input
                 values["memory"] = f"{max(values['memory'], 0):.0f}B"
-            return resource_settings.read_resources(values)
+            return resources.read_resources(values)
         except Exception as error:
             raise blame(error, self.place, f"computing the resources of {job.id}") from error
+
+    def replace_resources(self, values: Mapping[str, float]) -> None:
+        super().replace_resources(values)
+        if self.resources_vary:
+            self._resource_values.update(values)
 
     def declared_size(self, job: Job, output: int, input_size: Callable[[], int]) -> int | None:
         size: int | Callable[[ResourceContext], object] | None = self._sizes.get(output)
@@ -222,6 +287,14 @@ class PythonRule(Rule):
         except Exception as error:
             raise blame(error, self.place, f"computing the scratch of {job.id}") from error
 
+    def logs(self, job: Job) -> tuple[str, ...]:
+        if not self._logs:
+            return ()
+        paths = tuple(path.format(*job.wildcards) if job.wildcards else path for path in self._logs)
+        for path in set(paths).intersection(job.inputs):
+            raise JobyardError(f"the log {path} is an input too", "Rename it.", self.place)
+        return paths
+
     def group_of(self, job: Job) -> str:
         return self.group.format(*job.wildcards)
 
@@ -232,6 +305,7 @@ class PythonRule(Rule):
         self.wildcards = rule_settings.wildcards_of(outputs, explicit=explicit)
         if self.wildcards or constraints:
             self.matchers = rule_settings.matchers_of(outputs, self.wildcards, constraints)
+            self.output_folders = tuple(fixed_folder(one.literals[0]) for one in outputs.patterns)
             fields = ",".join(f"{name}={{}}" for name in self.wildcards)
             self._id = f"{escape_braces(self.name)}[{fields}]"
         if any(outputs.marks):
@@ -261,6 +335,10 @@ class PythonRule(Rule):
     def _read_options(self, settings: dict[str, Any]) -> None:
         self._software = {k: settings.pop(k) for k in rule_settings.SOFTWARE if k in settings}
         self.after = rule_settings.read_after(settings.pop("after", None))
+        if not isinstance(cache := settings.pop("cache", None) or False, bool):
+            remedy = "Write cache=True, and give the place with --cache or in jobyard.toml."
+            raise JobyardError(f"cache cannot be {cache!r}", remedy)
+        self.cache = cache
         self.decides = bool(settings.pop("decides", False))
         if self.decides and not self._outputs:
             raise JobyardError("a rule that decides later jobs needs an output", "Give it one.")
@@ -270,6 +348,9 @@ class PythonRule(Rule):
             self.group = Pattern(group).format_string(self.wildcards)
         self.priority = rule_settings.read_priority(settings.pop("priority", None))
         self.site = rule_settings.read_site(settings.pop("site", None), settings.pop("local", None))
+        if (log := settings.pop("log", None)) is not None:
+            logs = rule_settings.read_logs(log, self.wildcards)
+            self._logs, self.log_names = logs.formats(self.wildcards), logs.names
         if (record := settings.pop("record", None)) is not None:
             self._record = Pattern(as_text(record)).format_string(self.wildcards)
         given = {key: settings.pop(key) for key in rule_settings.BUFFER_KEYWORDS & settings.keys()}
@@ -280,11 +361,11 @@ class PythonRule(Rule):
             self.buffer = self._buffer.request
         values = rule_settings.take_resources(settings)
         fixed = {name: value for name, value in values.items() if not callable(value)}
-        self.resources = resource_settings.read_resources(fixed)
+        self.resources = resources.read_resources(fixed)
         if len(fixed) < len(values):
             self.resources_vary, self._resource_values = True, values
         if settings:
-            self.policy = policy_settings.read_policy(settings)
+            self.policy = policy.read_policy(settings)
 
     def _evaluate(self, job: Job, ready: Container[str]) -> None:
         """Call the workflow's functions of the wildcards."""
@@ -327,14 +408,60 @@ class PythonRule(Rule):
         return Values(zip(self.wildcards, job.wildcards, strict=True))
 
     @cached_property
+    def _references(self) -> References:
+        if self.function is None:
+            return shell_references(str(self._shell or ""))
+        from jobyard.formats.function_imports import function_references
+
+        params = () if callable(self._params) else dict(self._params).values()
+        return function_references(self.function, params, is_described=True)
+
+    @cached_property
+    def _first_imports(self) -> tuple[str, ...]:
+        from jobyard.formats.first_imports import first_imports
+
+        return first_imports(self.function, self._modules)
+
+    @cached_property
     def _function_recipe(self) -> tuple[str, dict[str, str]]:
         return describe_function(self.function)
 
     @cached_property
-    def _function_bytes(self) -> bytes:
+    def _function_conditions(self) -> dict[str, str]:
+        values = outside_values(self.function) if isinstance(self.function, FunctionType) else ()
+        uses = {f"'{name}' of the function": value for name, value in values}
+        found = self._seed_conditions | conditions_of_function(self.function) | self._orders(uses)
+        if defaults := describe_defaults(self.function):
+            found["a default in a class of the function"] = defaults
+        return found
+
+    def _orders(self, values: Mapping[str, object]) -> dict[str, str]:
+        """The conditions for the order of the dicts in these values, which `describe` ignores."""
+        orders = {ORDER_OF + name: key_order(value) for name, value in values.items()}
+        return {
+            name: UNDECIDED if self._has_arbitrary_order else order
+            for name, order in orders.items()
+            if order
+        }
+
+    @cached_property
+    def _has_arbitrary_order(self) -> bool:
+        workflow = os.path.abspath(self.place.rpartition(":")[0])
+        return has_arbitrary_order("".join(linecache.getlines(workflow)))
+
+    def _function_bytes(self, watched: frozenset[str]) -> bytes:
+        if watched not in self._functions:
+            self._functions[watched] = self._serialise_function(watched)
+        return self._functions[watched]
+
+    def _serialise_function(self, watched: frozenset[str]) -> bytes:
         here = os.getcwd()  # where nodes work in a copy of it, its modules are at a relative path
         inside = [os.path.relpath(one) for one in sys.path if f"{one}/".startswith(f"{here}/")]
-        return pickle.dumps([*sys.path, *inside]) + self._serialise(self.function, "function")
+        version = f"{sys.version_info.major}.{sys.version_info.minor}"
+        seeding = [randomness.restoring(*seed) for seed in self._seeds.items()]
+        modules = carried(self._modules, watched)
+        parts = [*sys.path, *inside], version, modules, self.function, *seeding  # see `worker.call`
+        return b"".join(self._serialise(part, "function") for part in parts)
 
     def _serialise(self, value: object, noun: str) -> bytes:
         from jobyard.formats.pickling import dumps

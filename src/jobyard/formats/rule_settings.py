@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Final
 
-from jobyard.formats import policy_settings, resource_settings
+from jobyard.config import policy, resources
+from jobyard.config.lists import flatten
 from jobyard.formats.path_list import PathList
-from jobyard.formats.paths import flatten
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.job import LOCAL
 
@@ -20,10 +20,10 @@ BUFFER_KEYWORDS: Final = frozenset(
 SOFTWARE: Final = ("env", "modules", "conda", "container")
 KEYWORDS: Final = frozenset(
     {"input", "output", "shell", "params", "constraints", "after", "priority", "resources"}
-    | {"decides", "group", "record", "site", "local", *SOFTWARE, *BUFFER_KEYWORDS}
-    | {*resource_settings.READERS, *policy_settings.READERS}
+    | {"cache", "log", "decides", "group", "record", "site", "local", *SOFTWARE, *BUFFER_KEYWORDS}
+    | {*resources.READERS, *policy.READERS}
 )
-_ELSEWHERE: Final = {
+ELSEWHERE: Final = {
     "threads": "cores",
     "cpus": "cores",
     "mem": "memory",
@@ -47,9 +47,7 @@ _ELSEWHERE: Final = {
 def check_keywords(settings: Mapping[str, object]) -> None:
     for keyword in settings:
         if keyword not in KEYWORDS:
-            remedy = suggest(_ELSEWHERE.get(keyword, keyword), sorted(KEYWORDS))
-            if keyword == "log":
-                remedy = "Leave it out: `jobyard logs` has what each job prints."
+            remedy = suggest(ELSEWHERE.get(keyword, keyword), sorted(KEYWORDS))
             raise JobyardError(f"'{keyword}' is not a keyword of a rule", remedy)
 
 
@@ -80,6 +78,19 @@ def wildcards_of(outputs: PathList, *, explicit: bool) -> tuple[str, ...]:
     return first.names
 
 
+def read_logs(value: object, wildcards: tuple[str, ...]) -> PathList:
+    logs = PathList(value)
+    if logs.has_functions or any(logs.marks):
+        raise JobyardError("a log cannot be a function, or be marked", "Give a path or a pattern.")
+    for item in logs.items:
+        if "://" in (text := getattr(item, "text", item)):
+            raise JobyardError("a log cannot be a URL", "Give a path.")
+        if lacking := [name for name in wildcards if name not in getattr(item, "names", ())]:
+            problem = f"the log '{text}' lacks {{{lacking[0]}}}, so several jobs would write it"
+            raise JobyardError(problem, "Use the wildcards of the output.")
+    return logs
+
+
 def matchers_of(
     outputs: PathList, wildcards: tuple[str, ...], constraints: object
 ) -> tuple[re.Pattern[str], ...]:
@@ -101,7 +112,10 @@ def matchers_of(
 
 
 def read_params(params: object, wildcards: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Text that names one of the `wildcards` in braces becomes a function of them."""
+    """Read a rule's parameters.
+
+    Text that names one of the `wildcards` in braces becomes a function of them.
+    """
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise JobyardError("params must map names to values", 'Write it like {"depth": 10}.')
     if not wildcards:
@@ -139,16 +153,16 @@ def read_site(site: object, local: object) -> str | None:
 
 
 def take_resources(settings: dict[str, Any]) -> dict[str, Any]:
-    """Removes them from `settings`. Each is an amount, or a function that gives one."""
+    """Take the resources out of `settings`. Each is an amount, or a function that gives one."""
     named = settings.pop("resources", None) or {}
     if not isinstance(named, Mapping) or not all(
         isinstance(name, str) and re.fullmatch(r"[\w.-]+", name) for name in named
     ):
         raise JobyardError("resources must map names to amounts", 'Write it like {"db": 1}.')
     for name in named:  # as a mere counter, it would never reach a scheduler
-        if (meant := _ELSEWHERE.get(name)) in resource_settings.READERS:
+        if (meant := ELSEWHERE.get(name)) in resources.READERS:
             raise JobyardError(f"'{name}' is not a named resource", f"Use the keyword {meant}=.")
-    standard = {name: settings.pop(name) for name in resource_settings.READERS if name in settings}
+    standard = {name: settings.pop(name) for name in resources.READERS if name in settings}
     return standard | dict(named)
 
 

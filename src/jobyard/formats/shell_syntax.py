@@ -14,6 +14,10 @@ _is_safe: Final = re.compile(r"[\w@%+:,./-]+").fullmatch
 _HERE_DOCUMENT: Final = re.compile(r"<<-?[ \t]*((?:'[^']*'|\"[^\"]*\"|[^\s;&|<>()])+)")
 _VARIABLE_AT_END: Final = re.compile(r"(?<![\\$])\$([A-Za-z_]\w*)\Z")
 _CASE: Final = re.compile(r"(?<![^\s;&|(])case\s(?=.*\besac\b)", re.DOTALL)
+_FLAT: Final = r"""[^()'"`\\#]*+"""
+_BRACKETS: Final = rf"\({_FLAT}(?:\({_FLAT}\){_FLAT})*+\)|`{_FLAT}`"
+_PLAIN_PARTS: Final = re.compile(rf"""'[^']*+'|"(?:[^"\\`(]++|{_BRACKETS})*+"|\\.|{_BRACKETS}""")
+_NESTS: Final = re.compile(r"""['"`(]|<<|(?<![^\s;&|])#""")
 _CODE: Final = ("(", "`", "case")
 _GROUP: Final = "(+"  # stands for a bracket inside arithmetic
 _CLOSERS: Final = {
@@ -68,6 +72,13 @@ class Piece(NamedTuple):
     quoter: Quoter = quote
 
 
+class Outline(NamedTuple):
+    """A line less its comment, with `_` for whatever is quoted, escaped or in brackets."""
+
+    text: str
+    left_open: str = ""  # a quote, a bracket or a here-document
+
+
 class _Scanner:
     def __init__(self, command: str, placeholder: re.Pattern[str]) -> None:
         self._text = command
@@ -98,6 +109,15 @@ class _Scanner:
             else:
                 self._at += self._step()
         yield Piece(text[start:])
+
+    def outline(self) -> Outline:
+        shown = []
+        while self._at < len(self._text) and not self._at_comment():
+            start, was_open = self._at, bool(self._open)
+            self._at += self._step()
+            hidden = was_open or self._open or self._text[start] == "\\"
+            shown.append("_" if hidden else self._text[start : self._at])
+        return Outline("".join(shown), next(iter(self._open + self._documents), ""))
 
     @property
     def _context(self) -> str:
@@ -190,6 +210,11 @@ class _Scanner:
 
 def scan(command: str, placeholder: re.Pattern[str]) -> list[Piece]:
     return [piece for piece in _Scanner(command, placeholder) if piece.text]
+
+
+def outline(line: str) -> Outline:
+    plain = _PLAIN_PARTS.sub("_", line)  # most lines need no more, and a list may have a million
+    return _Scanner(line, _NESTS).outline() if _NESTS.search(plain) else Outline(plain)
 
 
 def _is_literal(document: str) -> bool:

@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from hashlib import sha256
 from typing import Final
 
-from jobyard.formats.paths import as_text, flatten
-from jobyard.formats.text import check_name, plain, read_text
+from jobyard.config.lists import flatten
+from jobyard.formats.paths import as_text
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import FileState, normal_path
-from jobyard.model.software import Software
-from jobyard.worker.observe import observe
+from jobyard.model.software import IMAGE, Software
+from jobyard.system.observe import observe
+from jobyard.system.text import check_name, plain, read_text
 
 _LARGEST_DEFINITION: Final = 16 << 20
 _DEFINITIONS: Final = (".yaml", ".yml", ".txt", ".lock")
@@ -26,7 +27,10 @@ _seen_images: dict[str, FileState] = {}  # many rules may name one large file
 def read_software(
     env: object = None, modules: object = None, conda: object = None, container: object = None
 ) -> Software | None:
-    """For `Rule.software`. It reads the files that they name, so call it before each run."""
+    """Make a `Rule.software`.
+
+    It reads the files that the keywords name, so call it before each run.
+    """
     software = Software(_variables(env), _modules(modules))
     software.described = {
         f"env {name}": _digest(value) for name, value in software.variables.items()
@@ -40,7 +44,9 @@ def read_software(
         software.described["software conda"] = described
     if container is not None:
         software.container = _name(container, "container", "docker://debian:12")
-        software.described["software container"] = _describe_image(software.container)
+        if match := _IMAGE_FILE.fullmatch(software.container):
+            software.image_file = match[1] or match[2]
+        software.described[IMAGE] = _describe_image(software.container, software.image_file)
     return software if software.described else None
 
 
@@ -86,11 +92,10 @@ def _definition(path: str) -> tuple[bytes, str]:
     return text.encode(), _digest("\n".join(filter(None, lines)))
 
 
-def _describe_image(name: str) -> str:
-    """A file by its contents, and anything else by its name."""
-    if not (match := _IMAGE_FILE.fullmatch(name)):
+def _describe_image(name: str, path: str) -> str:
+    """Describe an image: a file by its contents, and anything else by its name."""
+    if not path:
         return name
-    path = match[1] or match[2]
     if state := observe(path, _seen_images.get(path)):
         _seen_images[path] = state
         return state.digest

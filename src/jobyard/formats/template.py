@@ -6,7 +6,7 @@ import os
 import re
 import textwrap
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Final
 
 from msgspec import Struct
@@ -16,7 +16,10 @@ from jobyard.model.context import Names
 from jobyard.model.errors import JobyardError, closest, count, suggest
 from jobyard.model.job import Job, Setting
 from jobyard.model.pattern import escape_braces
+from jobyard.model.references import References
 from jobyard.model.units import MIB
+from jobyard.plan.references.per_job import CommandReferences
+from jobyard.plan.references.shell import shell_references
 
 _Getter = Callable[[Job, Setting], str]
 
@@ -31,12 +34,13 @@ _SETTINGS: Final[dict[str, Callable[[Setting], object]]] = {
     "checkpoint": lambda setting: setting.checkpoint,
 }
 _HEADS: Final = ("input", "output", "wildcards", "params", *_SETTINGS)
+_NOT_IN_RECIPE: Final = ("log", *_SETTINGS)
 _ELSEWHERE: Final = {
     "threads": "cores",
     "mem_mb": "memory_mb",
     "resources": "memory_mb",
     "tmpdir": "scratch",
-    "log": "output.log",
+    "log": "log",  # not among the heads, as too many words nearly match it
     "config": "params.NAME",
 }
 
@@ -54,6 +58,8 @@ class Template:
     def __init__(self, command: str, wildcards: tuple[str, ...], params: tuple[str, ...]) -> None:
         self.heads: set[str] = set()
         self.buffers: set[str] = set()
+        self.has_raw = False  # some value is taken as shell code
+        self._command = command
         self._wildcards = wildcards
         self._params = params
         self._getters: list[_Getter] = []
@@ -70,6 +76,20 @@ class Template:
         """The command without comments, and with resources left as placeholders."""
         return self._recipe_format.format(*[get(job, setting) for get in self._recipe_getters])
 
+    def references(self, job: Job, setting: Setting) -> References:
+        def fill(word: str) -> str:
+            try:
+                return _compiled(word, self._wildcards, self._params).render(job, setting)
+            except JobyardError:  # out of its quotes, it is no longer what it was
+                return ""
+
+        found = self._references
+        return found.filled(fill) if found.varies else found.fixed
+
+    @cached_property
+    def _references(self) -> CommandReferences:
+        return CommandReferences(shell_references(self._command))
+
     def _add(self, piece: Piece) -> None:
         match, text = piece.match, piece.text
         if match and not match["twice"] and text.startswith("{buffer."):
@@ -79,12 +99,13 @@ class Template:
             self._format += "{}"
             self._recipe_format += escape_braces(text)
             return
-        if match and not match["twice"] and match["head"] in _HEADS:
+        if match and not match["twice"] and match["head"] in (*_HEADS, "log"):
             self.heads.add(match["head"])
+            self.has_raw |= bool(match["flag"])
             getter = self._getter(match, piece.quoter)
             self._getters.append(getter)
             self._format += "{}"
-            if match["head"] in _SETTINGS:
+            if match["head"] in _NOT_IN_RECIPE:
                 self._recipe_format += escape_braces(text)
             else:
                 self._recipe_getters.append(getter)
@@ -122,7 +143,7 @@ class Template:
                 raise JobyardError(f"{text} is not a placeholder", f"Write {{{head}}}.")
             read = _SETTINGS[head]
             return lambda job, setting: quoter(str(read(setting)))
-        if head in ("input", "output"):
+        if head in ("input", "output", "log"):
             return _path_getter(head, steps, quoter, text)
         if not steps:
             raise JobyardError(f"{text} needs a name", f"Write {{{head}.NAME}}.")
@@ -140,7 +161,10 @@ _compiled: Final = lru_cache(maxsize=256)(Template)  # many explicit jobs may sh
 def compile_command(
     command: str, wildcards: tuple[str, ...], params: tuple[str, ...]
 ) -> Template | str:
-    """A command with nothing to replace or leave out is returned as text."""
+    """Prepare a command for filling in.
+
+    A command with nothing to replace or leave out is returned as text.
+    """
     command = (textwrap.dedent(command) if "\n" in command else command).strip()
     return _compiled(command, wildcards, params) if "{" in command or "#" in command else command
 
@@ -153,8 +177,10 @@ def _path_getter(head: str, steps: list[str], quoter: Quoter, text: str) -> _Get
         return " ".join([quoter("./" + path if path[0] == "-" else path) for path in paths])
 
     def some(job: Job, _: Setting) -> str:
-        paths: tuple[str, ...] = getattr(job, head + "s")
-        names: Names = getattr(job.details, head + "s")
+        if head == "log":
+            paths, names = job.rule.logs(job), job.rule.log_names
+        else:
+            paths, names = getattr(job, head + "s"), getattr(job.details, head + "s")
         for step in steps:
             if step in names:
                 chosen = names[step]
@@ -164,7 +190,7 @@ def _path_getter(head: str, steps: list[str], quoter: Quoter, text: str) -> _Get
             names = {}
         return words(paths)
 
-    if steps:
+    if steps or head == "log":
         return some
     if head == "input":
         return lambda job, _: words(job.inputs)

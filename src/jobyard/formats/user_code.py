@@ -29,7 +29,7 @@ def blame(error: BaseException, fallback: str, doing: str = "") -> JobyardError:
 
 @cache
 def is_users(filename: str) -> bool:
-    """As opposed to Jobyard, the standard library and installed packages."""
+    """Whether a file is the user's: not of Jobyard, the standard library or a package."""
     own = os.path.dirname(os.path.dirname(__file__))
     installed = filename.startswith((_STANDARD_LIBRARY, "<frozen", own + os.sep))
     return not installed and not any(

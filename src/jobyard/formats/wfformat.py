@@ -1,8 +1,13 @@
-"""WfFormat 1.5, the WfCommons record of a workflow's execution. Its commands are never run."""
+"""Read and write WfFormat 1.5, the WfCommons record of a workflow's execution.
+
+Its commands are never run.
+"""
 
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from graphlib import CycleError, TopologicalSorter
@@ -11,14 +16,16 @@ from typing import Annotated, Final
 import msgspec
 from msgspec import Meta, Struct
 
-from jobyard import __version__
-from jobyard.formats.text import read_text
+from jobyard.model import version
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.job import Job, Rule
 from jobyard.model.resources import Resources
 from jobyard.plan.graph import Graph
+from jobyard.system.text import read_text
 
 VERSION: Final = "1.5"
+_NOT_IN_ID: Final = re.compile(rb"[^\w.-]|-(?=x[0-9a-f]{2})")
+_ESCAPE: Final = re.compile(rb"-x([0-9a-f]{2})")
 _Amount = Annotated[float, Meta(ge=0, le=2**62)]
 
 
@@ -50,6 +57,7 @@ class _Execution(_Part):
     runtime_in_seconds: _Amount
     core_count: _Amount | None = None
     command: _Command | None = None
+    memory_in_bytes: _Amount | None = None
 
 
 class _Specification(_Part):
@@ -70,7 +78,7 @@ class _Document(_Part):
     workflow: _Workflow
 
 
-class _Header(_Part):
+class _SchemaVersion(_Part):
     schema_version: str | float | None = None
 
 
@@ -81,12 +89,13 @@ class Trace(Struct):
     seconds: dict[Job, float]
     resources: dict[Job, Resources]
     sizes: dict[str, int]
+    memory: dict[Job, int] = {}  # the peak, of those jobs for which it is recorded
 
 
 def read(path: str) -> Trace:
     text, remedy = read_text(path), f"Give a WfFormat {VERSION} trace with its execution."
     try:
-        version = msgspec.json.decode(text, type=_Header).schema_version
+        version = msgspec.json.decode(text, type=_SchemaVersion).schema_version
         if str(version) != VERSION:
             found = "it has no schemaVersion" if version is None else f"it is WfFormat {version}"
             raise JobyardError(found, remedy)
@@ -105,15 +114,13 @@ def write(trace: Trace, name: str, began: float, ended: float) -> dict[str, obje
     for job in graph.jobs:
         for parent in job.parents:
             children[parent].append(job.id)
-    tasks = [
-        _Task(j.id, j.id, [p.id for p in j.parents], children[j], [*j.inputs], [*j.outputs])
-        for j in graph.jobs
-    ]
-    files = [_File(path, size, path in graph.temporary) for path, size in trace.sizes.items()]
-    runs = [
-        _Execution(job.id, trace.seconds[job], trace.resources[job].cores, _Command(job.rule.name))
-        for job in graph.jobs
-    ]
+    tasks, runs = [], []
+    for job in graph.jobs:
+        lists = [parent.id for parent in job.parents], children[job], job.inputs, job.outputs
+        tasks.append(_Task(job.id, _id_for(job.id), *([*map(_id_for, one)] for one in lists)))
+        cores, command = max(1, trace.resources[job].cores), _Command(job.rule.name)
+        runs.append(_Execution(_id_for(job.id), trace.seconds[job], cores, command))
+    files = [_File(_id_for(path), n, path in graph.temporary) for path, n in trace.sizes.items()]
     execution = {
         "makespanInSeconds": round(ended - began, 3),
         "executedAt": began_at,
@@ -123,13 +130,36 @@ def write(trace: Trace, name: str, began: float, ended: float) -> dict[str, obje
         "name": name,
         "schemaVersion": VERSION,
         "createdAt": datetime.now(UTC).isoformat(),
-        "runtimeSystem": {"name": "Jobyard", "version": __version__},
+        "runtimeSystem": {"name": "Jobyard", "version": version.VERSION},
         "workflow": {"specification": {"tasks": tasks, "files": files}, "execution": execution},
     }
 
 
+def _id_for(name: str) -> str:
+    """Spell a name in the characters that the schema allows, with `-x5b` for `[` and so on."""
+    escaped = _NOT_IN_ID.sub(lambda found: b"-x%02x" % ord(found[0]), os.fsencode(name))
+    return escaped.decode()
+
+
+def _name_for(spelt: str) -> str:
+    if "-x" not in spelt:
+        return spelt
+    return os.fsdecode(_ESCAPE.sub(lambda found: bytes([int(found[1], 16)]), spelt.encode()))
+
+
+def _restore_names(workflow: _Workflow) -> None:
+    """Undo `_id_for` throughout a trace."""
+    tasks = workflow.specification.tasks
+    for task in tasks:
+        for names in task.parents, task.children, task.input_files or [], task.output_files or []:
+            names[:] = map(_name_for, names)
+    parts: list[_Task | _File | _Execution] = [*tasks, *workflow.specification.files]
+    for part in *parts, *workflow.execution.tasks:
+        part.id = _name_for(part.id)
+
+
 def _in_order(jobs: Iterable[Job]) -> list[Job]:
-    """Parents first. Nothing has yet checked these jobs for cycles."""
+    """Sort the jobs, parents first. Nothing has yet checked them for cycles."""
     sorter: TopologicalSorter[Job] = TopologicalSorter(dict.fromkeys(jobs := list(jobs), ()))
     for job in jobs:
         sorter.add(job, *job.parents)
@@ -140,6 +170,7 @@ def _in_order(jobs: Iterable[Job]) -> list[Job]:
 
 
 def _trace(workflow: _Workflow) -> Trace:
+    _restore_names(workflow)
     tasks, files = workflow.specification.tasks, workflow.specification.files
     runs = {run.id: run for run in workflow.execution.tasks}
     rules: dict[str, Rule] = {}
@@ -171,11 +202,12 @@ def _trace(workflow: _Workflow) -> Trace:
         {job: runs[name].runtime_in_seconds for name, job in jobs.items()},
         {job: Resources(math.ceil(runs[name].core_count or 1)) for name, job in jobs.items()},
         sizes,
+        {job: int(peak) for name, job in jobs.items() if (peak := runs[name].memory_in_bytes)},
     )
 
 
 def _link(tasks: list[_Task], jobs: dict[str, Job], producers: dict[str, Job]) -> None:
-    """An edge counts whether a parent, a child or a file states it."""
+    """Give the jobs their parents. An edge counts whether a parent, a child or a file states it."""
     parents = {task.id: dict.fromkeys(task.parents) for task in tasks}
     for task in tasks:
         for name in (*task.parents, *task.children):

@@ -14,7 +14,7 @@ _PER_NODE: Final = re.compile(r"(?:/|\sper\s)\s*node\s*$", re.IGNORECASE)
 _NAME: Final = re.compile(r"[A-Za-z_][\w.-]{0,99}", re.ASCII)
 
 
-class Transfer(Struct, array_like=True, frozen=True):
+class BufferTransfer(Struct, array_like=True, frozen=True):
     """A file or a folder to copy.
 
     The end in the buffer is relative to the job's buffer, or starts with one of its variables:
@@ -34,13 +34,16 @@ class Persistent(Struct, frozen=True, omit_defaults=True):
 
 
 class BufferRequest(Struct, frozen=True, omit_defaults=True):
-    """All of a job's buffers are in one pool. None of this is part of its fingerprint."""
+    """The buffers that a job asks for, and what to copy in and out.
+
+    All of a job's buffers are in one pool. None of this is part of its fingerprint.
+    """
 
     size: int = 0  # bytes; with none, its declared inputs and outputs stay where they are
     per_node: int = 0  # more bytes, for each of its nodes
     pool: str = ""  # else where its persistent buffers are, or the default
-    stage_in: tuple[Transfer, ...] = ()
-    stage_out: tuple[Transfer, ...] = ()  # after a failure too, as far as the sources exist
+    stage_in: tuple[BufferTransfer, ...] = ()
+    stage_out: tuple[BufferTransfer, ...] = ()  # after a failure too, as far as the sources exist
     save: tuple[str, ...] = ()  # patterns in the buffer, set aside if the job fails
     uses: tuple[str, ...] = ()
     creates: tuple[Persistent, ...] = ()  # before the job runs, as is the destroying
@@ -52,12 +55,12 @@ class BufferRequest(Struct, frozen=True, omit_defaults=True):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The persistent buffers that the job can reach."""
+        """The names of the persistent buffers that the job can reach."""
         return tuple(dict.fromkeys((*self.uses, *(one.name for one in self.creates))))
 
 
 def parse_amount(value: object) -> tuple[int, int]:
-    """`20G` or `20G/node`, as a request's `size` and `per_node`."""
+    """Read `20G` or `20G/node` as a request's `size` and `per_node`."""
     text, each = _PER_NODE.subn("", value) if isinstance(value, str) else (value, 0)
     if not (size := parse_size(text)):
         raise JobyardError("a buffer's size cannot be zero", "Write it like 20G or 5G/node.")

@@ -27,6 +27,23 @@ class Values(dict[str, Any]):
         return Values, (dict.copy(self),)
 
 
+class StoredValue:
+    """Stands for a large value in a pickle, and is unpickled as the value that its file holds."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_value, (self.path,)
+
+
+def _load_value(path: str) -> Any:
+    import pickle
+
+    with open(path, "rb") as file:
+        return pickle.load(file)
+
+
 class Paths(list[Path]):
     """A job's inputs or outputs: a list, whose named parts are also attributes."""
 
@@ -77,6 +94,7 @@ class JobContext:
     checkpoint: Path | None
     _scratch: Path
     buffers: Values = field(default_factory=Values)  # the paths of persistent ones
+    log: Paths = field(default_factory=Paths)
 
     @property
     def scratch(self) -> Path:

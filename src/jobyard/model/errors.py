@@ -23,12 +23,23 @@ class JobyardError(Exception):
         return f"{located}\n  {self.remedy}" if self.remedy else located
 
 
+class CallFailed(JobyardError):
+    """A call of an `Executor` has ended without returning or raising."""
+
+
 def closest(word: str, known: Iterable[str], cutoff: float = 0.7) -> str | None:
     from difflib import get_close_matches
 
     by_lower = {name.lower(): name for name in known}
     matches = get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None
+
+
+def near_miss(word: str, known: Iterable[str]) -> str | None:
+    """The name of which `word` is surely a slip. Names that differ only in numbers are not."""
+    digitless = str.maketrans("", "", "0123456789")
+    others = (name for name in known if name.translate(digitless) != word.translate(digitless))
+    return closest(word, others, cutoff=0.75)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -16,9 +16,10 @@ PIPE: Final = 8  # it counts as temporary too, and is gone as soon as it has bee
 
 STATE_FOLDER: Final = ".jobyard"
 STREAMED: Final = "streamed by "  # with the token of its writer, this is the digest of a pipe
+MADE_BY: Final = ", made by "  # see `FileState.version`
 
 
-class FileState(Struct, array_like=True, gc=False):
+class FileState(Struct, array_like=True, omit_defaults=True, gc=False):
     """A file's stamp, and the digest of what it held under that stamp."""
 
     path: str
@@ -28,6 +29,27 @@ class FileState(Struct, array_like=True, gc=False):
     ctime: int
     inode: int
     url: str = ""  # where it is, if it has stayed in a site's `storage`
+    made_by: int = 0  # the token of the attempt that made it, if it is an empty output
+    hash: str = ""  # of the contents, where `digest` is a former one: see `system.former_digests`
+
+    @property
+    def version(self) -> str:
+        """What its readers depend on. An empty output is a flag, so each new one is different."""
+        return f"{self.digest}{MADE_BY}{self.made_by}" if self.made_by else self.digest
+
+    @property
+    def stamp(self) -> tuple[int, int, int]:
+        return self.size, self.mtime, self.ctime
+
+    @property
+    def contents(self) -> str:
+        """The best name that is known for what it holds."""
+        return self.hash or self.digest
+
+    @property
+    def is_unread(self) -> bool:
+        """Whether it is a file here for whose contents only size and time stand, as SIZE@TIME."""
+        return "@" in self.digest and not (self.hash or self.url or is_url(self.path))
 
 
 def is_url(text: str) -> bool:
@@ -37,7 +59,7 @@ def is_url(text: str) -> bool:
     return scheme[:1].isalpha() and all(char.isalnum() or char in "+.-" for char in scheme)
 
 
-def stand_in_for(path: str, folder: str) -> str:
+def local_path_for(path: str, folder: str) -> str:
     """What a command uses in place of a URL. Many tools give a colon a meaning."""
     return f"{folder}/{mirrored(path.replace(':', '', 1))}" if is_url(path) else path
 
@@ -60,7 +82,10 @@ def normal_path(path: str) -> str:
 
 
 def is_inside(path: str) -> bool:
-    """Only such paths are copied to nodes. Others are taken to be the same on every machine."""
+    """Whether a path is relative, and stays in the project's folder.
+
+    Only such paths are copied to nodes. Others are taken to be the same on every machine.
+    """
     is_here = path not in ("", ".") and not path.startswith("/") and not is_url(path)
     return is_here and ".." not in path.split("/")
 

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from jobyard.model.errors import abridge
 
 UNDECIDED: Final = "?"  # stands for the digest of something that is yet to be rebuilt
+ORDER_OF: Final = "the order of "  # starts a condition that goes with the one that it names
+_SYSTEM: Final = ("/bin/", "/sbin/", "/lib/", "/usr/", "/System/")
+_VARIABLE: Final = "$"  # starts the conditions that stand for environment variables
 
 
 class Fingerprint(Struct, array_like=True, gc=False):
+    """What a job's result is made from. Jobs share the mappings, so replace one to change it."""
+
     code: str
     params: dict[str, str]
     inputs: dict[str, str]  # path to digest
     after: dict[str, str]  # job id to the version of its result
+    # Each of these is None in a record that is older than the field; see `completed_from`.
+    conditions: dict[str, str] | None = None  # see `Rule.conditions`
+    own_files: dict[str, str] | None = None  # the user's files that it names or imports, to digest
+    # Installed programs, and "package NAME", to a digest or a version, a space, and the path.
+    programs: dict[str, str] | None = None
 
     def change_since(self, old: Fingerprint) -> str:
         """Why a result made under `old` is stale, or nothing if it is not known to be."""
@@ -27,10 +38,84 @@ class Fingerprint(Struct, array_like=True, gc=False):
             or _names_changed("parameter", old.params, self.params)
             or _parameter_changed(old.params, self.params)
             or ("its code changed" if old.code != self.code else "")
+            or _conditions_changed(old.conditions, self.conditions)
             or _values_changed("input {} changed", old.inputs, self.inputs)
-            or _names_changed("prerequisite", old.after, self.after)
+            or _values_changed("{} changed", old.own_files or {}, self.own_files or {})
+            or _prerequisites_replaced(old.after, self.after)
             or _values_changed("prerequisite {} has a new result", old.after, self.after)
         )
+
+    def inputs_changed_since(self, old: Fingerprint) -> list[str]:
+        """List the inputs that both fingerprints have, and that are known to differ."""
+        return [
+            path
+            for path, digest in self.inputs.items()
+            if digest != UNDECIDED and digest != old.inputs.get(path, digest)
+        ]
+
+    def programs_changed_since(self, old: Fingerprint) -> dict[str, str]:
+        """The programs and packages that are no longer the same, each with what it is now.
+
+        One that has only moved is the same. The operating system's own may change freely.
+        """
+        changed = {}
+        for name, now in (self.programs or {}).items():
+            before = (old.programs or {}).get(name, now)
+            (version, _, path), (earlier, _, was_at) = now.partition(" "), before.partition(" ")
+            if version != earlier and not (is_system_path(path) and is_system_path(was_at)):
+                changed[name] = version
+        return changed
+
+    def completed_from(self, new: Fingerprint) -> Fingerprint:
+        """This one, with whatever it did not record taken from `new`.
+
+        That is a field that it is too old to have, or a file or program that was not there. So
+        an upgrade reruns nothing, and the next change counts.
+        """
+        return structs.replace(
+            self,
+            conditions=new.conditions if self.conditions is None else self.conditions,
+            own_files=_completed(self.own_files, new.own_files),
+            programs=_completed(self.programs, new.programs),
+        )
+
+
+def is_system_path(path: str) -> bool:
+    """Whether a file is in the folders that the operating system updates by itself."""
+    return path.startswith(_SYSTEM) and not path.startswith("/usr/local/")
+
+
+def variable_digest(name: str, value: str) -> str:
+    """What is stored in place of a variable's value, which may be a secret."""
+    from hashlib import sha256
+
+    return sha256(f"{name}={value}".encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+def variable_conditions(values: Mapping[str, str]) -> dict[str, str]:
+    """The conditions that stand for environment variables. Give those that are set."""
+    return {_VARIABLE + name: variable_digest(name, values[name]) for name in sorted(values)}
+
+
+def _completed(old: dict[str, str] | None, new: dict[str, str] | None) -> dict[str, str] | None:
+    return new | old if old and new else old or new
+
+
+def _conditions_changed(old: Mapping[str, str] | None, new: Mapping[str, str] | None) -> str:
+    if old is None or new is None:
+        return ""
+    for name in {**new, **old}:
+        if old.get(name) != new.get(name) and not _is_undecided(name, old, new):
+            if name.startswith(_VARIABLE):
+                how = "was set" if name not in old else "changed" if name in new else "was unset"
+                return f"variable {name[1:]} {how}"
+            how = "was added" if name not in old else "changed" if name in new else "was removed"
+            return f"{name} {how}"
+    return ""
+
+
+def _is_undecided(name: str, *sides: Mapping[str, str]) -> bool:
+    return any(UNDECIDED in (one.get(name), one.get(name.removeprefix(ORDER_OF))) for one in sides)
 
 
 def _names_changed(noun: str, old: Mapping[str, str], new: Mapping[str, str]) -> str:
@@ -39,6 +124,16 @@ def _names_changed(noun: str, old: Mapping[str, str], new: Mapping[str, str]) ->
     if removed := [name for name in old if name not in new]:
         return f"{noun} {abridge(removed)} was removed"
     return ""
+
+
+def _prerequisites_replaced(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    """One that has another name and the same result has only been renamed."""
+    if old.keys() == new.keys():
+        return ""
+    gone = Counter(version for name, version in old.items() if name not in new)
+    come = Counter(version for name, version in new.items() if name not in old)
+    del come[UNDECIDED]
+    return "" if len(old) == len(new) and come <= gone else _names_changed("prerequisite", old, new)
 
 
 def _parameter_changed(old: Mapping[str, str], new: Mapping[str, str]) -> str:
@@ -53,6 +148,6 @@ def _values_changed(message: str, old: Mapping[str, str], new: Mapping[str, str]
     changed = [
         name
         for name, value in new.items()
-        if value != old[name] and UNDECIDED not in (value, old[name])
+        if value != old.get(name, value) and UNDECIDED not in (value, old[name])
     ]
     return message.format(abridge(changed)) if changed else ""

@@ -10,86 +10,11 @@ from typing import Final
 
 from msgspec import Struct
 
-from jobyard.model.cargo import Cargo
-from jobyard.model.files import PIPE, FileState, is_url
-from jobyard.model.fingerprint import UNDECIDED, Fingerprint
+from jobyard.model.files import FileState
+from jobyard.model.order import Order
 from jobyard.model.outcome import Outcome
-from jobyard.model.policy import Checkpoint
-from jobyard.model.resources import Resources
 
-FORMAT: Final = 1
-
-
-class Parent(Struct, array_like=True, frozen=True, gc=False):
-    """An attempt that had not ended when a job that needs it was submitted."""
-
-    job: str
-    token: int
-    allocation: str  # empty for the job's own
-
-
-class Order(Struct, omit_defaults=True, gc=False):
-    """Everything that is known about an attempt before it starts."""
-
-    token: int  # grows with every attempt in a state folder
-    job: str
-    rule: str
-    number: int
-    command: str
-    resources: Resources
-    reason: str = ""  # why the job was stale
-    fingerprint: Fingerprint | None = None  # dropped from the store once the attempt has ended
-    outputs: tuple[str, ...] = ()
-    marks: tuple[int, ...] = ()
-    replaces: tuple[FileState, ...] = ()  # earlier outputs, which may be deleted if unchanged
-    gpus: tuple[str, ...] | None = None  # None leaves CUDA_VISIBLE_DEVICES as it is
-    function: str = ""  # the file of a serialised function, which runs in place of `command`
-    argument: bytes = b""
-    enforce_memory: bool = False
-    checkpoint: Checkpoint | None = None
-    checkpoint_folder: str = ""
-    scratch: str = ""
-    record_file: str = ""
-    contested: bool = False  # the exit policy may not take a success as done
-    parents: tuple[Parent, ...] = ()
-    needs: float = 0.0  # seconds that a pilot must have left to start it
-    attachments: tuple[str, ...] = ()  # files that the command needs, named by their digests
-    cargo: Cargo | None = None
-    # A script for bash, and its arguments. It starts the job, given one more: a file that holds
-    # the command, or the function's argument in base64.
-    launcher: tuple[str, ...] = ()
-    environment: dict[str, str] = {}
-    staging: bytes = b""  # a packed `Staging`, if it has a buffer
-    on_node: bool = False  # the worker stages it
-    step: str = ""  # of that staging, which runs in place of `command`
-    directives: tuple[tuple[str, ...], ...] = ()  # see `Rule.directives`
-    urls: str = ""  # the folder in which the worker stages those among its inputs and outputs
-    success_codes: frozenset[int] = frozenset()  # given with `urls`
-    preload: str = ""  # see `Call`
-    stage: int = 0  # in an allocation that is shared; it starts when the earlier ones have ended
-    mates: tuple[int, ...] = ()  # the tokens of all that pipes connect it to, with its own
-    gist: str = ""  # see `Rule.gist`
-
-    @property
-    def awaited(self) -> list[Parent]:
-        """The parents that must succeed first. The others run beside it."""
-        return [parent for parent in self.parents if parent.token not in self.mates]
-
-    @property
-    def inputs(self) -> dict[str, str]:
-        """Those that existed when it was ordered, with their digests."""
-        digests = self.fingerprint.inputs.items() if self.fingerprint else ()
-        return {path: digest for path, digest in digests if digest != UNDECIDED}
-
-    @property
-    def files(self) -> tuple[str, ...]:
-        """The outputs that last here, which pipes and URLs do not."""
-        pipes = self.pipes
-        return tuple(path for path in self.outputs if path not in pipes and not is_url(path))
-
-    @property
-    def pipes(self) -> list[str]:
-        return [path for path, mark in zip(self.outputs, self.marks, strict=False) if mark & PIPE]
+FORMAT: Final = 2
 
 
 class LogSpan(Struct, array_like=True, frozen=True, gc=False):
@@ -120,6 +45,7 @@ class PilotSettings(Struct, omit_defaults=True):
     sandboxed: bool = False
     by_hand: bool = False
     contact: str = ""
+    headroom: int | None = None  # if set, it offers all that Slurm grants, less this much memory
 
 
 class Message(Struct, tag=str.lower, omit_defaults=True, gc=False):
@@ -127,13 +53,13 @@ class Message(Struct, tag=str.lower, omit_defaults=True, gc=False):
 
 
 class Header(Message):
-    """Opens both files."""
+    """The first line of an inbox and of a journal."""
 
     format: int
 
 
-class Terms(Message):
-    """How to work from now on."""
+class WorkerSettings(Message, tag="terms"):
+    """How a worker is to work from now on."""
 
     site: str = "local"
     controller: str = ""  # the process to wake; an idle worker leaves once it has gone
@@ -141,10 +67,16 @@ class Terms(Message):
     memory: int = 0
     halt_on_failure: bool = False
     grace: float = 5.0
-    linger: float = 5.0  # how long a job's background processes may outlast its command
+    linger: float = 5.0  # how long a job's processes that write nothing may outlast its command
     poll: float = 0.5  # seconds between looks at the inbox, and between heartbeats
     direct: bool = False  # the allocation is for one job
     sandbox: bool = False  # the folder is a copy, in which nothing is worth keeping
+    user: str = ""  # the controller's, for when the store has been lost
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the worker is the controller's own, on the same machine."""
+        return self.site == "local"
 
 
 class Orders(Message):
@@ -191,6 +123,18 @@ class Receipt(Message):
     log: LogSpan | None = None
     vouched: bool = False  # the kernel says that it killed none of the job's processes
     delivered: tuple[FileState, ...] = ()  # the outputs that are URLs
+    missing: bool = False  # its own node did not find every output
+    steady: bool = False  # on its own node, the order's sources still had their stamps
+    has_unread: bool = False  # some outputs are left for the controller to hash
+    value: bytes = b""  # what a call returned or raised, if that is small
+
+
+class Finishing(Message):
+    """The command has ended, but its attempt is not over."""
+
+    token: int
+    reason: str
+    receipt: Receipt | None = None  # it stands if the worker never writes another
 
 
 class Returned(Message):
@@ -200,9 +144,15 @@ class Returned(Message):
     closing: bool = False  # nor will any other
 
 
+class Crashed(Message):
+    """The worker has met an error of its own, and ends. Its jobs' processes may outlive it."""
+
+    error: str
+
+
 class Left(Message):
     pass
 
 
-Instruction = Header | Terms | Orders | Stop | Close
-Entry = Header | Joined | Started | Ran | Receipt | Returned | Left
+Instruction = Header | WorkerSettings | Orders | Stop | Close
+Entry = Header | Joined | Started | Ran | Finishing | Receipt | Returned | Crashed | Left

@@ -8,6 +8,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 EXPIRED = "its pilot's time was up"  # the detail for a job that was cut off so
+SHARED_MEMORY = "its pilot ran out of memory"  # and for one that this may have hit
 
 
 class Cause(StrEnum):
@@ -16,13 +17,27 @@ class Cause(StrEnum):
     SIGNAL = "signal"
     OUT_OF_MEMORY = "out_of_memory"
     OUT_OF_TIME = "out_of_time"
+    OUT_OF_DISK = "out_of_disk"
     MISSING_OUTPUT = "missing_output"
     STAGE_IN = "stage_in"
     STAGE_OUT = "stage_out"
     NODE_LOST = "node_lost"
+    WORKER_CRASHED = "worker_crashed"
     PREEMPTED = "preempted"
     MISSED_START = "missed_start"
     CANCELLED = "cancelled"
+
+
+RAN_OUT_OF = {Cause.OUT_OF_MEMORY: "memory", Cause.OUT_OF_TIME: "time"}
+
+
+class NodeBuffer(Struct, frozen=True, array_like=True, gc=False):
+    """What an attempt has booked in its node's own pool, whose ledger only that node sees."""
+
+    pool: str
+    place: str  # HOST:PATH
+    owner: tuple[str, ...]  # see `Owner`
+    byte_hours: float
 
 
 class Outcome(Struct, omit_defaults=True, gc=False):
@@ -37,6 +52,8 @@ class Outcome(Struct, omit_defaults=True, gc=False):
     suspended: float = 0.0
     peak_memory: int = 0  # bytes
     saved_after: float = 0.0  # seconds of running, less suspension, up to the last checkpoint
+    peak_scratch: int = 0  # bytes in its buffer
+    node_buffer: NodeBuffer | None = None
 
     @property
     def is_broken_pipe(self) -> bool:

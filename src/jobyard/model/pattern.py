@@ -13,7 +13,7 @@ _TOKEN = re.compile(
 
 
 class Pattern:
-    """Doubled braces stand for literal ones."""
+    """A path with wildcards. Doubled braces stand for literal ones."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -45,7 +45,7 @@ class Pattern:
         self.names = tuple(dict.fromkeys(self.uses))
 
     def format_string(self, names: Sequence[str]) -> str:
-        """For `str.format`, with the wildcards' values given in the order of `names`."""
+        """The pattern for `str.format`, which takes the values in the order of `names`."""
         parts = [escape_braces(self.literals[0])]
         for name, literal in zip(self.uses, self.literals[1:], strict=True):
             if name not in names:
@@ -72,6 +72,12 @@ class Pattern:
                 f"a constraint on '{self.text}' is not a regular expression: {fault}",
                 r"Write it like {lane,\d+}.",
             ) from None
+
+
+def fixed_folder(start: str) -> str:
+    """The folder that every path lies in which begins with this text."""
+    folder, slash, _ = start.rpartition("/")
+    return folder or slash or "."
 
 
 def escape_braces(text: str) -> str:

@@ -31,7 +31,7 @@ class Ending(Struct, frozen=True):
     peak_memory: int
 
 
-class Standing(Struct, frozen=True):
+class PeriodicStatus(Struct, frozen=True):
     """What a function in place of a periodic limit is given."""
 
     state: str  # idle, running or held
@@ -51,9 +51,14 @@ class ExitClause(Struct, frozen=True):
 class PeriodicClause(Struct, frozen=True):
     action: Action
     measure: str  # idle, running or held, in seconds; or starts
-    limit: float | Callable[[Standing], float | None]  # None for never
+    limit: float | Callable[[PeriodicStatus], float | None]  # None for never
     reason: str = ""
     completes_hold: bool = False  # the run waits for it, and the hold's reason is kept
+
+
+def until_released(standing: PeriodicStatus) -> float | None:
+    """The limit of a clause that holds a job before its first start, until a person releases it."""
+    return None if standing.was_released or standing.starts else 0.0
 
 
 class Checkpoint(Struct, frozen=True):
@@ -78,9 +83,13 @@ class Policy(Struct, frozen=True):
     not_before: float | None = None
     start_window: float | None = None
     checkpoint: Checkpoint | None = None
+    restart_code: int | None = None  # the exit code by which a job asks to be started again
 
     def overridden_by(self, settings: Mapping[str, Any]) -> Policy:
-        """Clauses add up, the more specific first; any other setting is replaced."""
+        """Return this policy with `settings` applied.
+
+        Clauses add up, the more specific first; any other setting is replaced.
+        """
         if not settings:
             return self
         # A limit replaces the default one of its kind, or a rule could never allow more.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from msgspec import Struct
 
 from jobyard.model.tables import Duration, Size
@@ -21,13 +23,28 @@ class SiteCommands(Struct, frozen=True, omit_defaults=True):
     status: str = ""
 
 
-class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    name: str
-    path: str
+class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The settings that are the same for all users of a pool."""
+
     capacity: Size
     granularity: Size = Size(1)
+    on_overrun: Literal["report", "end"] = "report"
+    allow_users: tuple[str, ...] = ()
+    deny_users: tuple[str, ...] = ()
+    user_limit: Size | None = None
+    user_limits: dict[str, Size] = {}
+    account_limit: Size | None = None
+    account_limits: dict[str, Size] = {}
+
+
+class Pool(Terms, frozen=True, kw_only=True):
+    name: str
+    path: str
+    defined_in: str = ""  # the settings file that gives its capacity
+    read_at: float = 0.0  # when that was read
     default: bool = False
     node_local: bool = False
+    share_inputs: bool = True  # between the jobs on a node, if it is node-local
     ahead: int = 10  # jobs of one run that may be staged before they start
     transfers: int = 4  # of those, how many are copied at once
     threads: int = 4  # files that one job copies at once
@@ -36,12 +53,6 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stage_out_timeout: Duration = Duration(86400)
     other_timeout: Duration = Duration(300)
     sweep_interval: Duration = Duration(300)
-    allow_users: tuple[str, ...] = ()
-    deny_users: tuple[str, ...] = ()
-    user_limit: Size | None = None
-    user_limits: dict[str, Size] = {}
-    account_limit: Size | None = None
-    account_limits: dict[str, Size] = {}
     account: str = ""  # for jobs whose site names none
     private: bool = True
     commands: SiteCommands = SiteCommands()
@@ -53,7 +64,7 @@ class Pool(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return user not in self.deny_users and (not self.allow_users or user in self.allow_users)
 
     def limit(self, kind: str, name: str) -> int | None:
-        """`kind` is user or account."""
+        """The most space that one holder may have. `kind` is user or account."""
         if kind == "user":
             return self.user_limits.get(name, self.user_limit)
         return self.account_limits.get(name, self.account_limit) if name else None

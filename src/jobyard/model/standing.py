@@ -11,7 +11,7 @@ LIFETIME: Final = 7 * 86400.0  # seconds for which evidence counts; a decision s
 TEST: Final = "test "  # starts the kind of a sweep's test, as no rule's name can
 
 
-class Finding(StrEnum):
+class NodeFinding(StrEnum):
     FAILED = "failed"  # a job failed here, and then succeeded elsewhere
     FAILED_PROBE = "failed_probe"
     PASSED = "passed"
@@ -20,12 +20,12 @@ class Finding(StrEnum):
     RESET = "reset"
 
 
-DECISIONS: Final = frozenset({Finding.EXCLUDED, Finding.ADMITTED, Finding.RESET})
+DECISIONS: Final = frozenset({NodeFinding.EXCLUDED, NodeFinding.ADMITTED, NodeFinding.RESET})
 
 
 class Fact(Struct, frozen=True):
     node: str
-    finding: Finding
+    finding: NodeFinding
     time: float
     kind: str = ""  # of job: its rule, or a test
     job: str = ""

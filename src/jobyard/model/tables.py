@@ -22,7 +22,7 @@ class Duration(float):
 
 
 class Table(dict[str, Any]):
-    """Settings that remember where each key was written."""
+    """A table of settings that remembers where each key was written."""
 
     def __init__(
         self,
@@ -43,7 +43,10 @@ class Table(dict[str, Any]):
 
 
 def read_table(table: Table, kind: type[T]) -> T:
-    """Text converts to numbers and booleans, so that values from `-o KEY=VALUE` work too."""
+    """Convert a table to a typed struct.
+
+    Text converts to numbers and booleans, so that values from `-o KEY=VALUE` work too.
+    """
     fields = {field.name: field for field in msgspec.structs.fields(kind)}
     values = {}
     for key, value in table.items():

@@ -28,7 +28,10 @@ _SECONDS = {
 
 
 def parse_size(value: object) -> int:
-    """Bytes. K, M, G and KiB, MiB, GiB are powers of 1024; KB, MB, GB are powers of 1000."""
+    """Read a size as bytes.
+
+    K, M, G and KiB, MiB, GiB are powers of 1024; KB, MB, GB are powers of 1000.
+    """
     size: float = -1
     if isinstance(value, int | float) and not isinstance(value, bool):
         size = value
@@ -42,7 +45,7 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from a number of seconds, `1h30m`, `1:30:00` or `2-00:00:00`."""
+    """Read a duration as seconds, from a number of seconds, `1h30m`, `1:30:00` or `2-00:00:00`."""
     seconds: float = -1
     if isinstance(value, int | float) and not isinstance(value, bool):
         seconds = value
@@ -79,10 +82,15 @@ def format_size(size: float) -> str:
 
 
 def format_size_at_least(size: int) -> str:
-    """Rounded up, so that `parse_size` never reads less."""
+    """Format a size, rounded up so that `parse_size` never reads less."""
     power = min(5, max(0, size.bit_length() - 1) // 10)
     hundredths = -(-size * 100 // 1024**power)
     return f"{hundredths / 100:g}{'BKMGTP'[power]}"
+
+
+def format_amount(name: str, amount: float) -> str:
+    """Format an amount of the resource `name`."""
+    return {"memory": format_size, "time": format_duration}.get(name, "{:.6g}".format)(amount)
 
 
 def format_duration(seconds: float) -> str:

@@ -1,1 +1,1 @@
-"""Delivers the events of a run to files, mail and chat. Imports only `model`."""
+"""Deliver the events of a run to files, mail and chat."""

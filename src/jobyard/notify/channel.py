@@ -22,4 +22,4 @@ class Channel(ABC):
 
     @abstractmethod
     def send(self, events: Sequence[Event]) -> None:
-        """Return only once all of them are safely there. May block; never runs twice at once."""
+        """Deliver the events, and return once all are safely there. Never runs twice at once."""

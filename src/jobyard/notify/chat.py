@@ -20,7 +20,7 @@ _TRY_IT = "`apprise -vv -b test URL` says why"
 
 
 class Chat(Recipient):
-    """One URL. Any part of it but the scheme may be a secret, so none is ever shown."""
+    """Sends to one URL. Any part of it but the scheme may be a secret, so none is ever shown."""
 
     def __init__(self, written: str, settings: NotifySettings, title: str) -> None:
         try:

@@ -30,7 +30,10 @@ class LogFile(Channel):
     def record(self, event: Event) -> str: ...
 
     def check(self) -> None:
-        """Creates the file, so that readers can start. Cuts nothing: it may still have a writer."""
+        """Create the file, so that readers can start, and check that it is ours to write.
+
+        Nothing is cut off, as it may still have a writer.
+        """
         try:
             with self._open() as file:
                 self._intact_size(file)
@@ -57,7 +60,7 @@ class LogFile(Channel):
         return open(self.path, "a+b")
 
     def _intact_size(self, file: BinaryIO) -> int:
-        """Where the last whole record ends. What follows must be a torn one, not someone's data."""
+        """Find where the last whole record ends. What follows may only be a torn record."""
         size = _end_of_last(self.closing, file)
         file.seek(size)
         rest = file.read(len(self.opening)).rstrip(b"\0")  # a power cut can leave zeros

@@ -27,7 +27,7 @@ _TIMEOUT = 60
 
 
 class Mail(Recipient):
-    """One address, so that a mailbox that refuses costs the others no delay and no duplicate."""
+    """Sends to one address, so that a mailbox that refuses costs others no delay or duplicate."""
 
     def __init__(self, address: str, settings: NotifySettings, title: str) -> None:
         super().__init__(f"mail:{address}", settings, title)

@@ -1,4 +1,4 @@
-"""Any number of events as one message of bounded length."""
+"""Put any number of events into one message of bounded length."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _OUTPUT_LINES = 10
 _WIDTH = 300
 
 
-class Message(Struct, frozen=True):
+class NoticeText(Struct, frozen=True):
     id: str  # the same for the same events
     subject: str
     body: str
@@ -31,12 +31,12 @@ class Message(Struct, frozen=True):
 
 
 def is_trouble(event: Event) -> bool:
-    """What people did themselves is no news to them."""
+    """Whether the event is a failure, hold or removal that the user did not ask for."""
     return event.kind in TROUBLE and not event.by_user
 
 
-def compose(title: str, events: Sequence[Event]) -> Message:
-    """What matters most comes first, because chat services cut long messages short."""
+def compose(title: str, events: Sequence[Event]) -> NoticeText:
+    """Write the message. What matters most comes first, as chat services cut long ones short."""
     identity = _identify(title, events)
     shown = heapq.nsmallest(_IN_FULL, events, key=lambda e: (bool(e.job), not is_trouble(e)))
     sections = [_in_full(event) for event in shown]
@@ -46,7 +46,7 @@ def compose(title: str, events: Sequence[Event]) -> Message:
     if rest := len(events) - len(shown):
         sections.append([f"{rest:,} more not shown; `jobyard history` lists every attempt."])
     paragraphs = ("\n".join(one_line(line, _WIDTH) for line in lines) for lines in sections)
-    return Message(
+    return NoticeText(
         id=identity,
         subject=one_line(f"[{one_line(title, 60)}] {_summary(events)}", 160),
         body="\n\n".join(filter(None, paragraphs)) + "\n",
@@ -78,7 +78,7 @@ def _headline(event: Event) -> str:
 
 
 def _verdict(event: Event) -> str:
-    """Without the details, so that jobs that ended alike have the same one."""
+    """Say how a job ended, without details, so that jobs that ended alike can be grouped."""
     if not event.outcome or event.kind is EventKind.DONE:
         return event.kind
     cause = Outcome(event.outcome.cause, event.outcome.exit_code, event.outcome.signal)

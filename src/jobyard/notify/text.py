@@ -9,6 +9,6 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]+")
 
 
 def one_line(text: str, most: int) -> str:
-    """At most `most` characters that encode as UTF-8, with no line break or control code."""
+    """Cut text to `most` characters that encode as UTF-8, with no line break or control code."""
     line = _UNPRINTABLE.sub(" ", _COLOUR.sub("", text)).rstrip()
     return line if len(line) <= most else line[: most - 1] + "…"

@@ -44,7 +44,11 @@ def _requeued(event: Event) -> Entry:
         "\t0  -  Run Bytes Sent By Job",
         "\t0  -  Run Bytes Received By Job",
     ]
-    displaced = outcome and outcome.cause in (Cause.PREEMPTED, Cause.NODE_LOST)
+    displaced = outcome and outcome.cause in (
+        Cause.PREEMPTED,
+        Cause.NODE_LOST,
+        Cause.WORKER_CRASHED,
+    )
     if not displaced and (status := _exit_status(outcome)):
         body = ["\t(0) Job terminated and was requeued", *usage, *status, _reason(event)]
     else:

@@ -78,6 +78,16 @@ def two_producers(path: str, first: Job, second: Job) -> JobyardError:
     )
 
 
+def one_file(first: tuple[str, Job], second: tuple[str, Job]) -> JobyardError:
+    (name, job), (other_name, other) = first, second
+    return JobyardError(
+        f"two outputs are one file: '{name}' of {job.id} and '{other_name}' of {other.id}",
+        "A link or `..` leads from one to the other. Give each a file of its own, or write the "
+        "name in one way.",
+        other.rule.place_of(other),
+    )
+
+
 def ambiguous(path: str, first: Job, second: Job) -> JobyardError:
     return JobyardError(
         f"the rules are ambiguous: '{path}' can be made by {first.id} ({first.rule.place}) "

@@ -2,40 +2,85 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
 from msgspec import Struct
 
 from jobyard.model.job import Job
 
-if TYPE_CHECKING:
-    from jobyard.plan.resolve import Resolver
+Node = TypeVar("Node", bound=Hashable)
+
+
+class GraphResolver(Protocol):
+    """What finds the rest of a graph that grows. See `Resolver`."""
+
+    def afresh(self) -> Graph: ...
+
+    def extend(self, graph: Graph, job: Job, unfolded: Sequence[Job]) -> list[Job]: ...
+
+
+class FolderInput(Struct, eq=False, gc=False):
+    """The outputs that lie in a folder which a job reads, by the names that they have there."""
+
+    makers: tuple[Job, ...]  # the reader waits for these
+    outputs: dict[str, str]  # of the `makers`; each to the name that its job gives it
+    ignored: frozenset[str]  # made by the reader or after it, so they are no part of its input
 
 
 class Graph(Struct):
     jobs: list[Job]  # after their parents, but for those that were found in mid-run
-    producers: dict[str, Job]  # by output; also by any input that lies in an output folder
+    producers: dict[str, Job]  # by output; also by any input that is one, or lies in one
     temporary: set[str]  # outputs to delete after their last reader
     pipelines: dict[Job, tuple[Job, ...]] = {}  # for each end of a pipe, all that start with it
-    resolver: Resolver | None = None  # if it has provisional jobs, or had
+    resolver: GraphResolver | None = None  # if it has provisional jobs, or had
     builds: dict[str, Job] = {}  # by id, the jobs that were added to build others' software
     asked_for: Sequence[Sequence[str]] = ()  # paths
     default_jobs: Sequence[Job] = ()  # those that are targets without being asked for
+    would_make: Callable[[str], Sequence[Job]] = lambda _: ()  # a source, if they had their inputs
+    aliases: dict[str, str] = {}  # inputs that reach an output through a link or `..`, to its name
+    folders: dict[Job, dict[str, FolderInput]] = {}  # for each job that reads any
+    enclosed: dict[str, str] = {}  # outputs that lie in a temporary folder, to that folder
+    requested: set[str] = set()  # outputs that are not temporary because the user has named them
+    cleaned: set[str] = set()  # outputs that `jobyard clean` has deleted, and that are no targets
+
+    def targets(self) -> set[str]:
+        """The outputs that are wanted for their own sake."""
+        named = (path for paths in self.asked_for for path in paths if path in self.producers)
+        by_default = (path for job in self.default_jobs for path in job.outputs)
+        return {*map(self.output_at, named), *by_default}
+
+    def output_at(self, path: str) -> str:
+        """The output that a key of `producers` names, or the output folder that it lies in."""
+        outputs, path = self.producers[path].outputs, self.aliases.get(path, path)
+        if path in outputs:
+            return path
+        return next(output for output in outputs if path.startswith(output + "/"))
+
+    def reads_indirectly(self, job: Job) -> bool:
+        """Whether it reaches an output through a link, `..` or a folder that holds it."""
+        return job in self.folders or any(path in self.aliases for path in job.inputs)
+
+    def outputs_read_by(self, job: Job) -> Iterator[str]:
+        """Every output that the job needs to be there, whatever name it knows it by."""
+        found = [self.output_at(path) for path in job.inputs if path in self.producers]
+        for folder in self.folders[job].values() if job in self.folders else ():
+            found += folder.outputs.values()
+        yield from found
+        yield from filter(None, map(self.enclosed.get, found)) if self.enclosed else ()
 
 
-def output_holding(producer: Job, path: str) -> str:
-    """`path` itself, or the output folder that it lies in."""
-    if path in producer.outputs:
-        return path
-    return next(output for output in producer.outputs if path.startswith(output + "/"))
+def mark_of(job: Job, path: str) -> int:
+    """The marks on one of a job's outputs. Any other path has none."""
+    marks = job.rule.marks
+    return marks[job.outputs.index(path)] if marks and path in job.outputs else 0
 
 
 def parents_first(
-    jobs: Collection[Job], parents_of: Callable[[Job], Iterable[Job]] = attrgetter("parents")
-) -> list[Job]:
-    """The same jobs, moved no more than that takes. They must form no cycle."""
+    jobs: Collection[Node], parents_of: Callable[[Node], Iterable[Node]] = attrgetter("parents")
+) -> list[Node]:
+    """The same jobs, moved no more than that takes. A link that closes a cycle is passed over."""
     left, ordered = set(jobs), []
     for root in jobs:
         trail = [(root, iter(parents_of(root)))] if root in left else []

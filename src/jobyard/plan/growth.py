@@ -9,7 +9,7 @@ from jobyard.model.errors import JobyardError
 from jobyard.model.job import Job
 from jobyard.model.records import JobRecord
 from jobyard.plan import faults
-from jobyard.plan.graph import Graph, output_holding
+from jobyard.plan.graph import Graph
 from jobyard.plan.inventory import Inventory
 from jobyard.plan.staleness import MAYBE, Assessor
 
@@ -35,7 +35,10 @@ class Growth:
     def walk(
         self, roots: Iterable[Job], pending: Container[Job], visit: Callable[[Job], object] = id
     ) -> Iterator[Job]:
-        """Parents first. The caller has each in `pending`, or not, before it takes the next."""
+        """Yield the jobs, parents first.
+
+        The caller puts each in `pending`, or not, before it takes the next.
+        """
         walked = self._walked
         for root in roots:
             trail = {} if root in walked else {root: iter(root.parents)}
@@ -59,7 +62,10 @@ class Growth:
                     yield job
 
     def unfold(self, job: Job) -> bool:
-        """False if that needs a temporary file which has been deleted."""
+        """Work out a provisional job.
+
+        False if that needs a temporary file which has been deleted.
+        """
         deciders = job.awaited
         key = self._key(job, deciders)
         if self.lacking(job):
@@ -79,14 +85,14 @@ class Growth:
         return True
 
     def lacking(self, job: Job) -> list[Job]:
-        """Its deciders whose temporary outputs have been deleted."""
+        """The jobs that decide this one, and whose temporary outputs have been deleted."""
         absent = self._inventory.absent_producers(job)
         return [parent for parent in job.awaited if parent in absent]
 
     def plan_again(
         self, job: Job, assessor: Assessor, is_unfinished: Callable[[Job], bool]
     ) -> list[Job]:
-        """For a job that was unfolded in mid-run. Returns its new ancestors, and then itself."""
+        """Assess a job that was unfolded in mid-run. Returns its new ancestors, and then itself."""
         pending = assessor.found.pending
         pending.pop(job, None)
         fresh: set[Job] = set()
@@ -100,13 +106,17 @@ class Growth:
                         pending.pop(parent, None)
             fresh.add(one)
 
-        jobs = assessor.assess(self.walk([job], pending, catch_up))
+        with self._inventory.fresh_view(()):
+            jobs = assessor.assess(self.walk([job], pending, catch_up))
         self._graph.jobs += jobs[:-1]
         self._check_acyclic(job, lambda one: one in fresh or is_unfinished(one))
         return jobs
 
     def _check_acyclic(self, job: Job, is_unfinished: Callable[[Job], bool]) -> None:
-        """In mid-run, a job's new parents may be among those that have been waiting for it."""
+        """Refuse a cycle that growth has made.
+
+        In mid-run, a job's new parents may be among those that have been waiting for it.
+        """
         reached_from: dict[Job, Job] = {}
         stack = [job]
         while stack:
@@ -122,13 +132,12 @@ class Growth:
                     stack.append(parent)
 
     def _key(self, job: Job, deciders: Sequence[Job]) -> str:
-        """What the deciding files hold. Nothing if all of them are here to stay."""
+        """A digest of what the deciding files hold, to store a memo under.
+
+        Nothing if none is temporary.
+        """
         graph, made, chosen = self._graph, self._inventory.made, set(deciders)
-        paths = [
-            output_holding(maker, path)
-            for path in job.inputs
-            if (maker := graph.producers.get(path)) and maker in chosen
-        ]
+        paths = [path for path in graph.outputs_read_by(job) if graph.producers[path] in chosen]
         if graph.temporary.isdisjoint(paths):
             return ""
         states = [(path, made[path].digest if path in made else "") for path in paths]

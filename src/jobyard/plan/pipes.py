@@ -12,13 +12,16 @@ from jobyard.plan.graph import Graph
 
 
 def link_pipes(graph: Graph, jobs: Sequence[Job]) -> None:
-    """Fills in `graph.pipelines` for these jobs, which are new or have new inputs."""
+    """Fill in `graph.pipelines` for these jobs, which are new or have new inputs."""
     writers = [job for job in jobs if job.rule.marks and job not in graph.pipelines]
     readers: dict[str, list[Job]] = {path: [] for job in writers for path in pipes_of(job)}
     if not readers and not graph.pipelines:
         return
     for job in jobs:
         for path in dict.fromkeys(job.inputs):
+            if (name := graph.aliases.get(path)) and name in pipes_of(graph.producers[path]):
+                problem = f"{job.id} reads the pipe '{name}' as '{path}'"
+                raise JobyardError(problem, "Use the pipe's own name.", job.rule.place_of(job))
             if path in readers:
                 readers[path].append(job)
             elif (writer := graph.producers.get(path)) and path in pipes_of(writer):
@@ -70,7 +73,7 @@ def _check_alike(pipeline: tuple[Job, ...]) -> None:
 
 
 def _check_no_waiting(graph: Graph, jobs: Sequence[Job]) -> None:
-    """With each pipeline taken as one job, the graph must still have no cycle."""
+    """Refuse a cycle in the graph, with each pipeline taken as one job."""
     sorter: TopologicalSorter[tuple[Job, ...]] = TopologicalSorter()
     for job in jobs:
         unit = graph.pipelines.get(job, (job,))

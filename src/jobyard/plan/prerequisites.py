@@ -15,7 +15,10 @@ MOST_LINKS: Final = 10_000_000
 
 
 def link_prerequisites(jobs: list[Job], stand_ins: Mapping[str, list[Job]] = NOTHING) -> list[Job]:
-    """Returns the jobs in a valid order. `stand_ins` are for rules that have no jobs yet."""
+    """Make jobs wait for those that their `after` names.
+
+    Returns the jobs in a valid order. `stand_ins` are for rules that have no jobs yet.
+    """
     named: dict[str, list[Job]] = defaultdict(list, stand_ins)
     for job in jobs:
         named[job.id].append(job)

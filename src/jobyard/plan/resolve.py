@@ -1,37 +1,48 @@
-"""Work back from the targets to the graph of jobs that they need."""
+"""Build the graph of jobs that the targets need.
+
+Work back from the targets to the graph of jobs that they need.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
+from itertools import chain
 
 from msgspec.structs import replace
 
 from jobyard.model.errors import JobyardError, closest, suggest
 from jobyard.model.files import PIPE, TEMP, normal_path
-from jobyard.model.job import Blueprint, Job, Rule
-from jobyard.plan.graph import Graph, output_holding
+from jobyard.model.job import NOTHING, Blueprint, Job, Rule
+from jobyard.plan.folder_inputs import FolderInputs
+from jobyard.plan.graph import Graph, parents_first
 from jobyard.plan.pipes import link_pipes
 from jobyard.plan.prerequisites import can_wait_for_growth, found_too_late, link_prerequisites
 from jobyard.plan.search import Finder
-from jobyard.worker.observe import forget_urls
+from jobyard.system.observe import forget_urls
 
 
 def resolve(blueprint: Blueprint, targets: Sequence[str] = ()) -> Graph:
     """A target is a path, a job's id or a rule's name. With none, the workflow's own are used."""
     forget_urls()
-    return Resolver(blueprint, () if targets == blueprint.made_for else targets).graph()
+    return Resolver(
+        blueprint, blueprint.until if targets == blueprint.made_for else targets
+    ).graph()
 
 
 class Resolver:
-    def __init__(self, blueprint: Blueprint, targets: Sequence[str]) -> None:
+    def __init__(
+        self, blueprint: Blueprint, targets: Sequence[str], hints: Mapping[str, str] = NOTHING
+    ) -> None:
         self._given = self._blueprint = blueprint
         self._targets = targets
         if any(job.provisional for job in blueprint.jobs):  # unfolding changes them
             self._blueprint = blueprint = _with_copies(blueprint)
-        self._finder = Finder(blueprint)
+        self._finder = Finder(blueprint, hints)
+        self._hints = hints
+        self._folders = FolderInputs(self._finder, blueprint.rules, self._default_outputs)
         self._fixed = {job.id: job for job in blueprint.jobs}
         self._rules = {rule.name: rule for rule in blueprint.rules}
         self._roots: list[Job | None] = []
@@ -49,13 +60,18 @@ class Resolver:
         has_after = any(rule.after for rule in blueprint.rules) or any(
             job.rule.after for job in blueprint.jobs
         )
-        if finder.backtracked or has_after:
+        has_folders = self._link_folders(has_after=has_after)
+        if hints := finder.names.check_outputs(finder.known).items() - self._hints.items():
+            return Resolver(self._given, self._targets, {**self._hints, **dict(hints)}).graph()
+        if finder.backtracked or has_after or has_folders:
             needed = self._needed()
             jobs = [job for job in finder.jobs if job in needed]
             producers = {path: job for path, job in finder.known.items() if job and job in needed}
         else:
             jobs, producers = finder.jobs, {path: job for path, job in finder.known.items() if job}
+        jobs = parents_first(jobs) if has_folders else jobs
         graph = Graph(link_prerequisites(jobs) if has_after else jobs, producers, set())
+        graph.aliases, graph.folders = finder.aliases, self._folders.by_reader
         self._complete(graph, graph.jobs)
         link_pipes(graph, graph.jobs)
         if any(job.provisional for job in jobs):
@@ -65,6 +81,7 @@ class Resolver:
             if has_after:
                 self._await_growth(graph)
         graph.asked_for = self._asked_for
+        graph.would_make = blueprint.would_make or finder.makers
         graph.default_jobs = () if self._targets else blueprint.default_jobs
         return graph
 
@@ -79,6 +96,7 @@ class Resolver:
         finder.add_fixed(unknown)
         self._fixed.update((one.id, one) for one in unknown)
         successor.parents = finder.makers_of(successor)
+        self._folders.link_growth(job, successor, self._members)
         found: dict[Job, None] = {}
         stack = [successor]
         while stack:
@@ -97,15 +115,48 @@ class Resolver:
             for path in (*one.inputs, *one.outputs):
                 if maker := finder.known.get(path):
                     graph.producers[path] = maker
+        finder.names.check_outputs(finder.known)
         self._complete(graph, new)
+        graph.temporary -= self._folders.read_unawares(new)
         self._members.update(new)
         for field in "rule", "inputs", "details", "parents", "after", "provisional":
             setattr(job, field, getattr(successor, field))
         link_pipes(graph, [*new, job])
         return new
 
+    def _link_folders(self, *, has_after: bool) -> bool:
+        """Make the readers of folders wait for the jobs that write there. False if none need."""
+        finder, known = self._finder, -1
+        while known != len(finder.jobs):  # each of the two can bring in jobs for the other
+            known = len(finder.jobs)
+            if has_after:
+                self._needed()
+            if not finder.source_folders:
+                return False
+            self._folders.find_makers()
+        self._folders.link(finder.jobs)
+        for folder in finder.source_folders.keys() & chain(*self._asked_for):
+            paths = self._folders.lasting_outputs_in(folder)
+            if not paths and (missing := finder.source_folders[folder]):
+                raise missing.error("")
+            self._roots += map(finder.known.get, paths)
+            self._asked_for.append(paths)
+        self._folders.check_missing(self._needed())
+        return True
+
+    def _default_outputs(self) -> list[str]:
+        """What a run with no targets would make, if this is another run and that one can work."""
+        try:
+            jobs = self._default_jobs if self._targets else ()
+        except JobyardError:
+            return []
+        return [path for job in jobs for path in job.outputs]
+
     def _await_growth(self, graph: Graph) -> None:
-        """A job that is found in mid-run is done before the provisional one that needs it."""
+        """Have an `after` that names a rule with no jobs yet wait for the provisional jobs.
+
+        A job that is found in mid-run is done before the provisional one that needs it.
+        """
         provisional = [job for job in graph.jobs if job.provisional]
         for name in self._followers.keys() & self._rules.keys() - self._early.keys():
             if can_wait_for_growth(graph.jobs, name):
@@ -136,8 +187,10 @@ class Resolver:
         elif jobs:
             self._roots += jobs
             self._asked_for += (job.outputs for job in jobs)
+        elif (rule := self._rules.get(target)) is None:
+            remedy = "Bring back its sources, or name one of its outputs to see which are missing."
+            raise JobyardError(f"{target} cannot be made from the files that are here", remedy)
         else:
-            rule = self._rules[target]
             problem = (
                 f"rule '{target}' has wildcards, and the workflow's targets give them no value"
             )
@@ -154,7 +207,10 @@ class Resolver:
         self._asked_for.append([path])
 
     def _want_named(self, name: str) -> list[Job] | None:
-        """None if `name` is no job or rule. A rule stands for its jobs in the default graph."""
+        """Add the jobs that a name stands for to the search.
+
+        None if `name` is no job or rule. A rule stands for its jobs in the default graph.
+        """
         if job := self._fixed.get(name):
             self._finder.want_job(job)
             return [job]
@@ -207,16 +263,43 @@ class Resolver:
         return jobs
 
     def _complete(self, graph: Graph, jobs: Sequence[Job]) -> None:
-        """What was asked for by name is in the graph from the start."""
+        """Check the new jobs, and note their marks in the graph.
+
+        What was asked for by name is in the graph from the start.
+        """
         self._finder.check_nesting(graph, jobs)
         for job in jobs:
             if job.rule.marks:
                 marked = zip(job.outputs, job.rule.marks, strict=True)
                 graph.temporary.update(path for path, mark in marked if mark & (TEMP | PIPE))
+        marked_temporary = set(graph.temporary) if self._targets and not graph.resolver else set()
         for paths in self._asked_for if graph.temporary and not graph.resolver else ():
             for path in paths:
-                if maker := graph.producers.get(path):
-                    graph.temporary.discard(output_holding(maker, path))
+                if path in graph.producers:
+                    graph.temporary.discard(graph.output_at(path))
+        self._keep_enclosing_folders(graph, jobs)
+        if self._blueprint.until:
+            return  # a later run may delete the temporary files that this one stops at
+        graph.requested |= marked_temporary - graph.temporary
+        if named := set(map(normal_path, self._blueprint.made_for)):  # the format has seen to them
+            graph.requested.update(
+                path for job in jobs for path in job.outputs if {path, job.rule.name} & named
+            )
+
+    def _keep_enclosing_folders(self, graph: Graph, jobs: Sequence[Job]) -> None:
+        """Keep each temporary folder in which a lasting output lies."""
+        if not graph.temporary or not self._finder.has_folders:
+            return
+        holding = self._finder.folders_holding
+        enclosed = [
+            (path, folder)
+            for job in jobs
+            for path in job.outputs
+            for folder in holding(path)
+            if folder in graph.temporary
+        ]
+        graph.temporary -= {folder for path, folder in enclosed if path not in graph.temporary}
+        graph.enclosed.update(pair for pair in enclosed if pair[1] in graph.temporary)
 
     @cached_property
     def _followers(self) -> dict[str, Rule]:
@@ -226,7 +309,8 @@ class Resolver:
 
     @cached_property
     def _default_jobs(self) -> list[Job]:
-        return resolve(_with_copies(self._given)).jobs  # resolving links them
+        whole = replace(self._given, until=())
+        return resolve(_with_copies(whole)).jobs  # resolving links them
 
     @property
     def _names(self) -> list[str]:

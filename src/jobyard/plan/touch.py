@@ -13,7 +13,10 @@ from jobyard.plan.inventory import Inventory, never_seen
 def take_as_done(
     job: Job, record: JobRecord | None, graph: Graph, inventory: Inventory, pending: Container[Job]
 ) -> str | None:
-    """Returns why the job must run all the same, if it must."""
+    """Record a job's existing outputs as its result.
+
+    Returns why the job must run all the same, if it must.
+    """
     if any(parent in pending for parent in job.parents):
         return "a job that it needs has no outputs"
     result = record.result if record else None

@@ -8,7 +8,7 @@ from typing import Final
 from msgspec import structs
 
 from jobyard.model.pool import Pool
-from jobyard.model.pool_ledger import Answer, Entry, Ledger, Phase, Reply
+from jobyard.model.pool_ledger import Answer, BufferPhase, Entry, Ledger, SpaceAnswer
 from jobyard.schedule.tally import Tally
 from jobyard.schedule.task import Task
 
@@ -27,29 +27,32 @@ def admit(
 ) -> Answer:
     """Grant the request, or give it its place in the queue. Repeating this changes nothing."""
     known = ledger.entries.get(request.key)
-    if known and known.state is not Phase.PENDING:
-        return Answer(Reply.START)
+    if known and known.state is not BufferPhase.PENDING:
+        return Answer(SpaceAnswer.START)
     entry = structs.replace(request, seen=now)
     answer = ledger.answer(pool, entry, room, now, is_abandoned)
-    if answer.reply is Reply.START:
+    if answer.reply is SpaceAnswer.START:
         ledger.grant(pool, entry, now)
     elif answer.final or answer.stuck:
         ledger.entries.pop(entry.key, None)
     else:
         ledger.entries[entry.key] = entry
         for victim in victims(ledger, entry, answer.short, now, is_abandoned):
-            victim.state, victim.error = Phase.TEARDOWN, f"revoked for {entry.title}"
+            victim.state, victim.error = BufferPhase.TEARDOWN, f"revoked for {entry.title}"
     return answer
 
 
 def victims(
     ledger: Ledger, entry: Entry, short: int, now: float, is_abandoned: Callable[[Entry], bool]
 ) -> list[Entry]:
-    """Staged buffers that will be used later than this one, latest first; all it takes or none."""
-    short -= sum(one.size for one in ledger.holders() if one.state is Phase.TEARDOWN)
+    """Choose staged buffers to revoke for this entry: enough of them, or none.
+
+    Only those that will be used later than it are chosen, the latest first.
+    """
+    short -= sum(one.size for one in ledger.holders() if one.state is BufferPhase.TEARDOWN)
     candidates = []
     for other in ledger.holders() if short > 0 else ():
-        if other.state is not Phase.STAGED_IN or other.name or not other.size:
+        if other.state is not BufferPhase.STAGED_IN or other.name or not other.size:
             continue
         gone = is_abandoned(other)
         if gone and other.owner.user != entry.owner.user:
@@ -68,7 +71,7 @@ def victims(
 def expected_starts(
     queue: Sequence[Task], running: Iterable[Task], cores: int, tally: Tally, now: float
 ) -> list[float]:
-    """If the jobs start in this order, as cores come free. Each is later than the one before."""
+    """Estimate when each job starts, in this order, as cores come free. The times increase."""
 
     def length(task: Task) -> float:
         rule = tally.rules.get(task.record.rule)

@@ -9,17 +9,18 @@ from msgspec import Struct
 
 from jobyard.model.job import LOCAL
 from jobyard.model.resources import Resources, describe_amount
-from jobyard.schedule.task import Demand
+from jobyard.schedule.ready import Demand
 
 
 class Capacity(Struct):
-    """Cores, memory and GPUs are this machine's. Named resources span all sites."""
+    """A run's resources. Cores, memory and GPUs are this machine's; named ones span all sites."""
 
     cores: int = 1
     memory: int = 0
     gpus: tuple[str, ...] = ()
     named: Mapping[str, int] = {}
     places: Mapping[str, int] = {}  # how many jobs each other site may have
+    lent_cores: int = 0  # that a job holds while it waits for this run, and so count twice
 
     def amounts(self) -> dict[str, int]:
         local = {"cores": self.cores, "memory": self.memory, "gpus": len(self.gpus)}
@@ -30,9 +31,10 @@ class Capacity(Struct):
     def demand(site: str, resources: Resources) -> Demand:
         if site != LOCAL:
             return (place_on(site), 1), *resources.named
-        return tuple((name, amount) for name, amount in resources.amounts().items() if amount)
+        amounts = {**resources.amounts(), "gpus": resources.gpu_load}
+        return tuple((name, amount) for name, amount in amounts.items() if amount)
 
-    def shortage(self, name: str, amount: int) -> str:
+    def shortage(self, name: str, amount: float) -> str:
         have = describe_amount(name, self.amounts().get(name, 0))
         return f"needs {describe_amount(name, amount)}, but the run has {have}"
 

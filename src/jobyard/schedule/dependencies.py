@@ -3,76 +3,78 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from jobyard.model.job import Job
 from jobyard.model.records import State
 from jobyard.plan.graph import Graph
 from jobyard.schedule import ranking
+from jobyard.schedule.core import SchedulerCore
+from jobyard.schedule.dispatcher import Dispatcher
 from jobyard.schedule.task import Discard, Grew, Task
 from jobyard.schedule.temporary import Readers
 
-if TYPE_CHECKING:
-    from jobyard.schedule.scheduler import Scheduler
-
 
 class Dependencies:
-    def __init__(self, scheduler: Scheduler, graph: Graph) -> None:
+    def __init__(self, scheduler: SchedulerCore, dispatcher: Dispatcher, graph: Graph) -> None:
         self.readers = Readers(graph)
-        self._scheduler = scheduler
+        self._scheduler, self._dispatcher = scheduler, dispatcher
 
     def link(self, tasks: Sequence[Task]) -> None:
         known = self._scheduler.tasks
         for task in tasks:
             for parent in task.job.awaited:
-                if blocker := known.get(parent.id):
+                if (blocker := known.get(parent.id)) and not blocker.client:
                     self._block(task, blocker)
         for task in known.values():
-            self.readers.add(task)
+            if not task.client:
+                self.readers.add(task)
 
     def finish(self, task: Task) -> None:
-        """It is done."""
+        """Release the children of a job that is done, and discard the files that it last needed."""
         self._discard(self.readers.finish(task))
         children, task.children = task.children or (), None
         for child in children:
-            child.blockers -= not _are_banded(child, task)
+            child.blockers -= not _are_grouped(child, task)
             self._scheduler.advance(child)
 
     def grow(
         self, task: Task, jobs: Sequence[Job], tasks: Sequence[Task], typical: Mapping[str, float]
     ) -> None:
-        """Answers `Check` for a provisional job: it needs these new `jobs`, parents first.
-        `tasks` are those of them that may have to run."""
+        """Add the `jobs` that a provisional job needs, parents first, in answer to `Check`.
+
+        `tasks` are those of them that may have to run.
+        """
         scheduler = self._scheduler
         scheduler.tasks.update((one.job.id, one) for one in tasks)
         new = set(tasks)
-        scheduler.dispatcher.enrol([*tasks, task])
+        self._dispatcher.enrol([*tasks, task])
         for one in (*tasks, task):
             for parent in one.job.awaited:
                 blocker = scheduler.tasks.get(parent.id)
                 if blocker and (blocker in new or self.is_unfinished(parent)):
                     self._block(one, blocker)
         ranking.rank(tasks, typical)
-        scheduler.instructions.append(Grew(len(tasks)))
+        # One that was done is counted as it is reopened.
+        scheduler.instructions.append(Grew(sum(t.record.state is not State.DONE for t in tasks)))
         self._discard(self.readers.grow(task, jobs, tasks))
-        if gate := scheduler.dispatcher.gate:
-            gate.grow(tasks)
+        if disk_queue := self._dispatcher.disk_queue:
+            disk_queue.grow(tasks)
         scheduler.open(tasks)
         task.checking = False
         scheduler.advance(task)
 
     def is_unfinished(self, job: Job) -> bool:
         task = self._scheduler.tasks.get(job.id)
-        return task is not None and task.record.state is not State.DONE
+        return task is not None and not task.client and task.record.state is not State.DONE
 
     def need(self, task: Task, producers: Iterable[Task]) -> None:
-        """These finished jobs must run again first, because their temporary outputs are gone."""
+        """Make a job wait for finished ones to run again, as their temporary outputs are gone."""
         scheduler = self._scheduler
         task.checking = False
         for new in producers:
             known = scheduler.tasks.get(new.job.id)
-            # A finished stray has neither the graph's job nor its policy, so it is replaced.
-            if known and not (known.stray and known.record.state is State.DONE):
+            # A finished orphan has neither the graph's job nor its policy, so it is replaced.
+            if known and not (known.is_orphan and known.record.state is State.DONE):
                 known.reason, new = new.reason, known
                 if new.record.state is not State.DONE:
                     self._block(task, new)
@@ -80,10 +82,10 @@ class Dependencies:
             else:
                 scheduler.tasks[new.job.id] = new
                 scheduler.tally.add(new)
-                scheduler.dispatcher.enrol([new])
+                self._dispatcher.enrol([new])
             new.priority, new.rank = task.priority, task.rank
-            self._revive(new)
-        if task.band:
+            self._rerun_producer(new)
+        if task.group:
             scheduler.advance(task)
 
     def unblock(self, task: Task, blockers: Iterable[Task]) -> None:
@@ -95,7 +97,7 @@ class Dependencies:
         self._scheduler.advance(task)
 
     def redo(self, task: Task, ancestors: Sequence[Task]) -> None:
-        """These run again before `task` does, whatever became of them."""
+        """Run these ancestors again before `task`, whatever became of them."""
         scheduler = self._scheduler
         for one in ancestors:
             if scheduler.tasks.get(one.job.id) is not one:
@@ -110,12 +112,27 @@ class Dependencies:
         for one in ancestors:
             scheduler.reopen(one)
 
+    def is_spent(self, path: str) -> bool:
+        """Whether no job is left to read this temporary file."""
+        return self.readers.is_spent(path)
+
+    def share_freed(self, path: str) -> float:
+        """How much of this input one more finished reader brings closer to deletion."""
+        return self.readers.share(path)
+
     def sweep(self, paths: Iterable[str]) -> None:
         """Discard those of these temporary files that an earlier run left behind."""
         self._discard([path for path in paths if self.readers.is_spent(path)])
 
-    def give_way(self, reader: Task) -> None:
-        """Its attempt is over. The producers that waited for that go before any other."""
+    def free_stalled_disk(self) -> None:
+        """If the disk budget is stuck, discard what is kept only for jobs not yet known."""
+        disk_queue = self._dispatcher.disk_queue
+        if disk_queue and disk_queue.stalled and self.readers.keeps_for_provisional:
+            self.readers.keeps_for_provisional = False  # they can have it made again
+            self.sweep(disk_queue.budget.files_held())
+
+    def release_producers(self, reader: Task) -> None:
+        """Release the producers that waited for a reader's attempt. They go before its next."""
         producers, reader.delays, reader.idle_since = reader.delays, (), None
         for producer in producers:
             if reader.record.state is not State.DONE:
@@ -125,11 +142,11 @@ class Dependencies:
 
     def _discard(self, paths: list[str]) -> None:
         self._scheduler.instructions += map(Discard, paths)
-        if gate := self._scheduler.dispatcher.gate:
-            gate.expect_deletion(paths)
+        if disk_queue := self._dispatcher.disk_queue:
+            disk_queue.expect_deletion(paths)
 
-    def _revive(self, producer: Task) -> None:
-        """Its outputs must not be rewritten under a reader, nor read while they are."""
+    def _rerun_producer(self, producer: Task) -> None:
+        """Run a finished job again. Its outputs are never rewritten and read at the same time."""
         scheduler = self._scheduler
         for reader in self.readers.of(producer.job):
             if reader in scheduler.in_flight:
@@ -137,7 +154,7 @@ class Dependencies:
                 producer.blockers += 1
             else:
                 self._block(reader, producer)
-                scheduler.dispatcher.withdraw(reader)
+                self._dispatcher.withdraw(reader)
                 reader.idle_since = None
         for parent in producer.job.parents:  # one may be being made again too
             if self.is_unfinished(parent):
@@ -147,12 +164,12 @@ class Dependencies:
 
     @staticmethod
     def _block(task: Task, blocker: Task) -> None:
-        task.blockers += not _are_banded(task, blocker)
+        task.blockers += not _are_grouped(task, blocker)
         if blocker.children is None:
             blocker.children = []
         blocker.children.append(task)
 
 
-def _are_banded(task: Task, parent: Task) -> bool:
-    """If so, it may be handed out before its parent is done."""
-    return task.band is not None and task.band is parent.band and not task.job.provisional
+def _are_grouped(task: Task, parent: Task) -> bool:
+    """Whether a job shares its parent's group, and so may be handed out before that is done."""
+    return task.group is not None and task.group is parent.group and not task.job.provisional

@@ -1,8 +1,9 @@
-"""The disk budget: a way to finish one job at a time, kept true as jobs start out of turn.
+"""Keep a run's temporary files within a disk budget, as the banker's algorithm does.
 
-A job is booked before it may start. From then on its temporary outputs count in full, and it is
-taken to end before any job that is not booked. So if the booked bytes fit, and the rest of the way
-fits, the run can neither exceed the budget nor deadlock.
+The budget keeps a sequence in which the jobs could finish one at a time, and updates it as jobs
+start out of turn. A job is booked before it may start. From then on its temporary outputs count in
+full, and it is taken to end before any job that is not booked. So if the booked bytes fit, and the
+rest of the sequence fits, the run can neither exceed the budget nor deadlock.
 """
 
 from __future__ import annotations
@@ -14,18 +15,18 @@ from msgspec import Struct
 
 from jobyard.model.job import Job
 from jobyard.plan.graph import Graph
-from jobyard.schedule.disk_profile import Profile
-from jobyard.schedule.disk_search import Puzzle
+from jobyard.schedule.disk_profile import DiskProfile
+from jobyard.schedule.disk_search import SequenceSearch
 from jobyard.schedule.disk_ties import temporary_inputs, units_of
 
-_MOST_CREDITED: Final = 32  # files of a job whose going is counted in its favour when it asks
+_MOST_CREDITED: Final = 32  # with more files, what a job frees is not counted when it asks
 
 
-class Stock(Protocol):
+class TemporarySizes(Protocol):
     """What is known of temporary files, in bytes."""
 
     def expected(self, job: Job) -> Mapping[str, int | None]:
-        """Each of its temporary outputs, with None for a size that is not known."""
+        """Give the size of each temporary output of the job, or None where it is not known."""
 
     def on_disk(self, path: str) -> int: ...
 
@@ -33,18 +34,18 @@ class Stock(Protocol):
         """Whether a file that is on the disk will stay after its last reader."""
 
 
-class _File(Struct, eq=False, gc=False):
+class _BudgetedFile(Struct, eq=False, gc=False):
     held: int  # on the disk, or booked
     size: int  # once it is made
-    users: list[Step]  # its maker and its readers, in turn; booked ones are dropped lazily
+    users: list[DiskStep]  # its maker and its readers, in turn; booked ones are dropped lazily
     kept: bool = False
     end: int = 0  # the first turn at which it has gone
 
 
-class Step(Struct, eq=False, gc=False):
+class DiskStep(Struct, eq=False, gc=False):
     jobs: tuple[Job, ...]  # one, or all that pipes connect
-    makes: dict[str, _File]
-    uses: list[_File]  # those that it makes or reads, unless they are kept
+    makes: dict[str, _BudgetedFile]
+    uses: list[_BudgetedFile]  # those that it makes or reads, unless they are kept
     unknown: bool = False  # the size of one of its outputs
     turn: int = 0  # from 1; 0 once it is booked
 
@@ -53,20 +54,25 @@ class Step(Struct, eq=False, gc=False):
         return sum([file.size - file.held for file in self.makes.values()])
 
 
-class Budget:
-    """Without a `limit` it only finds the order. `taken` is room that it can never have."""
+class DiskBudget:
+    """Books jobs' temporary outputs against a `limit`; without one, it only finds the sequence.
 
-    def __init__(self, limit: int | None, stock: Stock, cores: int, taken: int = 0) -> None:
+    `taken` is room that it can never have.
+    """
+
+    def __init__(
+        self, limit: int | None, sizes: TemporarySizes, cores: int, taken: int = 0
+    ) -> None:
         self.cores = cores
         self.limit = limit
-        self.stock = stock
-        self.steps: dict[Job, Step] = {}  # of the jobs that are not done
+        self.sizes = sizes
+        self.steps: dict[Job, DiskStep] = {}  # of the jobs that are not done
         self.held = self.present = self.needed = self._taken = taken
         self.turns: dict[str, int] = {}  # by job id, as the last plan or an earlier run had them
         self.new_turns: dict[str, int] = {}  # for whoever stores them to take away
-        self._files: dict[str, _File] = {}
-        self._waiting: list[Step] = []  # the last turn first; booked ones are dropped lazily
-        self._profile = Profile(1)
+        self._files: dict[str, _BudgetedFile] = {}
+        self._waiting: list[DiskStep] = []  # the last turn first; booked ones are dropped lazily
+        self._profile = DiskProfile(1)
 
     def plan(
         self,
@@ -75,18 +81,18 @@ class Budget:
         booked: Collection[Job],
         postponed: Collection[Job] = (),
     ) -> None:
-        """Find a way through `jobs`, which will take `needed` bytes.
+        """Find a sequence for `jobs`, and set `needed` to the bytes that it takes.
 
         The `postponed` jobs come after them all, in their old order, so what those read stays.
         """
-        self._take_stock(graph, jobs, booked, postponed)
+        self._count_files(graph, jobs, booked, postponed)
         steps = self.unbooked()
         numbers = {job: number for number, step in enumerate(steps) for job in step.jobs}
         files = {file: None for step in steps for file in step.uses}
         file_numbers = {file: number for number, file in enumerate(files)}
         lasting = [file for file in self._files.values() if file.kept or file in files]
         self.present = self._taken + sum([file.held for file in lasting])
-        puzzle = Puzzle(
+        search = SequenceSearch(
             [[n for n in _parents_of(step, numbers) if n != own] for own, step in enumerate(steps)],
             [step.grows for step in steps],
             [[file_numbers[file] for file in step.uses] for step in steps],
@@ -95,35 +101,35 @@ class Budget:
         )
         earlier = [self.turns.get(step.jobs[0].id, 0) for step in steps]
         if self.limit is None:
-            way = puzzle.solve_for_cores(earlier, self.cores)
+            sequence = search.solve_for_cores(earlier, self.cores)
         else:
-            way = puzzle.solve(earlier, self.limit)
-        self.needed = way.peak
-        self._lay_out([steps[number] for number in way.order], lasting)
+            sequence = search.solve(earlier, self.limit)
+        self.needed = sequence.peak
+        self._lay_out([steps[number] for number in sequence.order], lasting)
         if self.limit is not None and self.needed > self.limit:
-            return  # the last way that did fit may serve again
+            return  # the last sequence that did fit may serve again
         for step in self.steps.values():
             self._note_turn(step)
         for job in postponed:
             turn = len(steps) + 1 + self.turns.get(job.id, 0)
             self.turns[job.id] = self.new_turns[job.id] = turn
 
-    def unbooked(self) -> list[Step]:
-        """Parents first."""
+    def unbooked(self) -> list[DiskStep]:
+        """List the steps that are not booked, parents first."""
         return [step for job, step in self.steps.items() if step.turn and job is step.jobs[0]]
 
     def files_held(self) -> list[str]:
         return [path for path, file in self._files.items() if file.held]
 
-    def is_next(self, step: Step) -> bool:
+    def is_next(self, step: DiskStep) -> bool:
         while not self._waiting[-1].turn:
             self._waiting.pop()
         return self._waiting[-1] is step
 
-    def fits(self, step: Step) -> bool:
+    def fits(self, step: DiskStep) -> bool:
         return self.limit is None or self.held + step.grows <= self.limit
 
-    def leaves_a_way(self, step: Step, spare: int = 0) -> bool:
+    def is_safe(self, step: DiskStep, spare: int = 0) -> bool:
         """Whether the rest can finish if this job goes now, with `spare` bytes left throughout."""
         assert self.limit is not None
         profile, limit = self._profile, self.limit - spare
@@ -137,7 +143,7 @@ class Budget:
             profile.add(start, end, -amount)
         return peak <= limit
 
-    def book(self, step: Step) -> None:
+    def book(self, step: DiskStep) -> None:
         if not step.turn:
             return
         self.held += (grows := step.grows)
@@ -151,8 +157,8 @@ class Budget:
         step.turn = 0
         self._note_turn(step)
 
-    def look_again(self, step: Step) -> None:
-        """A job that is not booked yet is ready, so more may be known of its outputs."""
+    def look_again(self, step: DiskStep) -> None:
+        """Update the sizes of a ready job that is not booked yet, as more may be known now."""
         expected = self._expected(step.jobs)
         step.unknown = None in expected.values()
         for path, file in step.makes.items():
@@ -161,7 +167,7 @@ class Budget:
             file.size = size
 
     def finish(self, job: Job) -> bool:
-        """Count its outputs as they are. True if they were not foreseen."""
+        """Count a finished job's outputs as they are. True if their sizes were not foreseen."""
         if (step := self.steps.pop(job, None)) is None:
             return False
         self.book(step)
@@ -169,26 +175,26 @@ class Budget:
         return step.unknown or any(grown)
 
     def recount(self, path: str) -> bool:
-        """A file has been made or deleted. True if it takes more than was counted."""
+        """Count a file again that was made or deleted. True if it takes more than was counted."""
         if (file := self._files.get(path)) is None:
             return False
-        change = self.stock.on_disk(path) - file.held
+        change = self.sizes.on_disk(path) - file.held
         self._profile.add(0, file.end, change)
         self.held += change
         file.held, file.size = file.held + change, file.size + change
         return change > 0
 
-    def _take_stock(
+    def _count_files(
         self, graph: Graph, jobs: Sequence[Job], booked: Collection[Job], postponed: Iterable[Job]
     ) -> None:
-        stock, self.steps, running = self.stock, {}, set(jobs)
-        files: dict[str, _File] = {}
+        sizes, self.steps, running = self.sizes, {}, set(jobs)
+        files: dict[str, _BudgetedFile] = {}
 
-        def file_at(path: str) -> _File:
+        def file_at(path: str) -> _BudgetedFile:
             if (file := files.get(path)) is None:
-                held = stock.on_disk(path)
-                kept = held > 0 and graph.producers[path] not in running and stock.is_kept(path)
-                file = files[path] = _File(held, held, [], kept)
+                held = sizes.on_disk(path)
+                kept = held > 0 and graph.producers[path] not in running and sizes.is_kept(path)
+                file = files[path] = _BudgetedFile(held, held, [], kept)
             return file
 
         for path in self.files_held() if self._files else graph.temporary:
@@ -207,13 +213,13 @@ class Budget:
                     file.held = file.size
             paths = {path: None for job in unit for path in temporary_inputs(graph, job)} | makes
             uses = [file for file in map(file_at, paths) if not file.kept]
-            step = Step(unit, makes, uses, None in expected.values(), turn)
+            step = DiskStep(unit, makes, uses, None in expected.values(), turn)
             self.steps.update(dict.fromkeys(unit, step))
         self.held = self._taken + sum([file.held for file in files.values()])
 
-    def _lay_out(self, order: list[Step], lasting: list[_File]) -> None:
+    def _lay_out(self, order: list[DiskStep], lasting: list[_BudgetedFile]) -> None:
         never = len(order) + 1
-        profile = self._profile = Profile(never)
+        profile = self._profile = DiskProfile(never)
         for turn, step in enumerate(order, 1):
             step.turn = turn
             for file in step.uses:
@@ -227,16 +233,16 @@ class Budget:
                 profile.add(step.turn, file.end, file.size - file.held)
         self._waiting = order[::-1]
 
-    def _note_turn(self, step: Step) -> None:
+    def _note_turn(self, step: DiskStep) -> None:
         for job in step.jobs:
             if self.turns.get(job.id, 0) != step.turn:
                 self.turns[job.id] = self.new_turns[job.id] = step.turn
 
     def _expected(self, jobs: tuple[Job, ...]) -> dict[str, int | None]:
-        return {path: size for job in jobs for path, size in self.stock.expected(job).items()}
+        return {path: size for job in jobs for path, size in self.sizes.expected(job).items()}
 
     @staticmethod
-    def _end_without(step: Step, file: _File) -> int:
+    def _end_without(step: DiskStep, file: _BudgetedFile) -> int:
         users = file.users
         while users and not users[-1].turn:
             users.pop()
@@ -247,10 +253,10 @@ class Budget:
         return users[-2].turn + 1 if len(users) > 1 else 0
 
 
-def _parents_of(step: Step, numbers: Mapping[Job, int]) -> Iterable[int]:
+def _parents_of(step: DiskStep, numbers: Mapping[Job, int]) -> Iterable[int]:
     return {numbers[p]: None for job in step.jobs for p in job.parents if p in numbers}
 
 
 def _room_for(expected: int | None, held: int) -> int:
-    """A file of unknown size counts one byte, so that the order still keeps such files few."""
+    """Give the bytes to book. An unknown size counts one, so the sequence keeps such files few."""
     return max(1 if expected is None else expected, held)

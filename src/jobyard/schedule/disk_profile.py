@@ -1,9 +1,9 @@
-"""The bytes on the disk at each turn of a way to finish."""
+"""The bytes on the disk at each turn of a sequence of jobs."""
 
 from __future__ import annotations
 
 
-class Profile:
+class DiskProfile:
     """A tree of the changes from turn to turn, in which each node knows its highest prefix."""
 
     def __init__(self, turns: int) -> None:
@@ -12,7 +12,7 @@ class Profile:
         self._changed: set[int] = set()
 
     def add(self, start: int, end: int, amount: int) -> None:
-        """To the turns from `start` up to `end`."""
+        """Add an amount to the turns from `start` up to `end`."""
         for node, change in (self._first + start, amount), (self._first + end, -amount):
             self._peaks[node] = self._sums[node] = self._sums[node] + change
             self._changed.add(node >> 1)

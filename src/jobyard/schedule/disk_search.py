@@ -16,16 +16,17 @@ _MOST_TRIES: Final = 400
 _AMPLE: Final = 4  # a budget of so many times the peak would gain little from a better order
 
 
-class Way(NamedTuple):
+class JobSequence(NamedTuple):
     peak: int
     order: list[int]
-    summit: int  # the place in `order` at which the peak is first reached
+    peak_at: int  # the place in `order` at which the peak is first reached
 
 
-class Puzzle:
-    """Jobs and files are numbers, and a job's parents have lower numbers than it has.
+class SequenceSearch:
+    """Searches for a sequence, over jobs and files that are given as numbers.
 
-    A job adds `grows` bytes when it starts. A file goes when all that have it in `uses` are done.
+    A job's parents have lower numbers than it has. A job adds `grows` bytes when it starts. A file
+    goes when all that have it in `uses` are done.
     """
 
     def __init__(
@@ -51,26 +52,26 @@ class Puzzle:
         self._touched = [sum([sizes[file] for file in files]) for files in uses]
         self._floor = max(present, max(self._touched, default=0))  # no order does better
 
-    def solve(self, earlier: Sequence[int], budget: int) -> Way:
-        """`earlier` ranks the jobs as a former plan did."""
-        best: Way | None = None
+    def solve(self, earlier: Sequence[int], budget: int) -> JobSequence:
+        """Find a sequence for the budget. `earlier` ranks the jobs as a former plan did."""
+        best: JobSequence | None = None
         for keys in self._rankings(earlier):
-            way = self._follow(keys)
-            if best is None or way.peak < best.peak:
-                best = way
+            sequence = self._follow(keys)
+            if best is None or sequence.peak < best.peak:
+                best = sequence
             if best.peak <= max(budget // _AMPLE, self._floor):
                 break
         assert best
         return self._improve(best, max(budget, self._floor))
 
-    def solve_for_cores(self, earlier: Sequence[int], cores: int) -> Way:
-        """With no budget to hold jobs back, what counts is the peak with all cores busy."""
-        ways = [self._follow(keys) for keys in self._rankings(earlier)]
-        ways.append(self._improve(min(ways), self._floor))
-        return min(ways, key=lambda way: (self._peak_in_waves(way.order, cores), way.peak))
+    def solve_for_cores(self, earlier: Sequence[int], cores: int) -> JobSequence:
+        """Find the sequence with the lowest peak on busy cores, for a run with no budget."""
+        sequences = [self._follow(keys) for keys in self._rankings(earlier)]
+        sequences.append(self._improve(min(sequences), self._floor))
+        return min(sequences, key=lambda one: (self._peak_in_waves(one.order, cores), one.peak))
 
     def _peak_in_waves(self, order: list[int], cores: int) -> int:
-        """As if all jobs took equally long."""
+        """Estimate the peak with all cores busy, as if all jobs took equally long."""
         places = {job: place for place, job in enumerate(order)}
         users, blockers = self._users.copy(), list(map(len, self._parents))
         ready = [place for place, job in enumerate(order) if not blockers[job]]
@@ -93,7 +94,7 @@ class Puzzle:
         shares = [
             size / max(1, users) for size, users in zip(self._sizes, self._users, strict=True)
         ]
-        yield self._depth_first(self._hills())
+        yield self._depth_first(self._branch_keys())
         yield self._depth_first(self._jobs)
         yield [self._grows[j] - sum([shares[file] for file in self._uses[j]]) for j in self._jobs]
         yield [self._grows[job] - self._touched[job] for job in self._jobs]
@@ -101,8 +102,8 @@ class Puzzle:
         if any(earlier):
             yield earlier
 
-    def _hills(self) -> list[float]:
-        """Branches that need most room beyond what they leave go first, as is best on a tree."""
+    def _branch_keys(self) -> list[float]:
+        """Rank first the branches that need most room beyond what they leave: best on a tree."""
         keys: list[float] = []
         leaves: list[float] = []
         peaks: list[float] = []
@@ -130,7 +131,7 @@ class Puzzle:
                 places[job], placed = placed, placed + 1
         return places
 
-    def _follow(self, keys: Sequence[float]) -> Way:
+    def _follow(self, keys: Sequence[float]) -> JobSequence:
         """Take the ready job with the lowest key, but first any that frees as much as it adds."""
         grows, sizes, uses, children = self._grows, self._sizes, self._uses, self._children
         users, user_sums = self._users.copy(), self._user_sums.copy()
@@ -145,7 +146,7 @@ class Puzzle:
         heapify(gainful)
         live = peak = self._present
         order: list[int] = []
-        summit = 0
+        peak_at = 0
         while ready:
             harmless = gainful and live + gainful[0][0] <= max(peak, self._floor)
             job = heappop(gainful)[2] if harmless else heappop(ready)[1]
@@ -154,7 +155,7 @@ class Puzzle:
             blockers[job] = -1
             live += grows[job]
             if live > peak:
-                peak, summit = live, len(order)
+                peak, peak_at = live, len(order)
             order.append(job)
             live -= frees[job]
             for file in uses[job]:
@@ -171,27 +172,27 @@ class Puzzle:
                     heappush(ready, (keys[child], child))
                     if frees[child] >= grows[child]:
                         heappush(gainful, (grows[child], keys[child], child))
-        return Way(peak, order, summit)
+        return JobSequence(peak, order, peak_at)
 
-    def _improve(self, way: Way, enough: int) -> Way:
+    def _improve(self, sequence: JobSequence, enough: int) -> JobSequence:
         """Move a job across the peak with all that it takes along, and keep what is no worse."""
         work = len(self._jobs) + sum(map(len, self._parents)) + sum(map(len, self._uses))
         random = Random(0)
         for _ in range(min(_MOST_TRIES, _EFFORT // max(1, work))):
-            if way.peak <= enough:
+            if sequence.peak <= enough:
                 break
-            keys = [0.0] * len(way.order)
-            for place, job in enumerate(way.order):
+            keys = [0.0] * len(sequence.order)
+            for place, job in enumerate(sequence.order):
                 keys[job] = place
-            job = random.choice(way.order)
-            later = keys[job] <= way.summit
-            goal = random.uniform(way.summit, len(keys) if later else -1)
+            job = random.choice(sequence.order)
+            later = keys[job] <= sequence.peak_at
+            goal = random.uniform(sequence.peak_at, len(keys) if later else -1)
             moving = [job]
             while moving:
                 job = moving.pop()
                 if (keys[job] < goal) == later and keys[job] != goal:
                     keys[job] = goal
                     moving += self._children[job] if later else self._parents[job]
-            if (tried := self._follow(keys)).peak <= way.peak:
-                way = tried
-        return way
+            if (tried := self._follow(keys)).peak <= sequence.peak:
+                sequence = tried
+        return sequence

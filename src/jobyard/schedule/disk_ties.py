@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from jobyard.model.job import Job
-from jobyard.plan.graph import Graph, output_holding, parents_first
+from jobyard.plan.graph import Graph, parents_first
 
 
 def units_of(graph: Graph, jobs: Sequence[Job]) -> list[tuple[Job, ...]]:
-    """Parents first, with the jobs of a pipeline as one."""
+    """List the jobs, parents first, with those of a pipeline as one unit."""
     if not graph.pipelines:
         return [(job,) for job in parents_first(jobs)]
     among = set(jobs)
@@ -28,13 +28,11 @@ def units_of(graph: Graph, jobs: Sequence[Job]) -> list[tuple[Job, ...]]:
 
 
 def temporary_inputs(graph: Graph, job: Job) -> list[str]:
-    makers = ((graph.producers.get(path), path) for path in job.inputs)
-    paths = {output_holding(maker, path): None for maker, path in makers if maker}
-    return [path for path in paths if path in graph.temporary]
+    return [path for path in dict.fromkeys(graph.outputs_read_by(job)) if path in graph.temporary]
 
 
-def bound_up_with(stuck: list[Job], jobs: Collection[Job], graph: Graph) -> set[Job]:
-    """Also the `jobs` that wait for one of these, or would leave a temporary file waiting."""
+def stuck_with(stuck: list[Job], jobs: Collection[Job], graph: Graph) -> set[Job]:
+    """Add to `stuck` the `jobs` that wait for one, or would leave a temporary file waiting."""
     ties: defaultdict[Job, list[Job]] = defaultdict(list)
     for job in jobs:
         for parent in job.parents:

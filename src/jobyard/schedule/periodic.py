@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from jobyard.model.errors import count
 from jobyard.model.outcome import Cause
-from jobyard.model.policy import Action, Standing
+from jobyard.model.policy import Action, PeriodicStatus
 from jobyard.model.records import State
 from jobyard.model.units import format_duration
 from jobyard.schedule.exit_policy import has_starts_left
@@ -34,7 +34,7 @@ def next_deadline(task: Task) -> Deadline | None:
 
 
 def too_many_starts(task: Task) -> tuple[Action, str] | None:
-    """Asked when an attempt has ended and the job has not."""
+    """Find the action for a job that has started too often, when an attempt has not ended it."""
     starts = task.record.attempts
     for action in Action.REMOVE, Action.HOLD:
         for clause in task.policy.periodic:
@@ -86,13 +86,13 @@ def _deadlines(task: Task) -> Iterator[Deadline]:
         yield Deadline(closes, action, reason, Cause.MISSED_START)
 
 
-def _standing(task: Task, state: str, since: float) -> Standing:
+def _standing(task: Task, state: str, since: float) -> PeriodicStatus:
     record = task.record
     starts = record.attempts - (record.state is State.QUEUED) if record.in_series else 0
     cause = record.cause if record.in_series else None
-    return Standing(state, since, starts, cause, record.exit_status, record.by_user)
+    return PeriodicStatus(state, since, starts, cause, record.exit_status, record.by_user)
 
 
 def _may_release(task: Task) -> bool:
-    """A person's hold stands, and a job that always fails must not go round for ever."""
+    """Whether a policy may release the job: not from a person's hold, and not for ever."""
     return not task.record.by_user and has_starts_left(task)

@@ -22,7 +22,7 @@ def typical_times(records: Iterable[JobRecord]) -> dict[str, float]:
 
 
 def rank(tasks: Sequence[Task], typical: Mapping[str, float]) -> None:
-    """`tasks` come after their parents."""
+    """Set each job's estimate, rank and priority. `tasks` must come after their parents."""
     for task in tasks:
         estimate = task.record.seconds
         if estimate is None:

@@ -16,11 +16,19 @@ from jobyard.model.records import State
 from jobyard.plan.graph import Graph, parents_first
 from jobyard.schedule.bundles import piped_verdicts
 from jobyard.schedule.scheduler import Scheduler
-from jobyard.schedule.task import Check, Discard, Instruction, Start, StartTogether, Stop, Task
+from jobyard.schedule.task import (
+    Check,
+    Discard,
+    Instruction,
+    Start,
+    StartTogether,
+    StopAttempt,
+    Task,
+)
 
 
 class VirtualDisk:
-    """A file takes its whole size from the start of the job that makes it."""
+    """Counts temporary files. Each takes its whole size from the start of the job that makes it."""
 
     def __init__(self, graph: Graph, sizes: Mapping[str, int]) -> None:
         self.files: dict[str, int] = {}  # the temporary ones
@@ -49,7 +57,7 @@ class VirtualDisk:
         return False
 
 
-class _Batch(NamedTuple):
+class _RunningJobs(NamedTuple):
     """Jobs that start together. They end together too, and then the `later` stages follow."""
 
     outcomes: dict[Task, Outcome]
@@ -57,7 +65,10 @@ class _Batch(NamedTuple):
 
 
 class Simulation:
-    """Dispatch is free. `attempt` says how each attempt ends, and its `wall` says when."""
+    """Plays control's part for a scheduler, at no cost in time.
+
+    `attempt` says how each attempt ends, and its `wall` says when.
+    """
 
     def __init__(
         self, scheduler: Scheduler, disk: VirtualDisk, attempt: Callable[[Task], Outcome]
@@ -65,13 +76,13 @@ class Simulation:
         self.scheduler = scheduler
         self.disk = disk
         self._attempt = attempt
-        self._running: dict[Task, _Batch] = {}
-        self._endings: list[tuple[float, int, _Batch]] = []
+        self._running: dict[Task, _RunningJobs] = {}
+        self._endings: list[tuple[float, int, _RunningJobs]] = []
         self._serials = count()
         scheduler.dispatcher.sends_ahead = False  # that hides a delay which there is not here
 
     def run(self) -> float:
-        """Until nothing more happens. Returns the time."""
+        """Step until nothing more happens, and return the time."""
         while self.step():
             pass
         return self.scheduler.now
@@ -79,9 +90,9 @@ class Simulation:
     def step(self) -> bool:
         """Start what can start, and go on to the next moment. False if there is none."""
         scheduler, endings = self.scheduler, self._endings
-        self._obey()
+        self._apply_instructions()
         scheduler.dispatch()
-        while self._obey() or scheduler.dispatcher.has_room_to_give:
+        while self._apply_instructions() or scheduler.dispatcher.has_room_to_give:
             scheduler.dispatch()
         while endings and not self._is_running(endings[0][2]):
             heappop(endings)  # it was stopped
@@ -95,20 +106,20 @@ class Simulation:
         return True
 
     def check(self, task: Task) -> None:
-        """Every job is out of date, and has all its inputs."""
+        """Answer a `Check`, as if every job were out of date and had all its inputs."""
         sizes, readers = self.disk.sizes, self.scheduler.dependencies.readers
         size = sum([sizes.get(path, 0) for path in task.job.inputs])
         freed = sum([sizes.get(path, 0) * readers.share(path) for path in task.job.inputs])
         declared = task.declared or task.resources
         self.scheduler.ready(task, lambda _: declared, int(freed), size)
 
-    def _obey(self) -> bool:
-        obeyed = False
+    def _apply_instructions(self) -> bool:
+        applied = False
         while instructions := self.scheduler.take():
-            obeyed = True
+            applied = True
             for instruction in instructions:
                 self._carry_out(instruction)
-        return obeyed
+        return applied
 
     def _carry_out(self, instruction: Instruction) -> None:
         scheduler = self.scheduler
@@ -118,7 +129,7 @@ class Simulation:
             self._start([[instruction.task]])
         elif type(instruction) is StartTogether:
             self._start(instruction.stages)
-        elif type(instruction) is Stop and (batch := self._running.get(instruction.task)):
+        elif type(instruction) is StopAttempt and (batch := self._running.get(instruction.task)):
             self._stop(instruction.task, batch)
         elif type(instruction) is Discard:
             if scheduler.dependencies.readers.is_spent(instruction.path):
@@ -133,13 +144,13 @@ class Simulation:
         for task in stage:
             scheduler.started(task, scheduler.now, "simulated")
             self.disk.write(task.job)
-        batch = _Batch({task: self._attempt(task) for task in stage}, later)
+        batch = _RunningJobs({task: self._attempt(task) for task in stage}, later)
         self._running.update(dict.fromkeys(stage, batch))
         end = scheduler.now + max([outcome.wall for outcome in batch.outcomes.values()])
         heappush(self._endings, (end, next(self._serials), batch))
 
-    def _stop(self, task: Task, batch: _Batch) -> None:
-        """With its pipeline. The rest of a group's stage goes on."""
+    def _stop(self, task: Task, batch: _RunningJobs) -> None:
+        """Stop a job with its pipeline. The rest of a group's stage goes on."""
         scheduler = self.scheduler
         jobs = scheduler.dispatcher.bundles.pipelines.get(task.job, (task.job,))
         for job in jobs:
@@ -148,10 +159,10 @@ class Simulation:
         if len(jobs) == len(batch.outcomes):
             self._end(batch)
 
-    def _is_running(self, batch: _Batch) -> bool:
+    def _is_running(self, batch: _RunningJobs) -> bool:
         return self._running.get(next(iter(batch.outcomes))) is batch
 
-    def _end(self, batch: _Batch) -> None:
+    def _end(self, batch: _RunningJobs) -> None:
         scheduler, pipelines = self.scheduler, self.scheduler.dispatcher.bundles.pipelines
         units = defaultdict(list)
         for task, outcome in batch.outcomes.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
+from itertools import chain
 
 from jobyard.model.job import Job
 from jobyard.model.resources import Resources
@@ -13,7 +14,7 @@ Pipelines = Mapping[Job, tuple[Job, ...]]
 
 
 def stages_of(jobs: Collection[Job], pipelines: Pipelines) -> list[list[Job]]:
-    """Each stage follows the one before. A pipeline's jobs are neighbours, writers first."""
+    """Sort jobs into stages that run in turn. A pipeline's jobs are neighbours, writers first."""
     among = dict.fromkeys(jobs)
     parents = {job: [parent for parent in job.parents if parent in among] for job in among}
     units: dict[tuple[Job, ...], list[Job]] = {}
@@ -26,15 +27,17 @@ def stages_of(jobs: Collection[Job], pipelines: Pipelines) -> list[list[Job]]:
     sorter.prepare()
     stages: list[list[Job]] = []
     while ready := sorter.get_ready():
-        stages += (units[unit] for unit in ready if unit[0].rule.in_turn)
-        if together := [job for unit in ready if not unit[0].rule.in_turn for job in units[unit]]:
-            stages.append(together)
+        by_width: dict[int, list[list[Job]]] = {}
+        for unit in ready:
+            by_width.setdefault(unit[0].rule.at_once or len(ready), []).append(units[unit])
+        for width, some in sorted(by_width.items()):
+            stages += ([*chain(*some[n : n + width])] for n in range(0, len(some), width))
         sorter.done(*ready)
     return stages
 
 
 def combined(stages: Iterable[Sequence[Resources]]) -> Resources:
-    """Amounts add up within a stage, and times from stage to stage."""
+    """Add up what stages need: amounts within a stage, and times from stage to stage."""
     most: Counter[str] = Counter()
     time: float | None = 0.0
     pin = None

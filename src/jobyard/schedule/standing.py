@@ -8,14 +8,14 @@ from typing import Final
 
 from msgspec import Struct
 
-from jobyard.model.standing import DECISIONS, LIFETIME, TEST, Fact, Finding, Standing
+from jobyard.model.standing import DECISIONS, LIFETIME, TEST, Fact, NodeFinding, Standing
 
 ENOUGH: Final = 3  # failures of different jobs
 _LONGEST_PAUSE: Final = 86400.0
 _MOST_EVIDENCE: Final = 20
 
 
-class Case(Struct):
+class NodeHistory(Struct):
     """All that counts for and against one node."""
 
     decision: Fact | None = None
@@ -34,7 +34,7 @@ class Case(Struct):
         pause = first_pause * 2.0 ** min(self.failed_probes, 30)
         return (self.suspected or 0.0) + min(pause, max(first_pause, _LONGEST_PAUSE))
 
-    def answered_by(self, kind: str) -> list[Fact]:
+    def refuted_by(self, kind: str) -> list[Fact]:
         """The evidence that a success of this kind refutes."""
         of_jobs = [fact for fact in self.evidence if not fact.kind.startswith(TEST)]
         fails_anything = len({fact.kind for fact in of_jobs}) >= ENOUGH
@@ -43,23 +43,23 @@ class Case(Struct):
             return of_jobs
         return own
 
-    def take(self, fact: Fact) -> None:
-        if fact.finding is Finding.RESET:
+    def add(self, fact: Fact) -> None:
+        if fact.finding is NodeFinding.RESET:
             self.decision, self.evidence = None, []
-            self._acquit()
+            self._clear_suspicion()
         elif fact.finding in DECISIONS:
             self.decision = fact
-        elif fact.finding is Finding.PASSED:
-            refuted = self.answered_by(fact.kind)
+        elif fact.finding is NodeFinding.PASSED:
+            refuted = self.refuted_by(fact.kind)
             self.evidence = [one for one in self.evidence if one not in refuted]
-            probes = any(one.finding is Finding.FAILED_PROBE for one in self.evidence)
+            probes = any(one.finding is NodeFinding.FAILED_PROBE for one in self.evidence)
             if self.suspected is None or (refuted and not probes and not self._is_proven()):
-                self._acquit()
+                self._clear_suspicion()
         else:
-            self._accuse(fact)
+            self._add_failure(fact)
 
-    def _accuse(self, fact: Fact) -> None:
-        if fact.finding is Finding.FAILED_PROBE:
+    def _add_failure(self, fact: Fact) -> None:
+        if fact.finding is NodeFinding.FAILED_PROBE:
             self.evidence = [
                 one for one in self.evidence if (one.finding, one.kind) != (fact.finding, fact.kind)
             ]
@@ -75,14 +75,14 @@ class Case(Struct):
     def _is_proven(self) -> bool:
         return any(n >= ENOUGH for n in Counter(fact.kind for fact in self.evidence).values())
 
-    def _acquit(self) -> None:
+    def _clear_suspicion(self) -> None:
         self.suspected, self.in_a_row, self.failed_probes = None, 0, 0
 
 
-def cases_from(facts: Iterable[Fact], now: float) -> dict[str, Case]:
-    """Only the nodes of which there is something to say."""
-    cases: dict[str, Case] = {}
+def histories_from(facts: Iterable[Fact], now: float) -> dict[str, NodeHistory]:
+    """Fold facts into a history for each node that has a decision or evidence against it."""
+    histories: dict[str, NodeHistory] = {}
     for fact in sorted(facts, key=lambda fact: fact.time):
         if fact.finding in DECISIONS or now - fact.time < LIFETIME:
-            cases.setdefault(fact.node, Case()).take(fact)
-    return {node: case for node, case in cases.items() if case.decision or case.evidence}
+            histories.setdefault(fact.node, NodeHistory()).add(fact)
+    return {node: one for node, one in histories.items() if one.decision or one.evidence}

@@ -8,6 +8,7 @@ file: they copy it.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import shutil
 import sqlite3
@@ -16,8 +17,12 @@ from collections.abc import Callable
 from typing import Final
 
 from jobyard.model.errors import JobyardError
+from jobyard.model.migration import migrate_allocation, migrate_orders
+from jobyard.system import atomic, fresh
+from jobyard.system.files import remove
 
-# Step N takes the schema from version N to N + 1. Add steps; never edit one.
+# Step N takes the schema from version N to N + 1. Add steps; never edit a released one.
+# Each after the first must be safe to repeat, since `salvage` may not know the version.
 MIGRATIONS: Final = (
     """
     CREATE TABLE jobs (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
@@ -28,14 +33,30 @@ MIGRATIONS: Final = (
     CREATE TABLE runs (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
     CREATE TABLE outbox (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
     """,
+    """
+    CREATE TABLE IF NOT EXISTS results (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS scans (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS written (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+    UPDATE allocations SET record = migrate_allocation(CAST(record AS BLOB));
+    UPDATE attempts SET record = migrate_orders(CAST(record AS BLOB));
+    CREATE TABLE IF NOT EXISTS controller (key INTEGER PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS replaced (key TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE IF NOT EXISTS texts (key TEXT PRIMARY KEY, record BLOB NOT NULL)
+    """,
 )
-TABLES: Final = ("jobs", "attempts", "allocations", "sources", "runs", "outbox")
+TABLES: Final = (
+    *("jobs", "results", "attempts", "allocations", "runs", "controller", "outbox"),
+    *("sources", "scans", "written", "replaced", "texts"),
+)
 _LOG_HEADER: Final = 32  # bytes; it changes whenever the log starts over
 _LOG_PAGES: Final = 8000
 
 
 def connect(path: str | None) -> sqlite3.Connection:
-    """With no path, an empty database in memory."""
+    """Open the database and migrate it. With no path, it is an empty one in memory."""
+    if path and not os.path.exists(path):  # SQLite would not let a group write to it
+        with contextlib.suppress(OSError):
+            os.close(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
     connection = _open(path or ":memory:")
     try:
         version = connection.execute("PRAGMA user_version").fetchone()[0]
@@ -50,6 +71,8 @@ def connect(path: str | None) -> sqlite3.Connection:
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute(f"PRAGMA wal_autocheckpoint = {_LOG_PAGES}")
+        for function in migrate_allocation, migrate_orders:
+            connection.create_function(function.__name__, 1, function)
         for number, step in enumerate(MIGRATIONS[version:], version + 1):
             connection.executescript(f"BEGIN; {step}; PRAGMA user_version = {number}; COMMIT")
     except BaseException:
@@ -65,19 +88,23 @@ def copy(path: str, destination: str) -> None:
     afterwards covers every page that changed meanwhile, unless it has started over.
     """
     for _ in range(50):
-        before = _generation(path)
-        shutil.copyfile(path, destination)
-        discard(destination + "-wal")
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copyfile(path + "-wal", destination + "-wal")
-        if _generation(path) == before:
-            return
+        try:
+            before = _generation(path)
+            shutil.copyfile(path, destination)
+            remove(destination + "-wal")
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(path + "-wal", destination + "-wal")
+            if _generation(path) == before:
+                return
+        except OSError as error:
+            if error.errno != errno.ESTALE:  # the writer has deleted its log meanwhile
+                raise
         time.sleep(0.02)
     raise JobyardError(f"{path} changes too fast to be read", "Try again.")
 
 
 def find_damage(connection: sqlite3.Connection) -> None:
-    """Raises `sqlite3.DatabaseError` if any page is not as it should be."""
+    """Check every page, and raise `sqlite3.DatabaseError` if one is damaged."""
     verdict = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
     if verdict != "ok":
         raise sqlite3.DatabaseError(str(verdict).splitlines()[-1])
@@ -86,19 +113,24 @@ def find_damage(connection: sqlite3.Connection) -> None:
 
 
 def is_damage(error: Exception) -> bool:
-    """As opposed to a full disk or a failed write, which leave the file sound."""
+    """Whether the error means a damaged file. A full disk or a failed write leaves it sound."""
     if isinstance(error, sqlite3.OperationalError):  # such as a table that is not there
         return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) == sqlite3.SQLITE_ERROR
     # SQLite's message may quote the garbage.
     return type(error) is sqlite3.DatabaseError or isinstance(error, UnicodeError)
 
 
+def is_failed_sync(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_IOERR_FSYNC
+
+
 def salvage(path: str, damaged: str) -> None:
     """Replace a damaged database with its readable rows, and keep a copy of it as `damaged`."""
-    fresh = f"{path}.new"
+    new = f"{path}.new"
     copy(path, damaged)
-    discard(fresh, fresh + "-wal")
-    with contextlib.closing(connect(fresh)) as good, contextlib.closing(_open(damaged)) as bad:
+    remove(new)
+    remove(new + "-wal")
+    with contextlib.closing(connect(new)) as good, contextlib.closing(_open(damaged)) as bad:
         good.execute("BEGIN")
         with contextlib.suppress(sqlite3.Error):
             bad.execute("PRAGMA writable_schema = ON")  # accept a file that was cut short
@@ -108,53 +140,49 @@ def salvage(path: str, damaged: str) -> None:
                     for row in bad.execute(f"SELECT * FROM {table} ORDER BY rowid {direction}"):
                         slots = ",".join("?" * len(row))
                         good.execute(f"INSERT OR IGNORE INTO {table} VALUES ({slots})", row)
+        good.execute("PRAGMA user_version = 1")  # the rows may be that old
         good.execute("COMMIT")
-    _replace(path, fresh)
+    _replace(path, new)
 
 
 def fence(path: str, check_lease: Callable[[], None]) -> None:
     """Move to a new file, so that a former writer that wakes up writes only to the old one."""
-    fresh = f"{path}.new"
-    copy(path, fresh)
+    new = f"{path}.new"
+    copy(path, new)
     with contextlib.suppress(sqlite3.DatabaseError, UnicodeError):
-        connect(fresh).close()  # folds the log in
+        connect(new).close()  # folds the log in
     check_lease()  # the copy may have taken so long that this writer is a former one too
-    _replace(path, fresh)
+    _replace(path, new)
 
 
 def abandon(connection: sqlite3.Connection) -> None:
-    """Keep it open even as Python exits: closing deletes the log by name, which is another's."""
+    """Keep a connection open for good, since closing folds the log in and deletes it by name."""
     import ctypes
 
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
 
 
-def discard(*paths: str) -> None:
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-
-
 def stamp(path: str) -> str:
     with contextlib.suppress(FileNotFoundError):
-        status = os.stat(path)
+        status = fresh.stat(path)
         return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
     return ""
 
 
 def _generation(path: str) -> bytes | str:
+    fresh.refresh(path)
     with contextlib.suppress(FileNotFoundError), open(path + "-wal", "rb") as log:
         if header := log.read(_LOG_HEADER):
             return header
     return stamp(path)
 
 
-def _replace(path: str, fresh: str) -> None:
+def _replace(path: str, new: str) -> None:
     # The old log must never meet the new file. A crash between the steps is mended from receipts.
-    discard(path + "-wal")
-    os.replace(fresh, path)
+    remove(path + "-wal")
+    atomic.rename(new, path)
     with contextlib.suppress(FileNotFoundError):  # left if there was no room to fold it in
-        os.replace(fresh + "-wal", path + "-wal")
+        atomic.rename(new + "-wal", path + "-wal")
 
 
 def _open(path: str) -> sqlite3.Connection:

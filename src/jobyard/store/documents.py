@@ -8,6 +8,7 @@ from typing import Final, TypeVar
 import msgspec
 
 from jobyard.model.errors import JobyardError
+from jobyard.system import atomic
 
 _FORMAT: Final = 1
 
@@ -24,11 +25,14 @@ def write_document(path: str, document: Document) -> None:
         file.write(msgspec.json.encode(document))
         file.flush()
         os.fsync(file.fileno())
-    os.replace(draft, path)
+    atomic.rename(draft, path)
 
 
 def read_document(path: str, kind: type[T]) -> T:
-    """Raises `OSError` or `msgspec.DecodeError`; and `JobyardError` for a newer format."""
+    """Read and decode a document.
+
+    Raises `OSError` or `msgspec.DecodeError`, and `JobyardError` for a newer format.
+    """
     with open(path, "rb") as file:
         data = file.read()
     try:

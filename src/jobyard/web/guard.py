@@ -22,6 +22,8 @@ _LOOPBACK: Final = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?",
 
 
 class Guard:
+    """Middleware that checks each request's host, origin and token, and adds security headers."""
+
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app = app
         self._token = token.encode()

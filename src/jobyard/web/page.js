@@ -4,17 +4,18 @@ const $$ = (selector, root = document) => [...root.querySelectorAll(selector)];
 const number = (n) => n.toLocaleString("en");
 const PAGE = Number(document.body.dataset.pageSize);
 const POLL = 2000;
-const query = { text: "", state: "", rule: "", longest: false, page: 0 };
+const TOKEN = new URLSearchParams(location.search).get("token");
+const EVERY_JOB = { text: "", state: "", rule: "", kind: "", run: "", order: "", page: 0 };
+const query = { ...EVERY_JOB };
 const panel = $("#panel");
 let shownJob = null;
-let shownQuery = null;
+let shownSelection = null; // the server's key for the jobs that the bulk buttons count
 
 // Where jobs come from: the server, or the report itself
 
 async function ask(path, body) {
-  const token = new URLSearchParams(location.search).get("token");
   const reply = await fetch(path, {
-    headers: { Authorization: `Bearer ${token}` },
+    headers: { Authorization: `Bearer ${TOKEN}` },
     ...(body && { method: "POST", body: JSON.stringify(body) }),
   }).catch(() => {
     throw new Error("jobyard web does not answer.");
@@ -23,8 +24,36 @@ async function ask(path, body) {
   return reply.json();
 }
 
+// The fields of `JobRow`
+function toJob([id, rule, state, attempts, node, reason, seconds, time, peak, memory, kind, run, outputs]) {
+  return { id, rule, state, attempts, node, reason, seconds, time, peak, memory, kind, run, outputs };
+}
+
+// As `JobTable._named`
+function named(jobs, word) {
+  const special = { "*": ".*", "?": "." };
+  const source = word.replace(/[.*+?^${}()|[\]\\/]/g, (letter) => special[letter] ?? `\\${letter}`);
+  const [pattern, part] = [new RegExp(`^${source}$`, "su"), word.toLowerCase()];
+  const path = word.replace(/^(\.\/)+|\/$/g, "");
+  for (const matches of [
+    (job) => job.id === word || job.rule === word,
+    (job) => pattern.test(job.id) || pattern.test(job.rule),
+    (job) => job.outputs.includes(path),
+    (job) => job.node === word,
+    (job) => job.id.toLowerCase().startsWith(part),
+    (job) => job.id.toLowerCase().includes(part),
+  ]) {
+    const found = jobs.filter(matches);
+    if (found.length) return found;
+  }
+  return [];
+}
+
 const served = {
-  jobs: (wanted) => ask(`jobs?${new URLSearchParams(wanted)}`),
+  async jobs(wanted) {
+    const found = await ask(`jobs?${new URLSearchParams(wanted)}`);
+    return { ...found, rows: found.rows.map(toJob) };
+  },
   job: (id) => ask(`job?${new URLSearchParams({ id })}`),
   absent: "This job is not part of the latest run.",
 };
@@ -36,22 +65,23 @@ async function carried(data) {
     data = await new Response(stream).json();
   }
   const details = new Map(data.details);
-  let texts;
+  const rows = data.rows.map(toJob);
   return {
-    jobs({ text, state, rule, longest, page }) {
-      const words = text.toLowerCase().split(/\s+/).filter(Boolean);
-      if (words.length) {
-        texts ??= data.rows.map(([id, , state, , node, reason]) =>
-          `${id} ${state} ${node} ${reason}`.toLowerCase(),
-        );
-      }
-      const found = data.rows.filter(
-        (row, index) =>
-          (!rule || row[1] === rule) &&
-          (!state || row[2] === state) &&
-          words.every((word) => texts[index].includes(word)),
+    jobs({ text, state, rule, kind, run, order, page }) {
+      let chosen = text.trim() ? named(rows, text.trim()) : rows;
+      if (!chosen.length) chosen = text.trim().split(/\s+/).flatMap((word) => named(rows, word));
+      const isChosen = new Set(chosen);
+      const found = rows.filter(
+        (job) =>
+          isChosen.has(job) &&
+          (!rule || job.rule === rule) &&
+          (!state || job.state === state) &&
+          (!kind || job.kind === kind) &&
+          (!run || String(job.run) === run),
       );
-      if (longest) found.sort((a, b) => b[6] - a[6]);
+      const amount = { time: "seconds", memory: "peak" }[order];
+      if (amount) found.sort((a, b) => b[amount] - a[amount]);
+      page = Math.max(0, Math.min(page, Math.ceil(found.length / PAGE) - 1));
       return { total: found.length, page, rows: found.slice(page * PAGE, (page + 1) * PAGE) };
     },
     job: (id) => details.get(id),
@@ -72,58 +102,91 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-const drawn = new WeakMap();
-const FOCUSABLE = "a, button, summary, pre";
-const focusKey = (node) => node.getAttribute("href") ?? node.dataset.action ?? node.tagName;
+const keyOf = (node) =>
+  [node.nodeName, node.id, node.dataset?.action, node.dataset?.key, node.getAttribute?.("href")].join();
+const isAtEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 4;
 
-// Replace what `root` holds, and keep the reader's focus, selection, folds and scrolling.
-function redraw(root, version, fill = () => (root.innerHTML = version)) {
-  const selection = getSelection();
-  if (drawn.get(root) === version) return;
-  if (drawn.has(root) && !selection.isCollapsed && root.contains(selection.anchorNode)) return;
-  const focused = root.contains(document.activeElement) && document.activeElement;
-  const alike = () => $$(FOCUSABLE, root).filter((node) => focusKey(node) === focusKey(focused));
-  const position = focused && alike().indexOf(focused);
-  const folds = new Map($$("details", root).map((fold) => [fold.id, fold.open]));
-  const scrolls = $$(".scroll, .log", root).map((box) => ({
-    left: box.scrollLeft,
-    top: box.scrollHeight - box.scrollTop - box.clientHeight < 4 ? null : box.scrollTop,
-  }));
-  fill();
-  drawn.set(root, version);
-  for (const fold of $$("details", root)) fold.open = folds.get(fold.id) ?? fold.open;
-  $$(".scroll, .log", root).forEach((box, index) =>
-    box.scrollTo(scrolls[index]?.left ?? 0, scrolls[index]?.top ?? box.scrollHeight),
-  );
-  if (focused) (alike()[position] ?? $(FOCUSABLE, root))?.focus({ preventScroll: true });
+// Make `old` like `wanted` with the fewest changes, which keeps the reader's focus, selection, folds
+// and scrolling. A log that is being read is left as it is.
+function patch(old, wanted) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data !== wanted.data) old.data = wanted.data;
+    return;
+  }
+  if (old.matches(".log")) {
+    const selection = getSelection();
+    const isRead = !isAtEnd(old) || (!selection.isCollapsed && selection.containsNode(old, true));
+    if (old.classList.toggle("paused", isRead && old.textContent !== wanted.textContent)) return;
+    if (old.textContent === wanted.textContent) return;
+    old.textContent = wanted.textContent;
+    return old.scrollTo(0, old.scrollHeight);
+  }
+  if (old.isEqualNode(wanted)) return;
+  for (const name of new Set([...old.getAttributeNames(), ...wanted.getAttributeNames()])) {
+    const value = wanted.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  patchChildren(old, [...wanted.childNodes]);
 }
 
-function jobRow([id, , state, attempts, node, reason, , time]) {
+function patchChildren(parent, wanted) {
+  const spare = new Map();
+  for (const node of [...parent.childNodes].reverse()) {
+    const key = keyOf(node);
+    spare.get(key)?.push(node) ?? spare.set(key, [node]);
+  }
+  const pairs = wanted.map((node) => [spare.get(keyOf(node))?.pop(), node]);
+  for (const node of [...spare.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const [old, node] of pairs) {
+    if (old) patch(old, node);
+    // A node that is moved loses its focus and selection, so let text move instead.
+    while (old?.tagName && next && !next.tagName) next = next.nextSibling;
+    if (old && old === next) next = next.nextSibling;
+    else parent.insertBefore(old ?? node, next);
+  }
+}
+
+function redraw(root, html) {
+  const { content } = element("template", { innerHTML: html });
+  for (const link of $$(".whole", content)) {
+    link.setAttribute("href", `${link.getAttribute("href")}&token=${TOKEN}`);
+  }
+  const known = $$(".log", root);
+  patchChildren(root, [...content.childNodes]);
+  for (const log of $$(".log", root)) if (!known.includes(log)) log.scrollTo(0, log.scrollHeight);
+}
+
+function jobRow({ id, state, attempts, node, reason, time, memory }) {
   const href = `#job=${encodeURIComponent(id)}`;
-  return element(
+  const row = element(
     "tr",
     {},
-    element("td", { title: id }, element("a", { className: "id", href }, id)),
+    element("td", {}, element("a", { className: "id", href }, id)),
     element("td", {}, element("span", { className: `state ${state}` }, state)),
     element("td", { className: "n wide" }, attempts || ""),
     element("td", { className: "n" }, time),
+    element("td", { className: "n" }, memory),
     element("td", { className: "wide", title: node }, node),
     element("td", { className: "wide dim", title: reason }, reason),
   );
+  row.dataset.key = id;
+  return row;
 }
 
 async function showJobs() {
   const asked = JSON.stringify(query);
-  const { total, page, rows, actions } = await source.jobs(query);
+  const { total, page, rows, actions, selection } = await source.jobs(query);
   if (asked !== JSON.stringify(query)) return;
-  const body = $("#table tbody");
   const first = (query.page = page) * PAGE;
-  shownQuery = { ...query };
-  redraw(body, JSON.stringify(rows), () => body.replaceChildren(...rows.map(jobRow)));
+  shownSelection = selection;
+  patchChildren($("#table tbody"), rows.map(jobRow));
   const range = `${number(first + 1)}–${number(first + rows.length)} of ${number(total)}`;
   const found = total ? range : "No job matches.";
   if ($("#found").textContent !== found) $("#found").textContent = found;
-  const bare = !total && !query.text && !query.state && !query.rule;
+  const bare = !total && !query.text && !query.state && !query.rule && !query.kind && !query.run;
   $("#jobs").hidden = $('nav [href="#jobs"]').hidden = bare;
   $("#previous").disabled = !page;
   $("#next").disabled = first + PAGE >= total;
@@ -131,19 +194,8 @@ async function showJobs() {
   for (const button of $$("#bulk button")) {
     const { action } = button.dataset;
     button.hidden = !actions[action];
-    button.dataset.count = actions[action];
     button.textContent = `${capital(action)} ${number(actions[action])}…`;
   }
-}
-
-function search(changes) {
-  Object.assign(query, { page: 0 }, changes);
-  if ($("#search").value !== query.text) $("#search").value = query.text;
-  $("#state").value = query.state;
-  $("#rule").hidden = !query.rule;
-  $("#rule").textContent = `Rule: ${query.rule} ×`;
-  drawn.delete($("#table tbody"));
-  return showJobs();
 }
 
 async function showJob(id) {
@@ -153,24 +205,57 @@ async function showJob(id) {
   if (!panel.open) panel.showModal();
   if (html) return redraw(detail, html);
   const name = element("h2", { id: "job-name", className: "id" }, id);
-  redraw(detail, id, () => detail.replaceChildren(name, element("p", {}, source.absent)));
+  patchChildren(detail, [name, element("p", {}, source.absent)]);
 }
 
-// A link names a job to open, or a state and a rule to list.
-async function follow(hash) {
+// The search and the open job are kept in the address, for Back and for reloading
+
+function remember({ isStep = false } = {}) {
+  const kept = Object.entries({ ...query, job: shownJob }).filter(([, value]) => value);
+  const address = location.href.split("#")[0] + (kept.length ? `#${new URLSearchParams(kept)}` : "");
+  if (address !== location.href) history[isStep ? "pushState" : "replaceState"](null, "", address);
+}
+
+function search(changes, how) {
+  Object.assign(query, { page: 0 }, changes);
+  if ($("#search").value !== query.text) $("#search").value = query.text;
+  $("#state").value = query.state;
+  query.order = Object.assign($("#order"), { value: query.order }).value;
+  const narrowed = [query.run && `Run ${query.run}`, query.rule, query.kind].filter(Boolean);
+  $("#rule").hidden = !narrowed.length;
+  $("#rule").textContent = `${narrowed.join(": ")} ×`;
+  remember(how);
+  return showJobs();
+}
+
+function openJob(id, how) {
+  shownJob = id;
+  remember(how);
+  if (panel.open) $("#close").focus();
+  $("#detail").replaceChildren();
+  return showJob(id);
+}
+
+function queryIn(named) {
+  const given = Object.keys(EVERY_JOB).map((name) => [name, named.get(name) ?? ""]);
+  return { ...Object.fromEntries(given), page: parseInt(named.get("page")) || 0 };
+}
+
+// A link names a job to open, or the jobs to list.
+async function follow(hash, how = { isStep: true }) {
   const named = new URLSearchParams(hash.slice(1));
-  if (named.has("job")) {
-    shownJob = named.get("job");
-    history.replaceState(null, "", hash);
-    if (panel.open) $("#close").focus();
-    $("#detail").replaceChildren();
-    drawn.delete($("#detail"));
-    await showJob(shownJob);
-  } else if (named.has("state") || named.has("rule")) {
-    await search({ text: "", state: named.get("state") ?? "", rule: named.get("rule") ?? "" });
-    $("#jobs").scrollIntoView();
-    $("#table a")?.focus({ preventScroll: true });
-  }
+  if (named.has("job")) return openJob(named.get("job"), how);
+  await search({ ...queryIn(named), order: query.order }, how);
+  $("#jobs").scrollIntoView();
+  $("#table a")?.focus({ preventScroll: true });
+}
+
+async function restore() {
+  const named = new URLSearchParams(location.hash.slice(1));
+  shownJob = named.get("job");
+  await search(queryIn(named));
+  if (shownJob === null) panel.close();
+  else await openJob(shownJob);
 }
 
 async function refresh() {
@@ -189,8 +274,7 @@ function complain(error) {
 }
 
 async function poll() {
-  // While a request is being confirmed, the jobs that it is about must stay the same.
-  if (!document.hidden && !$("#confirm").open) await refresh().catch(complain);
+  if (!document.hidden) await refresh().catch(complain);
   setTimeout(poll, POLL);
 }
 
@@ -203,15 +287,28 @@ const EFFECTS = {
   cancel: "A cancelled job is stopped, and taken out of this run. The next run starts it again.",
 };
 
-function confirmRequest({ action, count }) {
+const jobCount = (n) => `${number(n)} ${n === 1 ? "job" : "jobs"}`;
+
+function ruleLine([rule, ids]) {
+  const rest = ids.length > 5 ? ` and ${number(ids.length - 5)} more` : "";
+  const names = element("span", { className: "id dim" }, ids.slice(0, 5).join(", ") + rest);
+  return element("li", {}, element("b", {}, rule), `, ${jobCount(ids.length)}: `, names);
+}
+
+// The request carries the ids that the dialog names, so that it can reach no other job.
+async function confirmRequest(action, isBulk) {
   const [dialog, form] = [$("#confirm"), $("#confirm form")];
-  const jobs = count ? shownQuery : shownJob;
-  const subject = count ? `${number(Number(count))} ${count === "1" ? "job" : "jobs"}` : shownJob;
+  const asked = new URLSearchParams({ key: shownSelection, action });
+  const rules = isBulk ? await ask(`selection?${asked}`) : [];
+  if (!rules) return announce("The list has changed. Look at it again."), showJobs();
+  const jobs = isBulk ? rules.flatMap(([, ids]) => ids) : [shownJob];
+  const more = rules.length > 200 ? [element("li", {}, `${number(rules.length - 200)} more rules`)] : [];
   form.reset();
-  $("#question").textContent = `${capital(action)} ${subject}?`;
+  $("#question").textContent = `${capital(action)} ${isBulk ? jobCount(jobs.length) : shownJob}?`;
+  $("#chosen").replaceChildren(...rules.slice(0, 200).map(ruleLine), ...more);
   $("#effect").textContent = EFFECTS[action];
   $("#problem").textContent = "";
-  $("#go").textContent = `${capital(action)} ${count > 1 ? "them" : "it"}`;
+  $("#go").textContent = `${capital(action)} ${jobs.length > 1 ? "them" : "it"}`;
   $("fieldset", form).hidden = action !== "release";
   form.onsubmit = async (event) => {
     event.preventDefault();
@@ -249,12 +346,12 @@ async function step(by) {
     await search({ page: query.page + by });
     target = $$("#table a").at(by > 0 ? 0 : -1);
   }
-  if (target && panel.open) await follow(target.hash);
+  if (target && panel.open) await follow(target.hash, { isStep: false });
   else target?.focus();
 }
 
 addEventListener("click", ({ target }) => {
-  if (target.dataset?.action) confirmRequest(target.dataset);
+  if (target.dataset?.action) confirmRequest(target.dataset.action, Boolean(target.closest("#bulk")));
   else if (target.dataset?.job) follow(`#job=${target.dataset.job}`);
   else if (target.closest("#table td") && !target.closest("a") && getSelection().isCollapsed) {
     follow($("a", target.closest("tr")).hash);
@@ -262,10 +359,10 @@ addEventListener("click", ({ target }) => {
 });
 addEventListener("click", (event) => {
   const href = event.target.closest("a")?.getAttribute("href");
-  if (href?.includes("=") && !event.ctrlKey && !event.metaKey) {
-    event.preventDefault();
-    follow(href);
-  }
+  if (!href?.startsWith("#") || event.ctrlKey || event.metaKey) return;
+  event.preventDefault();
+  if (href.includes("=")) follow(href);
+  else Object.assign($(href), { tabIndex: -1 }).focus({ preventScroll: true }), $(href).scrollIntoView();
 });
 addEventListener("keydown", (event) => {
   const { key, target } = event;
@@ -279,23 +376,24 @@ addEventListener("keydown", (event) => {
   else return;
   event.preventDefault();
 });
-addEventListener("hashchange", () => follow(location.hash));
+addEventListener("popstate", restore);
 addEventListener("unhandledrejection", (event) => complain(event.reason));
-panel.onclick = (event) => event.clientX < panel.offsetLeft && event.target === panel && panel.close();
+panel.onclick = (event) => {
+  if (event.clientX < panel.offsetLeft && event.target === panel) panel.close();
+};
 panel.onclose = () => {
   if (panel.open) return;
   $$("#table a").find((link) => link.textContent === shownJob && document.activeElement.closest("#table"))?.focus();
   shownJob = null;
-  history.replaceState(null, "", location.href.split("#")[0]);
+  remember({ isStep: true });
 };
 $("#close").onclick = () => panel.close();
 $("#search").oninput = (event) => search({ text: event.target.value });
 $("#state").onchange = (event) => search({ state: event.target.value });
-$("#order").onchange = (event) => search({ longest: Boolean(event.target.value) });
-$("#rule").onclick = () => ($("#search").focus(), search({ rule: "" }));
+$("#order").onchange = (event) => search({ order: event.target.value });
+$("#rule").onclick = () => ($("#search").focus(), search({ rule: "", kind: "", run: "" }));
 $("#previous").onclick = () => search({ page: query.page - 1 });
 $("#next").onclick = () => search({ page: query.page + 1 });
 
-await showJobs();
-await follow(location.hash);
+await restore();
 if (live) poll();

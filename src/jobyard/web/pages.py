@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import shlex
 import time
 from base64 import b64encode
 from collections import defaultdict
@@ -15,33 +17,43 @@ from typing import Any, Final
 from urllib.parse import quote
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from msgspec import structs
 
-from jobyard import __version__
+from jobyard.buffers.pool_admin import pool_reports
 from jobyard.control import steering
-from jobyard.control.buffers.pools import pool_reports
-from jobyard.control.nodes.node_standing import NodeStanding, standings
-from jobyard.control.queries import logs
-from jobyard.control.queries.accounting import account
-from jobyard.control.queries.view import View
+from jobyard.control.requests import Action
+from jobyard.model.accounting import account
 from jobyard.model.errors import JobyardError, abridge, count
 from jobyard.model.printable import printable
 from jobyard.model.records import Attempt, JobRecord
 from jobyard.model.units import format_size
+from jobyard.model.version import VERSION
+from jobyard.queries import excerpts
+from jobyard.queries.excerpts import Excerpt
+from jobyard.queries.troubles import kind_of_trouble, troubles
+from jobyard.queries.view import StateView
 from jobyard.schedule.periodic import moment
+from jobyard.sites.node_standing import NodeStanding, standings
+from jobyard.store import logs
 from jobyard.web import rule_graph
 from jobyard.web.job_table import PAGE, JobTable, Query, brief_duration
 from jobyard.web.pilots import pilots
-from jobyard.web.progress import URGENCY, Progress, troubles
+from jobyard.web.progress import URGENCY, Progress
+from jobyard.web.provenance import Making
 from jobyard.web.snapshot import Snapshot
-from jobyard.web.sweeps import latest_matrix
+from jobyard.web.sweeps import latest_matrix, open_sweep
 from jobyard.web.timeline import Timeline
 
 _COLOURS: Final = 8  # page.css has as many
+_ACTIONS: Final[tuple[Action, ...]] = ("hold", "release", "cancel")
+
+Selection = dict[str, dict[str, list[str]]]  # for each action, the ids of its jobs by rule
 
 
 class Pages:
+    """Renders the page and its parts from one snapshot."""
+
     def __init__(self, snapshot: Snapshot, working: str, *, live: bool) -> None:
         """`working` is the folder of the exerciser's sweeps."""
         self._working = working
@@ -49,71 +61,88 @@ class Pages:
         self.table = JobTable(snapshot)
         self.timeline = Timeline(snapshot)
         self._live = live
-        self._searched: tuple[Query, list[JobRecord], dict[str, int]] | None = None
+        self._searched: tuple[Query, list[JobRecord], Selection] | None = None
         self._colours = {rule: n % _COLOURS for n, rule in enumerate(snapshot.by_rule)}
 
     def whole(self, **data: object) -> str:
-        """`data` is what a report carries in place of a server."""
+        """Render the whole page. `data` is what a report carries in place of a server."""
         sections = {name: Markup(html) for name, html in self.sections().items()}
         assets = {"style": _asset("page.css"), "script": _asset("page.js"), "policy": policy()}
         return self._render("page", sections=sections, page_size=PAGE, data=data, **assets)
 
     def sections(self) -> dict[str, str]:
-        """By the id of the element that each fills. One with nothing to say is empty."""
+        """Render each section, by the id of the element that it fills. It may be empty."""
+        sweep, progress = open_sweep(self._working), self._progress
         return self._sections_of_run | {
-            "pools": self._beside_run("pools", pool_reports),
-            "exerciser": self._beside_run("exerciser", lambda: latest_matrix(self._working)),
-            "nodes": self._beside_run("nodes", self._standings),
+            "summary": self._render(
+                "summary", progress=progress, timeline=self.timeline, sweep=sweep
+            ),
+            "pools": self._outside_section("pools", pool_reports),
+            "exerciser": self._outside_section("exerciser", lambda: latest_matrix(self._working)),
+            "nodes": self._outside_section("nodes", self._standings),
         }
 
-    def job(self, record: JobRecord, log_lines: int, log_bytes: int) -> str:
+    def job(self, record: JobRecord, making: Making | None, *, is_one_of_many: bool = False) -> str:
+        first, last = (10, 30) if is_one_of_many else (30, 200)
         return self._render(
             "job",
             job=record,
-            attempts=self.snapshot.attempts.get(record.id, []),
-            actions=self._actions([record]),
-            log=lambda attempt: _log(attempt, log_lines, log_bytes),
+            making=making,
+            attempts=self.snapshot.history(record),
+            actions=self._selection([record]),
+            command=lambda attempt: excerpts.of_command(attempt, 20, 20),
+            output=lambda attempt: _output(attempt, first, last, is_one_of_many=is_one_of_many),
+            is_deleted=logs.is_deleted,
+            log_ends=logs.log_ends,
         )
 
-    def search(self, query: Query) -> tuple[list[JobRecord], dict[str, int]]:
-        """The last answer is kept, since an open page asks the same again and again."""
+    def search(self, query: Query) -> tuple[list[JobRecord], Selection]:
+        """The jobs that match, and those of them that each action applies to.
+
+        The last answer is kept, since an open page asks the same again and again.
+        """
         query, last = structs.replace(query, page=0), self._searched
         if not last or last[0] != query:
             found = self.table.matching(query)
-            self._searched = last = query, found, self._actions(found)
+            self._searched = last = query, found, self._selection(found)
         return last[1:]
 
-    def _actions(self, records: list[JobRecord]) -> dict[str, int]:
-        """To how many of them each request would apply."""
-        return {
-            action: len(steering.applicable(action, records, self.snapshot.unjudged))
-            for action in ("hold", "release", "cancel")
-            if self._live
-        }
+    def _selection(self, records: list[JobRecord]) -> Selection:
+        found: Selection = {}
+        for action in _ACTIONS if self._live else ():
+            found[action] = defaultdict(list)
+            for name in steering.applicable(action, records, self.snapshot.unjudged):
+                found[action][self.snapshot.jobs[name].rule].append(name)
+        return found
+
+    @cached_property
+    def _progress(self) -> Progress:
+        return Progress(self.snapshot)
 
     @cached_property
     def _sections_of_run(self) -> dict[str, str]:
         snapshot, render = self.snapshot, self._render
-        progress = Progress(snapshot)
         return {
-            "summary": render("summary", progress=progress),
-            "attention": render("attention", groups=troubles(self.table.jobs), log=_log),
-            "rules": render("rules", rules=progress.rules, graph=rule_graph.draw_rules(snapshot)),
+            "attention": render("attention", groups=troubles(self.table.jobs), output=_output),
+            "rules": render(
+                "rules", rules=self._progress.rules, graph=rule_graph.draw_rules(snapshot)
+            ),
             "timeline": render("timeline", timeline=self.timeline),
             "resources": render("resources", rules=snapshot.usage, waste=_waste(snapshot)),
             "pilots": render("pilots", found=pilots(snapshot)),
         }
 
-    def _beside_run(self, name: str, read: Callable[[], object]) -> str:
-        """These change without the store. A fault in one leaves the rest of the page working."""
+    def _outside_section(self, name: str, read: Callable[[], object]) -> str:
+        """Render a section that changes without the store. If that fails, show the error there."""
         try:
             return self._render(name, **{name: read()})
         except (JobyardError, OSError) as error:
             return self._render("fault", title=name.capitalize(), problem=str(error))
 
     def _standings(self) -> list[NodeStanding]:
-        run, matrix = self.snapshot.run, latest_matrix(self._working)
-        sites = [run.on, *run.sites] if run else []
+        snapshot, matrix = self.snapshot, latest_matrix(self._working)
+        runs = filter(None, (snapshot.run, snapshot.main_run, *snapshot.runs.live))
+        sites = [site for run in runs for site in (run.on, *run.sites)]
         return standings(dict.fromkeys([*sites, matrix.report.site] if matrix else sites))
 
     def _render(self, name: str, **values: Any) -> str:
@@ -124,7 +153,7 @@ class Pages:
 
 @cache
 def policy() -> str:
-    """The browser runs our one script, and fetches nothing but from the server itself."""
+    """The Content-Security-Policy: run only our script, and fetch only from our server."""
     digest = b64encode(sha256(_asset("page.js").encode()).digest()).decode()
     return (
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
@@ -132,11 +161,11 @@ def policy() -> str:
     )
 
 
-def _log(attempt: Attempt, lines: int = 6, size: int = 2048) -> str:
-    text = logs.tail(attempt, lines, size)
-    if text and not attempt.outcome and View.has_ended(attempt):
-        return ""  # its slot may hold another job's output by now
-    return text
+def _output(attempt: Attempt, first: int, last: int, *, is_one_of_many: bool = False) -> Excerpt:
+    found = excerpts.of_output(attempt, first, last, is_one_of_many=is_one_of_many)
+    if found.end and not attempt.outcome and StateView.has_ended(attempt):
+        return Excerpt()  # its slot may hold another job's output by now
+    return found
 
 
 def _waste(snapshot: Snapshot) -> list[tuple[str, float]]:
@@ -151,6 +180,11 @@ def _waste(snapshot: Snapshot) -> list[tuple[str, float]]:
 @cache
 def _asset(name: str) -> Markup:
     return Markup(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+
+
+def _with_code(text: str) -> Markup:
+    """Set what one of our own sentences has in backticks as code."""
+    return Markup(re.sub("`(.*?)`", r"<code>\1</code>", str(escape(text))))
 
 
 def _shown(value: object) -> object:
@@ -171,20 +205,24 @@ def _templates() -> jinja2.Environment:
     environment.filters |= {
         "abridge": abridge,
         "account": account,
+        "code": _with_code,
         "duration": brief_duration,
+        "kind": kind_of_trouble,
         "moment": moment,
         "number": "{:,}".format,
         "of": count,
         "percent": lambda part, whole: f"{min(100, 100 * part / whole) if whole else 0:.4g}%",
         "quoted": lambda text: quote(text, safe=""),
         "sentence": lambda text: text[:1].upper() + text[1:],
+        "shell_word": shlex.quote,
+        "shortened": rule_graph.shortened,
         "size": format_size,
         "most_urgent": lambda jobs, most: nsmallest(most, jobs, lambda job: URGENCY[job.state]),
     }
     environment.globals |= {
         "folder": os.getcwd(),
         "project": os.fsencode(os.path.basename(os.getcwd())).decode(errors="replace"),
-        "version": __version__,
+        "version": VERSION,
         "zone": time.strftime("%Z"),
     }
     return environment

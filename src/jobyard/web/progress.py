@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter
 from typing import Final
 
 from msgspec import Struct
@@ -11,12 +10,12 @@ from msgspec import Struct
 from jobyard.model.job import LOCAL, Job, Rule
 from jobyard.model.policy import Policy
 from jobyard.model.records import IN_FLIGHT, JobRecord, State
+from jobyard.queries.waits import TROUBLE, blocked_rows, next_step, only_holds_remain
 from jobyard.schedule.ranking import typical_times
-from jobyard.schedule.tally import RuleTally, Tally
-from jobyard.schedule.task import Task
+from jobyard.schedule.tally import Tally
+from jobyard.schedule.task import RuleTally, Task
 from jobyard.web.snapshot import Snapshot
 
-TROUBLE: Final = (State.FAILED, State.HELD, State.CANCELLED)
 _ORDER: Final = (
     State.FAILED,
     State.HELD,
@@ -41,7 +40,7 @@ class RuleProgress(Struct):
 
 
 class Progress:
-    """The time left comes from the same tally as the terminal's, refilled from the records."""
+    """A run's progress, by rule and as a whole. The time left is estimated as on the terminal."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -51,14 +50,20 @@ class Progress:
             for name, jobs in snapshot.by_rule.items()
         ]
         self.left = self._estimate() if snapshot.is_live else None
+        jobs = snapshot.jobs.values()
+        self.next_step = next_step(snapshot.counts, jobs, snapshot.runs)
+        self.runs = snapshot.runs.statuses((job.run, job.state) for job in jobs)
+        self._is_held = only_holds_remain(snapshot.counts, jobs)
 
     @property
     def verdict(self) -> tuple[State, str]:
         """A word for the whole run, and the state whose colour it takes."""
         snapshot, counts = self._snapshot, self._snapshot.counts
+        if self._is_held:
+            return State.HELD, "Held"
         if snapshot.is_live:
             return State.RUNNING, "Running"
-        if not snapshot.run:
+        if not snapshot.main_run:
             return State.WAITING, "Not started"
         if any(counts[state] for state in IN_FLIGHT):
             return State.HELD, "No controller"
@@ -67,26 +72,43 @@ class Progress:
                 return state, state.capitalize()
         if counts[State.WAITING]:
             return State.WAITING, "Stopped"
-        return (State.FAILED, "Failed") if snapshot.run.exit_status == 1 else (State.DONE, "Done")
+        return (State.FAILED, "Failed") if self.has_failed_hook else (State.DONE, "Done")
+
+    @property
+    def has_failed_hook(self) -> bool:
+        run, counts = self._snapshot.main_run, self._snapshot.counts
+        is_all_done = counts[State.DONE] == counts.total()
+        return bool(run and run.is_workflow and run.exit_status == 1 and is_all_done)
 
     def _estimate(self) -> float | None:
         snapshot, whole = self._snapshot, Tally()
-        assert snapshot.run
         active = {
             name: [self._task(job) for job in jobs if job.state in IN_FLIGHT]
             for name, jobs in snapshot.by_rule.items()
         }
         every = [task for tasks in active.values() for task in tasks]
+        if not every:  # what is left waits for a person, a time or a place
+            return None
+        blocked = blocked_rows(snapshot.jobs.values(), TROUBLE)
         cores = sum(task.resources.cores for task in every if task.site != LOCAL)
-        cores = cores or snapshot.run.capacity.get("cores", 1)
+        cores = cores or snapshot.runs.state.capacity.get("cores", 1)
         for rule in self.rules:
             jobs = snapshot.by_rule[rule.name]
             sample = self._task(next((job for job in jobs if job.token), jobs[0]))
             sample.estimate = sample.resources.time if rule.typical is None else rule.typical
             alone = Tally()
-            alone.rules[rule.name] = whole.rules[rule.name] = tally = RuleTally(sample)
+            alone.rules[rule.name] = whole.rules[rule.name] = tally = RuleTally(
+                sample.resources.cores, sample.estimate
+            )
             tally.counts.update(rule.counts)
-            if active[rule.name] or rule.counts[State.WAITING]:
+            tally.counts[State.WAITING] -= sum(job.row in blocked for job in jobs if blocked)
+            if (
+                not (run := snapshot.runs.of(jobs[0].run))
+                or run.note
+                or not snapshot.runs.is_going(run)
+            ):
+                tally.counts[State.WAITING] = 0
+            if active[rule.name] or tally.counts[State.WAITING]:
                 rule.left = alone.time_left(active[rule.name], cores, snapshot.taken)
         return whole.time_left(every, cores, snapshot.taken)
 
@@ -97,12 +119,3 @@ class Progress:
             if allocation := self._snapshot.allocations.get(attempt.allocation):
                 task.site = allocation.site
         return task
-
-
-def troubles(jobs: Iterable[JobRecord]) -> list[list[JobRecord]]:
-    """Jobs of one rule that went wrong in one way make one group. The worst come first."""
-    groups = defaultdict(list)
-    for job in jobs:
-        if job.state in TROUBLE:
-            groups[job.state, job.rule, job.cause].append(job)
-    return sorted(groups.values(), key=lambda group: (TROUBLE.index(group[0].state), -len(group)))

@@ -21,7 +21,7 @@ _DOWN: Final = 12
 
 
 class Box(Struct, eq=False):
-    """One without a rule keeps a way free for an arrow that passes its column."""
+    """A rule's box. One without a rule keeps room for an arrow that passes its column."""
 
     rule: str = ""
     x: float = 0
@@ -40,6 +40,12 @@ class RuleGraph(Struct):
     loops: list[tuple[str, str]]  # links that lead back, and so are not drawn
     width: float
     height: float
+
+
+def shortened(rule: str) -> str:
+    """A box's label. A long name loses its middle, since names tend to differ at their ends."""
+    half = _LONGEST_LABEL // 2 - 1
+    return rule if len(rule) <= _LONGEST_LABEL else f"{rule[:half]}…{rule[-half:]}"
 
 
 def draw_rules(snapshot: Snapshot) -> RuleGraph | None:
@@ -74,7 +80,10 @@ def lay_out(needs: dict[str, list[str]]) -> RuleGraph:
 
 
 def _without_loops(needs: dict[str, list[str]]) -> tuple[list[str], list[tuple[str, str]]]:
-    """Jobs never form a cycle, but their rules may. Takes such links out of `needs`."""
+    """Remove from `needs` the links that form cycles, and return the rules' order and them.
+
+    Jobs never form a cycle, but their rules may.
+    """
     loops: list[tuple[str, str]] = []
     position = {rule: index for index, rule in enumerate(needs)}
     while True:
@@ -87,7 +96,10 @@ def _without_loops(needs: dict[str, list[str]]) -> tuple[list[str], list[tuple[s
 
 
 def _place(columns: list[list[Box]], routes: list[list[Box]]) -> tuple[float, float]:
-    """Each box goes near the mean height of those that lead to it, so that few arrows cross."""
+    """Position the boxes, and return the graph's width and height.
+
+    Each box goes near the mean height of those that lead to it, so that few arrows cross.
+    """
     before = defaultdict(list)
     for route in routes:
         for earlier, later in pairwise(route):

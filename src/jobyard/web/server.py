@@ -5,6 +5,7 @@ from __future__ import annotations
 import socket
 import threading
 import time
+from collections.abc import Iterator
 from typing import Final
 
 import msgspec
@@ -13,39 +14,43 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from jobyard.control import requests, steering
 from jobyard.control.options import Reporter
 from jobyard.model import layout
 from jobyard.model.errors import JobyardError, abridge, count
-from jobyard.store import database
+from jobyard.model.records import Attempt, State
+from jobyard.queries.view import StateView
+from jobyard.queries.waits import check_release
+from jobyard.store import database, logs
 from jobyard.store.lease import Lease, LeaseLost
 from jobyard.store.store import StoreError
 from jobyard.web.guard import Guard
 from jobyard.web.job_table import PAGE, Query
-from jobyard.web.pages import Pages
+from jobyard.web.pages import Pages, Selection
+from jobyard.web.provenance import making
 from jobyard.web.snapshot import Snapshot
 
-_REST: Final = 4  # times as long as a reading took, before the next: a login node is shared
-_LOG_LINES: Final = 200
-_LOG_BYTES: Final = 1 << 16
+_PAUSE_FACTOR: Final = 4  # times as long as a reading took, before the next: a login node is shared
+_MOST_SELECTIONS: Final = 12
 
 
-class Order(msgspec.Struct, forbid_unknown_fields=True):
+class ActionRequest(msgspec.Struct, forbid_unknown_fields=True):
     action: requests.Action
-    jobs: str | Query  # one by its id, or all that match
+    jobs: list[str]  # the ids that the person has confirmed
     reason: str = ""
     resources: dict[str, str] = {}
 
 
 class Dashboard:
-    """All requests share one snapshot. A search never waits for a newer one."""
+    """Answers requests from one shared snapshot. A search never waits for a newer one."""
 
     def __init__(self, working: str) -> None:
         self._working = working
         self._lock = threading.RLock()
+        self._selections: dict[str, Selection] = {}  # those that pages may be showing
         self._read()
 
     def page(self, _: Request) -> Response:
@@ -56,33 +61,63 @@ class Dashboard:
 
     def jobs(self, request: Request) -> Response:
         query, pages = msgspec.convert(dict(request.query_params), Query, strict=False), self._pages
-        found, actions = pages.search(query)
+        found, selection = pages.search(query)
         page = max(0, min(query.page, (len(found) - 1) // PAGE))
         rows = list(map(pages.table.row, found[page * PAGE : (page + 1) * PAGE]))
-        return _json({"total": len(found), "page": page, "rows": rows, "actions": actions})
+        actions = {action: sum(map(len, jobs.values())) for action, jobs in selection.items()}
+        key = str(hash(msgspec.json.encode(selection)))
+        self._selections.pop(key, None)
+        self._selections[key] = selection
+        for old in list(self._selections)[:-_MOST_SELECTIONS]:
+            self._selections.pop(old, None)
+        return _json(
+            {"total": len(found), "page": page, "rows": rows, "actions": actions, "selection": key}
+        )
+
+    def selection(self, request: Request) -> Response:
+        """The jobs behind a button's count as it was shown, whatever has become of them since."""
+        asked = request.query_params
+        jobs = self._selections.get(asked.get("key", ""), {}).get(asked.get("action", ""))
+        return _json(jobs and list(jobs.items()))
 
     def job(self, request: Request) -> Response:
         pages = self._pages
         record = pages.snapshot.jobs.get(request.query_params.get("id", ""))
-        return _json(record and pages.job(record, _LOG_LINES, _LOG_BYTES))
+        traced, run = None, pages.snapshot.run
+        if record and record.state is State.DONE:
+            traced = making(record.id, record.token, run.number if run else 0)
+        return _json(record and pages.job(record, traced))
+
+    def text(self, request: Request) -> Response:
+        """The whole of an attempt's output or command."""
+        asked, snapshot = request.query_params, self._current().snapshot
+        record = snapshot.jobs.get(asked.get("id", ""))
+        for attempt in snapshot.history(record) if record else ():
+            if str(attempt.order.token) == asked.get("attempt"):
+                if asked.get("part") == "command":
+                    return PlainTextResponse(
+                        attempt.order.executable.shown.encode(errors="replace")
+                    )
+                return StreamingResponse(_whole_output(attempt), media_type="text/plain")
+        return PlainTextResponse("The latest run has no such attempt.", 404)
 
     async def steer(self, request: Request) -> Response:
-        order = msgspec.json.decode(await request.body(), type=Order)
+        order = msgspec.json.decode(await request.body(), type=ActionRequest)
         return _json(await run_in_threadpool(self._steer, order))
 
-    def _steer(self, order: Order) -> str:
+    def _steer(self, order: ActionRequest) -> str:
         changes = steering.read_changes(order.resources)
         reason = steering.reason_for(order.action, order.reason)
         with self._lock:
-            if isinstance(order.jobs, Query):  # those that the person saw, whatever they are now
-                names = [job.id for job in self._pages.search(order.jobs)[0]]
-            else:
-                names = [order.jobs]
             before = self._read()
-            chosen = [before.jobs[name] for name in names if name in before.jobs]
+            chosen = [before.jobs[name] for name in order.jobs if name in before.jobs]
             jobs = steering.applicable(order.action, chosen, before.unjudged)
             if not jobs:
                 return f"Nothing to {order.action}."
+            hint = ""
+            if order.action == "release":
+                held = map(before.jobs.__getitem__, jobs)
+                hint = check_release(held, changes, before.runs)
             request = requests.Request(order.action, jobs, reason, changes)
             if not steering.deliver(request, before.run, Reporter(), offline=True):
                 return "The controller has not answered. The request stays until one takes it."
@@ -95,13 +130,12 @@ class Dashboard:
                 f"No controller is running, and this page never calls a scheduler. To stop "
                 f"{count(len(stopping), 'job')} now, use `jobyard {order.action}` or `jobyard run`."
             )
-        hint = " No controller is running; `jobyard run` starts them."
-        return text + hint * (order.action == "release")
+        return f"{text} {hint}".strip()
 
     def _current(self) -> Pages:
         with self._lock:
-            unchanged = self._pages.snapshot.is_still and self._stamp == _stamp()
-            if not unchanged and time.monotonic() >= self._rested:
+            unchanged = self._pages.snapshot.is_idle and self._stamp == _stamp()
+            if not unchanged and time.monotonic() >= self._next_read:
                 self._read()
             return self._pages
 
@@ -110,17 +144,19 @@ class Dashboard:
         pages = Pages(Snapshot(), self._working, live=True)
         pages.sections()
         self._pages, self._stamp = pages, stamp
-        self._rested = time.monotonic() + _REST * (time.monotonic() - began)
+        self._next_read = time.monotonic() + _PAUSE_FACTOR * (time.monotonic() - began)
         return pages.snapshot
 
 
 def serve(dashboard: Dashboard, listener: socket.socket, token: str) -> None:
-    """Until a signal ends it."""
+    """Serve the dashboard until a signal ends the process."""
     routes = [
         Route("/", dashboard.page),
         Route("/sections", dashboard.sections),
         Route("/jobs", dashboard.jobs),
         Route("/job", dashboard.job),
+        Route("/selection", dashboard.selection),
+        Route("/text", dashboard.text),
         Route("/steer", dashboard.steer, methods=["POST"]),
     ]
     faults = JobyardError, msgspec.DecodeError, UnicodeError, OSError, StoreError, LeaseLost
@@ -135,6 +171,14 @@ def serve(dashboard: Dashboard, listener: socket.socket, token: str) -> None:
         server_header=False,
     )
     uvicorn.Server(config).run([listener])
+
+
+def _whole_output(attempt: Attempt) -> Iterator[bytes]:
+    for chunk in logs.read_log(attempt):
+        if not attempt.outcome and StateView.has_ended(attempt):  # another job may have its slot
+            yield b"\n[The attempt has just ended. Reload for all of its output.]\n"
+            return
+        yield chunk
 
 
 def _stamp() -> object:

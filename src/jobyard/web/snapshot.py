@@ -4,31 +4,38 @@ from __future__ import annotations
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 
-from msgspec import field
-
-from jobyard.control.queries.accounting import Account, RuleAccount, account, summarise
-from jobyard.control.queries.explain import describe_flight, describe_wait
-from jobyard.control.queries.view import View
-from jobyard.model.records import IN_FLIGHT, Attempt, JobRecord, Result, State
-from jobyard.model.units import format_size
-
-
-class _Lean(JobRecord):
-    """Without its result, which is the larger part of a record and on no page."""
-
-    result: Result | None = field(default=None, name="unread")
+from jobyard.model.accounting import Account, RuleAccount, account, summarise
+from jobyard.model.records import Attempt, JobRecord, State
+from jobyard.queries.attempts import attempts_of
+from jobyard.queries.view import RecordWithoutResult, StateView
+from jobyard.queries.waits import Waits
 
 
 class Snapshot:
     def __init__(self) -> None:
-        with View.open() as view:
-            self.jobs: dict[str, JobRecord] = {one.id: one for one in view.planned(_Lean)}
+        with StateView.open() as view:
+            self.jobs: dict[str, JobRecord] = {
+                one.id: one for one in view.planned(RecordWithoutResult)
+            }
             attempts = list(view.attempts())
+            self.runs = runs = view.runs
             self.allocations = view.allocations()
+            has_others = any(attempt.order.job not in self.jobs for attempt in attempts)
+            has_adopted = any(j.state is State.DONE and not j.token for j in self.jobs.values())
+            # Only the whole records know adopted outputs, and attempts under a rule's old name.
+            whole = view.planned(JobRecord) if has_others or has_adopted else []
+            self.histories = attempts_of(whole, attempts)
+        self._results = {record.id: record.result for record in whole}
         self.taken = time.time()
+        self.is_live = runs.is_served
+        under_way = [attempt for attempt in attempts if not attempt.outcome]
+        self.waits = Waits(runs, under_way, self.allocations, view.unjudged)
         self.run, self.controller = view.run, view.controller
+        # The summary speaks of the oldest live run, or else of the latest.
+        self.main_run = runs.live[0] if runs.live else runs.all.get(max(runs.all, default=0))
         self.notices, self.unjudged = view.notices, view.unjudged
         self.counts = Counter([record.state for record in self.jobs.values()])
         self.accounts = list(map(account, attempts))
@@ -38,13 +45,8 @@ class Snapshot:
         self._by_row = {record.row: record for record in self.jobs.values()}
 
     @property
-    def is_live(self) -> bool:
-        """A controller that only delivers a request runs nothing."""
-        return bool(self.controller and self.run and self.run.ended is None)
-
-    @property
-    def is_still(self) -> bool:
-        """Nothing can change without a write to the store."""
+    def is_idle(self) -> bool:
+        """Whether nothing can change without a write to the store."""
         return not self.controller and all(one.closed for one in self.allocations.values())
 
     @cached_property
@@ -60,11 +62,17 @@ class Snapshot:
 
     @cached_property
     def latest(self) -> list[Account]:
-        """The started attempts of the last run that began any, and those that it adopted."""
+        """The started attempts of the last run that began any, and of those beside it."""
         started = [one for one in self.accounts if one.started]
         run = max((one.run for one in started), default=0)
         began = min((one.started or 0 for one in started if one.run == run), default=0)
-        return [one for one in started if one.run == run or self.end_of(one) > began]
+        runs = {run, *(one.number for one in self.runs.live)}
+        if self.runs.has_clients:
+            runs.update(one.number for one in self.runs.all.values() if (one.ended or 0) > began)
+        return [one for one in started if one.run in runs or self.end_of(one) > began]
+
+    def run_of(self, record: JobRecord) -> int:
+        return run.number if (run := self.runs.of(record.run)) else 0
 
     def end_of(self, attempt: Account) -> float:
         return max(attempt.ended or self.taken, attempt.started or 0)
@@ -88,21 +96,24 @@ class Snapshot:
             return None
         return attempt.outcome.wall if attempt.outcome else max(0, self.taken - attempt.started)
 
-    def situation(self, record: JobRecord) -> str:
-        """What `jobyard why` says is happening to it, as far as that needs no workflow."""
-        if record.state is State.DONE:
-            return ""
+    def history(self, record: JobRecord) -> list[Attempt]:
+        return (self.histories or self.attempts).get(record.id, [])
+
+    def peak_memory(self, record: JobRecord) -> int:
+        """The most that it used in its latest series of attempts."""
+        series = self.attempts.get(record.id, [])[-max(1, record.attempts) :]
+        return max([one.outcome.peak_memory for one in series if one.outcome], default=0)
+
+    def outputs(self, record: JobRecord) -> Sequence[str]:
+        """Its outputs, if it has started or has a result."""
+        if result := self._results.get(record.id):
+            return [state.path for state in result.outputs]
         attempt = self.last_attempt(record)
-        if record.state in IN_FLIGHT and attempt and attempt.allocation in self.allocations:
-            allocation = self.allocations[attempt.allocation]
-            return describe_flight(record, attempt, allocation, ended=False)
-        blockers = [f"{p.id} ({p.state})" for p in self.blockers(record)]
-        run = self.run if self.is_live else None
-        if (wait := describe_wait(record, blockers, run)) or not run:
-            return wait
-        if run.disk is not None and record.turn:
-            return f"it waits for disk space, within the budget of {format_size(run.disk)}"
-        return record.reason or run.site_notes.get(run.on) or "it waits for resources or its turn"
+        return attempt.order.outputs if attempt else ()
+
+    def situation(self, record: JobRecord) -> str:
+        """What `jobyard why` says is happening to a job that is not done."""
+        return self.waits.describe(record, [f"{p.id} ({p.state})" for p in self.blockers(record)])
 
     @cached_property
     def _children(self) -> dict[int, list[JobRecord]]:

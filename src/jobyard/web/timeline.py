@@ -21,7 +21,7 @@ _HOURLY_TICKS: Final = (1, 2, 3, 6, 12, 24, 48, 168, 720, 8760)
 
 
 class Bar(Struct, gc=False):
-    """Times are seconds from the start of the timeline."""
+    """An attempt, or several, on the timeline. Times are seconds from the timeline's start."""
 
     job: str
     rule: str
@@ -38,7 +38,7 @@ class Track(Struct):
     bars: list[Bar]
 
 
-class Step(Struct, gc=False):
+class PathStep(Struct, gc=False):
     bar: Bar  # from the job's first start to its last end
     waited: float  # since the step before
 
@@ -51,6 +51,7 @@ class Timeline:
     def __init__(self, snapshot: Snapshot) -> None:
         attempts = sorted(snapshot.latest, key=lambda one: one.started or 0)
         self.began = began = (attempts[0].started or 0) if attempts else 0
+        self.runs = sorted({one.run for one in attempts if one.run})
         by_node = defaultdict(list)
         by_job: dict[str, Bar] = {}
         for one in attempts:
@@ -85,7 +86,7 @@ class Timeline:
 
     @staticmethod
     def _merged(bars: Iterable[Bar], grain: float) -> list[Bar]:
-        """Those that start in the same `grain` of a lane become one, in the longest's colour."""
+        """Merge the bars that start in the same `grain` of a lane, in the longest one's colour."""
         cells = defaultdict(list)
         for bar in bars:
             cells[bar.lane, bar.wasted, bar.start // grain].append(bar)
@@ -98,7 +99,7 @@ class Timeline:
 
 
 def _fold(by_node: dict[str, list[Bar]]) -> dict[str, list[Bar]]:
-    """Past `MOST_NODES`, those that wasted the most attempts keep a track, and the rest share."""
+    """Limit the tracks to `MOST_NODES`. The nodes that wasted the fewest attempts share one."""
     wasted = Counter({node: sum([bar.wasted for bar in bars]) for node, bars in by_node.items()})
     own = dict(wasted.most_common(MOST_NODES - (len(by_node) > MOST_NODES)))
     tracks = {node: by_node[node] for node in sorted(own, key=_naturally)}
@@ -112,7 +113,7 @@ def _naturally(name: str) -> str:
 
 
 def _assign_lanes(bars: list[Bar], most: int) -> int:
-    """Each goes in the first free lane. Where `most` are too few, bars overlap."""
+    """Put each bar in the first free lane, and count the lanes. Past `most`, bars overlap."""
     busy: list[tuple[float, int]] = []
     free: list[int] = []
     for bar in bars:
@@ -124,8 +125,8 @@ def _assign_lanes(bars: list[Bar], most: int) -> int:
     return min(most, len(busy) + len(free))
 
 
-def _critical_path(snapshot: Snapshot, by_job: dict[str, Bar]) -> list[Step]:
-    """From the job that ended last, back through whichever parent ended last."""
+def _critical_path(snapshot: Snapshot, by_job: dict[str, Bar]) -> list[PathStep]:
+    """Follow the job that ended last back through whichever parent ended last."""
     steps = []
     unseen = dict(by_job)
     bar = max(unseen.values(), key=lambda one: (one.end, -one.start), default=None)
@@ -134,6 +135,6 @@ def _critical_path(snapshot: Snapshot, by_job: dict[str, Bar]) -> list[Step]:
         parents = snapshot.parents(snapshot.jobs[bar.job]) if bar.job in snapshot.jobs else []
         ran = [unseen[parent.id] for parent in parents if parent.id in unseen]
         before = max(ran, key=lambda one: one.end, default=None)
-        steps.append(Step(bar, max(0.0, bar.start - (before.end if before else 0.0))))
+        steps.append(PathStep(bar, max(0.0, bar.start - (before.end if before else 0.0))))
         bar = before
     return steps[::-1]

@@ -6,18 +6,19 @@ import os
 import sys
 
 from jobyard.model.layout import Spool
-from jobyard.worker.claim import claim
-from jobyard.worker.identity import ProcessId
+from jobyard.system.claim import claim
+from jobyard.system.process_id import this_process
+from jobyard.system.processes import adopt_orphans
 from jobyard.worker.loop import Worker
-from jobyard.worker.processes import adopt_orphans
 
 
 def main(allocation: str) -> None:
     spool = Spool(allocation)
-    if claim(spool, str(ProcessId.of(os.getpid()))):
+    if claim(spool, this_process()):
         adopt_orphans()
-        Worker(spool).run()
-        os._exit(0)  # all is written, and the controller is waiting for this process to end
+        worker = Worker(spool)
+        worker.run()
+        os._exit(worker.exit_status)  # all is written, and the controller is waiting for the end
 
 
 if __name__ == "__main__":

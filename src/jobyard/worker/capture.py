@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 from typing import Final
 
 from jobyard.model.layout import Spool
 from jobyard.model.messages import LogSpan
+from jobyard.system import atomic
 
+_MOST_OPEN: Final = 256
 _LARGEST_PACKED: Final = 1 << 20  # copying more would stall the worker, so the file is renamed
 
 
@@ -18,6 +21,8 @@ class Capture:
         self._descriptors: dict[int, int] = {}
         self._free: list[int] = []
         self._slots = 0
+        # The others are opened when needed, so any number of jobs fit under `ulimit -n`.
+        self._most_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_OPEN)
 
     def take(self) -> int:
         if not self._free:
@@ -26,13 +31,20 @@ class Capture:
         return self._free.pop()
 
     def descriptor(self, slot: int) -> int:
+        """Open a slot's file. The descriptor is good until the next call."""
         if slot not in self._descriptors:
+            if self._descriptors and len(self._descriptors) >= self._most_open:
+                with contextlib.suppress(OSError):
+                    os.close(self._descriptors.popitem()[1])
             flags = os.O_RDWR | os.O_APPEND | os.O_CREAT
             self._descriptors[slot] = os.open(self._spool.slot(slot), flags, 0o666)
         return self._descriptors[slot]
 
     def release(self, slot: int, token: int) -> LogSpan | None:
-        """Never fails: a lost log must not cost a receipt."""
+        """Free a slot, and move its output to the log.
+
+        Never fails: a lost log must not cost a receipt.
+        """
         self._free.append(slot)
         try:
             descriptor = self.descriptor(slot)
@@ -42,6 +54,11 @@ class Capture:
             return self._pack(descriptor, size) if size else None
         except OSError:
             return None
+
+    def close_descriptors(self) -> None:
+        while self._descriptors:
+            with contextlib.suppress(OSError):
+                os.close(self._descriptors.popitem()[1])
 
     def close(self) -> None:
         for slot in range(self._slots):
@@ -62,7 +79,7 @@ class Capture:
         return LogSpan(os.path.basename(self._spool.log), offset, length)
 
     def _rename(self, slot: int, token: int, size: int) -> LogSpan:
-        path = f"{self._spool.stem}.{token}.log"
-        os.rename(self._spool.slot(slot), path)
+        path = self._spool.large_log(token)
+        atomic.rename(self._spool.slot(slot), path)
         os.close(self._descriptors.pop(slot))
         return LogSpan(os.path.basename(path), 0, size)

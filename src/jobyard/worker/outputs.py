@@ -5,52 +5,120 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
-import time
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping
 
-from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, STREAMED, FileState, is_url
-from jobyard.model.layout import TRASH
-from jobyard.model.messages import Order
-from jobyard.worker.observe import is_unchanged, observe, walk
+from jobyard.model.files import (
+    DIRECTORY,
+    PIPE,
+    PROTECTED,
+    STATE_FOLDER,
+    STREAMED,
+    FileState,
+    folders_above,
+    is_url,
+)
+from jobyard.model.order import Order
+from jobyard.system.files import Gate, no_gate, remove, rename_beside
+from jobyard.system.former_digests import carried_over, is_former
+from jobyard.system.fresh import View
+from jobyard.system.names import lies_behind_link
+from jobyard.system.observe import is_unchanged, observe, walk
 
 
 def make_room(order: Order) -> tuple[tuple[str, str], ...]:
-    """Delete earlier outputs of ours, and rename anything else. Returns the renamings."""
-    kept = []
+    """Prepare the places that a job writes to. Returns the files in the way that were renamed."""
     pipes = order.pipes if order.marks else ()
     for path in pipes:
         remove_pipe(path)
-    for path in order.outputs:
+    kept = clear_outputs(order.outputs, order.replaces, logs=order.logs)
+    for path in order.logs:  # an earlier attempt's must not pass for this one's
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        if os.path.isfile(path):
+            remove(path)
+    for path in pipes:
+        os.mkfifo(path)
+    if saved := order.conditions.checkpoint_folder:
+        os.makedirs(saved, exist_ok=True)
+    if (scratch := order.conditions.scratch) and not order.executable.function:
+        os.makedirs(scratch, exist_ok=True)  # a function makes it on first use
+    return kept
+
+
+def clear_outputs(
+    paths: Iterable[str],
+    earlier: Collection[FileState],
+    gate: Gate = no_gate,
+    logs: Collection[str] = (),
+) -> tuple[tuple[str, str], ...]:
+    """Delete what is still an `earlier` output, and rename anything else. Returns the renamings."""
+    kept = []
+    for path in sorted(paths):  # a folder before what is in it, since it may be a link
         if "://" in path and is_url(path):
             continue
         if os.access(path, os.F_OK, follow_symlinks=False):
-            if any(old.path == path and is_unchanged(old) for old in order.replaces):
-                remove(path)
-            elif not os.path.exists(path) and any(old.path == path for old in order.replaces):
-                os.unlink(path)  # our link, whose target has gone
-            else:
-                kept.append((path, rename_beside(path, "kept")))
+            # A link holds no data, and its target may have changed or gone since it was made.
+            ours = (old for old in earlier if old.path == path)
+            if any(is_unchanged(old) or os.path.islink(path) for old in ours) or is_only_logs(
+                path, logs
+            ):
+                with contextlib.suppress(PermissionError):  # a colleague's folder can only be moved
+                    remove(gate(path))
+                    continue
+            name = rename_beside(gated := gate(path), "kept")
+            kept.append((path, path + name.removeprefix(gated)))
         elif (folder := path.rpartition("/")[0]) and not os.access(folder, os.F_OK):
-            os.makedirs(folder, exist_ok=True)
-    for path in pipes:
-        os.mkfifo(path)
-    if order.checkpoint_folder:
-        os.makedirs(order.checkpoint_folder, exist_ok=True)
-    if order.scratch and not order.function:  # a function makes it on first use
-        os.makedirs(order.scratch, exist_ok=True)
+            _make_folders(folder)
     return tuple(kept)
 
 
+def _make_folders(folder: str) -> None:
+    """Make a folder for outputs. In a shared project, the group may write where it may above."""
+    new = [one for one in (folder, *folders_above(folder)) if not os.access(one, os.F_OK)]
+    os.makedirs(folder, exist_ok=True)
+    shared = stat.S_ISGID | stat.S_IWGRP
+    with contextlib.suppress(OSError):
+        for one in sorted(new, key=len) if os.stat(STATE_FOLDER).st_mode & stat.S_IWGRP else ():
+            if os.stat(f"{one}/..").st_mode & (shared | stat.S_ISVTX) == shared:
+                mode = stat.S_IMODE(os.stat(one).st_mode)
+                os.chmod(one, mode | stat.S_IWGRP if mode & stat.S_IXGRP else mode)
+
+
+def is_only_logs(output: str, logs: Collection[str]) -> bool:
+    """Whether an output is one of a job's logs, or a folder that holds some and nothing else."""
+    if not any(log.startswith(output + "/") and os.path.exists(log) for log in logs):
+        return output in logs
+    return all(path in logs for path, _ in walk(output))
+
+
 def collect(
-    order: Order, stored: Mapping[str, FileState] | None = None
+    order: Order,
+    stored: Mapping[str, FileState] | None = None,
+    *,
+    is_elsewhere: bool = False,
+    reads_large: bool = False,
 ) -> tuple[FileState, ...] | None:
-    """Record a successful job's outputs, or return None if one is not there as declared."""
+    """Record a successful job's outputs, or return None if one is not there as declared.
+
+    Unless it `reads_large` ones, those that no one has hashed yet come back `is_unread`.
+    """
+    if is_elsewhere or order.resources.nodes > 1 or order.resources.components:
+        return _collect(order, stored, View(), reads_large)
+    made = _collect(order, stored, None, reads_large)
+    # Even a job of one node may have had another machine write them.
+    return _collect(order, stored, View(), reads_large) if made is None else made
+
+
+def _collect(
+    order: Order, stored: Mapping[str, FileState] | None, view: View | None, reads_large: bool
+) -> tuple[FileState, ...] | None:
+    if view:
+        view.prefetch(order.files, opens=True)
     if order.marks and (stored or not faults(order)):
         for path, mark in zip(order.outputs, order.marks, strict=True):
-            if mark & PROTECTED:
+            if mark & PROTECTED and not lies_behind_link(path, order.outputs):
                 _protect(path)
     states = []
+    former = {old.path: old for old in order.earlier if is_former(old.digest)}
     for path, mark in zip(order.outputs, order.marks or [0] * len(order.outputs), strict=True):
         if mark & PIPE:
             states.append(FileState(path, f"{STREAMED}{order.token}", 0, 0, 0, 0))
@@ -58,10 +126,12 @@ def collect(
         if stored and path in stored:
             states.append(stored[path])
             continue
-        state = None if "://" in path and is_url(path) else observe(path)
+        if "://" in path and is_url(path):
+            return None
+        state = observe(path, None, view, reads_large=reads_large)
         if state is None or os.access(path + "/", os.F_OK) != bool(mark & DIRECTORY):
             return None
-        states.append(state)
+        states.append(carried_over(state, former[path]) if path in former else state)
     return tuple(states)
 
 
@@ -80,45 +150,11 @@ def faults(order: Order) -> list[str]:
     return found
 
 
-def refresh_folders(paths: Iterable[str]) -> None:
-    """Listing a folder makes an NFS client forget that a name was missing from it."""
-    for folder in {os.path.dirname(path) or "." for path in paths}:
-        with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            next(entries, None)
-
-
 def is_protected(path: str) -> bool:
     try:
-        return not os.stat(path).st_mode & 0o222
+        return not os.lstat(path).st_mode & 0o222
     except OSError:
         return False
-
-
-def remove(path: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
-        import shutil
-
-        shutil.rmtree(path)
-    else:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-
-
-def remove_at_once(path: str) -> None:
-    """No one sees half of a folder, unless it is on another file system than the state."""
-    if os.path.isdir(path):
-        remove(TRASH)
-        with contextlib.suppress(OSError):
-            os.rename(path, TRASH)
-        remove(TRASH)
-    remove(path)
-
-
-def write_whole(path: str, content: bytes, mode: int = 0o666) -> None:
-    """A reader sees all of it or none."""
-    with open(draft := f"{path}.part", "wb", opener=partial(os.open, mode=mode)) as file:
-        file.write(content)
-    os.replace(draft, path)
 
 
 def remove_pipe(path: str) -> None:
@@ -127,23 +163,9 @@ def remove_pipe(path: str) -> None:
             os.unlink(path)
 
 
-def remove_quietly(path: str) -> None:
-    with contextlib.suppress(OSError):
-        remove(path)
-
-
-def rename_beside(path: str, label: str) -> str:
-    name = first = f"{path}.{label}-{time.strftime('%Y%m%d-%H%M%S')}"
-    number = 1
-    while os.path.lexists(name):
-        number += 1
-        name = f"{first}-{number}"
-    os.rename(path, name)
-    return name
-
-
 def _protect(path: str) -> None:
-    for member in [*(file for file, _ in walk(path)), path]:
+    for member in () if os.path.islink(path) else (*(file for file, _ in walk(path)), path):
         if not os.path.islink(member):  # its target is not ours
             with contextlib.suppress(OSError):
-                os.chmod(member, os.stat(member).st_mode & ~0o222)
+                if (mode := os.stat(member).st_mode) & 0o222:  # a repeat must not change its stamp
+                    os.chmod(member, mode & ~0o222)

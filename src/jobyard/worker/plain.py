@@ -61,7 +61,10 @@ class PlainCommands:
 
 
 def _opens_at_once(path: str) -> bool:
-    """Opening a pipe would stall the worker, and bash gives names under /dev its own meanings."""
+    """Whether a redirection's file can be opened without a shell.
+
+    Opening a pipe would stall the worker, and bash gives names under /dev its own meanings.
+    """
     if path.startswith(("/dev/", "/proc/")):
         return path == "/dev/null"
     try:

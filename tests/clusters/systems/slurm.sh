@@ -1,7 +1,9 @@
 user=tbuser
 workers=8
-testbeds=(slurm ssh)
-packages=("snakemake>=9.20,<10")
+testbeds=(sharedfs slurm ssh)
+plain=(sharedfs slurm)
+namespaces=(--net --mount) # so that nothing else on this machine meets a network mount
+packages=("snakemake>=9.20,<10" scikit-learn)
 
 before_up() {
     local etc=$TESTBED_DIR/slurm/etc
@@ -42,6 +44,7 @@ after_up() {
 
 # up | crash NAME | pause slurmctld | resume slurmctld | job suspend|resume ID
 # | lose NODE | node NAME drain|resume | configure [SETTING...]
+# | sharedfs check|counts|drop | sharedfs latency MILLISECONDS | sharedfs caches [SECONDS]
 as_root() {
     local cluster=$TESTBED_DIR/slurm pid
     case $1 in
@@ -52,6 +55,18 @@ as_root() {
     lose) # a crash, without the minute that Slurm takes to notice one
         testbed slurm crash "$2"
         scontrol update NodeName="$2" State=down Reason=test ;;
+    sharedfs)
+        case $2 in
+        latency) SHAREDFS_LATENCY_MS=$3 testbed sharedfs tune ;;
+        caches)
+            SHAREDFS_FILE_CACHE=${3:+$3 $3} SHAREDFS_FOLDER_CACHE=${3:+$3 $3} testbed sharedfs tune
+            testbed sharedfs drop ;;
+        *) testbed "$@" ;;
+        esac ;;
+    reserve)
+        scontrol create reservation ReservationName="$2" Nodes="$3" Users="$user" \
+            StartTime=now Duration=10 Flags=maint,ignore_jobs ;;
+    unreserve) scontrol delete ReservationName="$2" ;;
     job) scontrol "$2" "$3" ;;
     configure)
         { cat "$cluster/etc/base.conf"; printf '%s\n' "${@:2}"; } >"$cluster/etc/extra.conf"

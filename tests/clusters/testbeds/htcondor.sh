@@ -16,34 +16,20 @@ PORT="${HTCONDOR_PORT:-19618}"
 POOL_USER=condortest
 ROOT="$STATE/root" POOL="$STATE/pool" SITES=(SiteA SiteB SiteC)
 export CONDOR_CONFIG="$STATE/condor_config"
+source "$(dirname "$0")/debian13.sh"
 
-# conda-forge and PyPI ship no HTCondor daemons and Debian 12 has no package, so Debian 13's
-# is unpacked here with its own libraries. The system's packages are not changed.
+# conda-forge and PyPI ship no HTCondor daemons and Debian 12 has no package, so this is Debian 13's.
 install() {
     id "$POOL_USER" &>/dev/null || useradd --system --user-group --home-dir "$STATE/work" "$POOL_USER"
+    # condor_ssh_to_job starts an sshd of its own.
+    [[ -x /usr/sbin/sshd ]] || "$(dirname "$0")/ssh.sh" install
     [[ -e $STATE/installed ]] && return
-    local apt="$STATE/apt" libs="$ROOT/usr/lib/$(uname -m)-linux-gnu" mirror loader file
-    rm -rf "$apt" "$ROOT"
-    mkdir -p "$apt"/{lists/partial,archives/partial,none} "$ROOT" "$STATE/bin"
-    mirror=$(apt-get indextargets --no-release-info --format '$(RELEASE) $(REPO_URI)' |
-        awk -v suite="$(. /etc/os-release; echo "$VERSION_CODENAME")" '$1 == suite && !n++ {print $2}')
-    echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror trixie main" >"$apt/sources.list"
-    touch "$apt/status"
-    cat >"$apt/conf" <<END
-#clear APT::Update;
-Dir::Etc { SourceList "$apt/sources.list"; SourceParts "$apt/none"; };
-Dir::State { Lists "$apt/lists"; status "$apt/status"; };
-Dir::Cache "$apt";
-END
-    apt-get -c "$apt/conf" -qq update
-    apt-get -c "$apt/conf" -qq --download-only --no-install-recommends install condor patchelf
-    for file in "$apt"/archives/*.deb; do dpkg-deb -x "$file" "$ROOT"; done
-
-    loader=$(echo "$libs"/ld-linux*.so.?)
+    local file
+    unpack_debian13 "$ROOT" condor
+    mkdir -p "$STATE/bin"
     for file in "$ROOT"/usr/{bin,sbin,libexec/condor}/{condor,classad}_*; do
-        [[ -f $file && $(head -c4 "$file") == $'\x7fELF' ]] || continue
-        "$loader" --library-path "$libs" "$ROOT/usr/bin/patchelf" --set-interpreter "$loader" \
-            --force-rpath --set-rpath "$ROOT/usr/lib:$ROOT/usr/lib/condor:$libs" "$file"
+        is_binary "$file" || continue
+        relink "$ROOT" "$ROOT/usr/lib:$ROOT/usr/lib/condor" "$file"
         [[ $file == */libexec/* ]] && continue
         printf '#!/bin/sh\nexec "%s" "%s" "$@"\n' "$STATE/bin/as-condor-user" "$file" >"$STATE/bin/${file##*/}"
     done
@@ -54,7 +40,6 @@ export HOME="$STATE/work" USER=$POOL_USER LOGNAME=$POOL_USER
 exec setpriv --reuid $POOL_USER --regid $POOL_USER --init-groups "\$@"
 END
     chmod +x "$STATE"/bin/*
-    rm -rf "$apt"
     touch "$STATE/installed"
 }
 
@@ -62,6 +47,7 @@ write_config() {
     cat <<END
 RELEASE_DIR = $ROOT/usr
 LIBEXEC = $ROOT/usr/libexec/condor
+SSH_TO_JOB_SSHD_CONFIG_TEMPLATE = $ROOT/usr/lib/condor/condor_ssh_to_job_sshd_config_template
 LOCAL_DIR = $POOL
 RUN = $POOL/lock
 LOCK = $POOL/lock

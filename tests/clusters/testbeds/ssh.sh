@@ -59,7 +59,8 @@ AuthenticationMethods publickey
 # The default exchange costs several times the CPU.
 KexAlgorithms curve25519-sha256
 AllowUsers $LOGIN
-PermitOpen ${HOSTS[tb-jumped]}:$PORT
+# The second is the dashboard of test_ssh_pages.py.
+PermitOpen ${HOSTS[tb-jumped]}:$PORT 127.0.0.1:8470
 PermitListen none
 StrictModes no
 PidFile none

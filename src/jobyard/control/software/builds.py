@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Final
 from msgspec import structs
 
 from jobyard.control.software.layers import conda_key, image_key
+from jobyard.model.errors import JobyardError
 from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.layout import SOFTWARE
 from jobyard.model.software import Software
@@ -20,15 +21,19 @@ from jobyard.model.tables import Table
 from jobyard.plan.graph import Graph
 
 if TYPE_CHECKING:
-    from jobyard.control.sites.site_settings import SiteSettings
+    from jobyard.sites.settings import SiteSettings
 
 RULE: Final = "software"
-_RUNTIMES: Final = ("apptainer", "singularity", "podman", "docker")
+_APPTAINERS: Final = ("apptainer", "singularity")
+_DOCKERS: Final = ("podman", "docker")
 _CONDAS: Final = ("micromamba", "mamba", "conda")
 
 
 class _Build(Rule):
-    """Its layers do the work, as they would for any job that found the cache empty."""
+    """The rule of the jobs that build software.
+
+    Its layers do the work, as they would for any job that found the cache empty.
+    """
 
     site = LOCAL  # compute nodes often cannot reach a package's server
 
@@ -37,7 +42,10 @@ class _Build(Rule):
 
 
 def add(graph: Graph, pending: dict[Job, str], users: list[Job]) -> list[Job]:
-    """Returns the builds that are new to the graph."""
+    """Have these jobs wait for the builds of their software.
+
+    Returns the builds that are new to the graph.
+    """
     by_rule: dict[Rule, Job | None] = {}
     new = []
     for job in users:
@@ -72,10 +80,37 @@ def fit_software(rule: Rule, software: Software, site: SiteSettings) -> None:
     if is_far or site.backend_class(site.options, LocalTransport()).carries_files:
         software.is_built_ahead = False
     elif software.container:
-        tools = _tools("JOBYARD_CONTAINER_RUNTIME", _RUNTIMES)
+        tools = _runtimes(software.container)
         software.is_built_ahead = not software.site_starts_image and any(map(shutil.which, tools))
     else:
         software.is_built_ahead = any(map(shutil.which, _tools("JOBYARD_CONDA", _CONDAS)))
+
+
+def check_tools(software: Software, place: str) -> None:
+    """Refuse software that this machine has no program to set up."""
+    if software.modules:  # a module may bring the program
+        return
+    if software.container:
+        needed, tools = f"the image {software.container}", _runtimes(software.container)
+    elif software.conda and (not software.definition or _absent(software)):
+        needed, tools = f"the environment {software.conda}", _tools("JOBYARD_CONDA", _CONDAS)
+        tools += tuple(filter(None, map(os.environ.get, ("MAMBA_EXE", "CONDA_EXE"))))
+    else:
+        return
+    if not any(map(shutil.which, tools)):
+        problem = f"{needed} needs {' or '.join(tools)}, which this machine lacks"
+        raise JobyardError(problem, "Put it on PATH, or run with --on SITE.", place)
+
+
+def _runtimes(image: str) -> tuple[str, ...]:
+    """The programs that container.sh would try for an image."""
+    if "://" in image:
+        able = _APPTAINERS + _DOCKERS * image.startswith("docker://")
+    elif "-archive:" not in image and _is_ready_to_run(image):
+        able = _APPTAINERS
+    else:
+        able = _DOCKERS if image.startswith("localhost/") else _APPTAINERS + _DOCKERS
+    return _tools("JOBYARD_CONTAINER_RUNTIME", able)
 
 
 def _tools(variable: str, usual: tuple[str, ...]) -> tuple[str, ...]:
@@ -89,7 +124,7 @@ def _absent(software: Software) -> str:
         return f"{software.conda} in {image}" if image else software.conda
     if not image or _is_ready_to_run(image):
         return ""
-    runtimes = map(os.path.basename, _tools("JOBYARD_CONTAINER_RUNTIME", _RUNTIMES))
+    runtimes = map(os.path.basename, _runtimes(image))
     fetched = any(os.path.exists(f"{cache}/{name}-{image_key(software)}") for name in runtimes)
     return "" if fetched else image
 

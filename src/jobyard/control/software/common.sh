@@ -28,6 +28,8 @@ locate_cache() {
 # is made when one is whole. That alone keeps half-built ones from use; the lock only saves work.
 once() {
     jobyard_built=$JOBYARD_SOFTWARE_CACHE/$1
+    # This project is using it; see eviction.py.
+    printf %s "$PWD" 2>/dev/null >"$jobyard_built.use-$(printf %s "$PWD" | cksum | tr ' ' -)" || :
     [ -e "$jobyard_built" ] || (build_unless_built "$jobyard_built" "$2") || exit
     jobyard_built=$(readlink "$jobyard_built")
 }

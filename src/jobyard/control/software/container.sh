@@ -79,10 +79,15 @@ docker)
     options="$options --user $(id -u):$(id -g) --init"
     [ "$gpus" = 0 ] || options="$options --gpus all" ;;
 esac
-for variable in $variables; do
+for variable in $variables ${JOBYARD_INHERITED:-}; do # the second are a submit file's `getenv`
     [ "$variable" = JOBYARD_CONDA ] || options="$options --env $variable"
 done
 eval "set -- $options ${JOBYARD_CONTAINER_OPTIONS:-} \"\$image\" -c \"\$enter\" sh \"\$@\""
+
+if [ -n "${JOBYARD_SHELL:-}" ]; then # a person's shell, which must leave the job's container alone
+    [ ! -t 0 ] || set -- --tty "$@"
+    exec "$runtime" run --rm --interactive --workdir "$PWD" --entrypoint sh "$@"
+fi
 
 # A container can outlive its client. The name is the job's, so the next attempt ends it.
 container=jobyard-$(printf %s "$PWD" | cksum | tr ' ' -)-$(printf %s "$JOBYARD_JOB" | cksum | tr ' ' -)

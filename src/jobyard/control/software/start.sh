@@ -1,11 +1,9 @@
-# start.sh [NAME=VALUE...] shell SCRIPT
-# start.sh [NAME=VALUE...] call PLACE OUR_PYTHON pythonX.Y PROGRAM ARGUMENT...
+# start.sh VARIABLES_SCRIPT shell SCRIPT
+# start.sh VARIABLES_SCRIPT call PLACE OUR_PYTHON pythonX.Y PROGRAM ARGUMENT...
 . "${0%/*}/common.sh"
 
-while [ "$1" != shell ] && [ "$1" != call ]; do
-    export "$1"
-    shift
-done
+. "$1"
+shift
 case $1:$jobyard_shell in
 shell:*/bash) exec "$jobyard_shell" --norc -euo pipefail "$2" ;;
 shell:*) exec "$jobyard_shell" -eu "$2" ;;

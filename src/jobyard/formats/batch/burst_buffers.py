@@ -9,21 +9,22 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from jobyard.formats.text import read_text
 from jobyard.model.buffer import (
     BufferRequest,
+    BufferTransfer,
     Persistent,
-    Transfer,
     check_buffer_name,
     parse_amount,
 )
 from jobyard.model.errors import JobyardError, suggest
+from jobyard.system.text import read_text
 
 _DIRECTIVE: Final = re.compile(r"(#(?:DW|BB_LUA|BB))(?=\s|$)(.*)")
 _WORD: Final = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _SYMBOL: Final = re.compile(r"%(.?)")
 _LITERAL: Final = "\\\\"  # it switches a line's symbols off
-_FOR_DATAWARP: Final = ("type", "access", "access_mode")  # they say how a buffer is mounted
+# These say how a buffer is mounted and tuned.
+_FOR_DATAWARP: Final = ("type", "access", "access_mode", "max_mds", "optimization_strategy")
 _KEYS: Final = {
     "jobdw": ("capacity", "pool"),
     "swap": (),
@@ -42,13 +43,13 @@ class Directive(Struct, frozen=True):
     component: int
 
     def fill(self, text: str, symbols: Mapping[str, str]) -> str:
-        """As to Slurm, an unknown symbol is nothing."""
+        """Fill in the `%` symbols of a value. As in Slurm, an unknown one becomes nothing."""
         if _LITERAL in self.text:
             return text.replace(_LITERAL, "")
         return _SYMBOL.sub(lambda match: symbols.get(match[1], ""), text)
 
     def for_slurm(self, symbols: Mapping[str, str]) -> str:
-        """Slurm knows the other symbols better than we do."""
+        """The line for Slurm's own plugin, with these symbols filled in and the rest left to it."""
         text = self.text
         if _LITERAL not in text:
             escaped = {name: value.replace("%", "%%") for name, value in symbols.items()}
@@ -79,11 +80,10 @@ def directives_in(components: Sequence[Sequence[tuple[str, str]]]) -> Iterator[D
             raise JobyardError("this line ends in a backslash", remedy, begun.place)
 
 
-class Reading:
-    """The directives of one job. All of its components share one buffer."""
+class BufferReader:
+    """Turns the directives of one job into a request. All its components share one buffer."""
 
     def __init__(self, symbols: Mapping[str, str], nodes: Sequence[int], folder: str) -> None:
-        self.unknown: dict[str, str] = {}  # the place of each word that only a site's plugin knows
         self._symbols, self._nodes, self._folder = symbols, nodes, folder
         self._size, self._pool, self._hurry = 0, "", False
         self._lists: dict[str, list[Any]] = {
@@ -115,13 +115,16 @@ class Reading:
             amount = "".join(words[:1])
             self._reserve(amount + "G" * amount.replace(".", "").isdecimal() + "/node", directive)
             return
-        values = {}
+        values, unknown = {}, None
         for key, _, value in (word.partition("=") for word in words):
             if key.lower() not in (*_KEYS.get(verb, _KEYS["jobdw"]), *_FOR_DATAWARP):
-                self.unknown.setdefault(key, directive.place)
+                remedy = "Leave it out, or run on Slurm with -o native_buffers=true."
+                unknown = JobyardError(f"only Slurm's plugin could carry out '{key}'", remedy)
             is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
             values[key.lower()] = directive.fill(value[1:-1] if is_quoted else value, self._symbols)
         self._apply(verb, values, directive)
+        if unknown:
+            raise unknown
 
     def _apply(self, verb: str, values: Mapping[str, str], directive: Directive) -> None:
         def need(key: str) -> str:
@@ -159,7 +162,7 @@ class Reading:
         size, per_node = parse_amount(text)
         return size + per_node * self._nodes[directive.component]
 
-    def _transfers(self, verb: str, kind: str, need: Callable[[str], str]) -> list[Transfer]:
+    def _transfers(self, verb: str, kind: str, need: Callable[[str], str]) -> list[BufferTransfer]:
         if kind not in (kinds := ("file", "directory", "list")):
             raise JobyardError(f"'{kind}' is not a type to stage", suggest(kind, kinds))
         if kind == "list":
@@ -167,8 +170,8 @@ class Reading:
         else:
             pairs = [(need("source"), need("destination"))]
         if verb == "stage_in":
-            return [Transfer(self._outside(source), inside) for source, inside in pairs]
-        return [Transfer(inside, self._outside(destination)) for inside, destination in pairs]
+            return [BufferTransfer(self._outside(source), inside) for source, inside in pairs]
+        return [BufferTransfer(inside, self._outside(destination)) for inside, destination in pairs]
 
     def _outside(self, path: str) -> str:
         if path[0] == "$":  # it would make a folder of that very name

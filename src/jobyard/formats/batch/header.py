@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from hashlib import sha256
 from typing import Final
 
 from jobyard.formats.batch import oarsub, sbatch
-from jobyard.formats.batch.request import Request
-from jobyard.formats.text import read_text, warn
+from jobyard.formats.batch.request import ScriptRequest
+from jobyard.model.errors import JobyardError
+from jobyard.system.text import read_text, warn
 
 _LARGEST: Final = 64 << 20  # Slurm's own limit is 4M by default
 _STRAY: Final = re.compile(r"\s*#(SBATCH|DW|BB|BB_LUA)\s+\S", re.IGNORECASE)
 
 
-class Script:
+class BatchScript:
     def __init__(self, path: str) -> None:
         self.path = path
         self.text = read_text(path, _LARGEST)
@@ -33,13 +35,16 @@ class Script:
             else:
                 self.components[-1].append((line, place))
 
-    def request(self) -> Request:
-        """`#SBATCH` wins in a script that is written for both."""
+    def request(self, sbatch_options: Sequence[str] = ()) -> ScriptRequest:
+        """Read what the script asks for. If it is written for both schedulers, `#SBATCH` wins."""
         self._warn_of_stray_directive()
         for_slurm = any(sbatch.DIRECTIVE.match(line) for line, _ in self._lines[: self._end])
         if not for_slurm and any(oarsub.DIRECTIVE.match(line) for line, _ in self._lines):
+            if sbatch_options:
+                problem = f"{sbatch_options[0]} is for sbatch, and this script is for oarsub"
+                raise JobyardError(problem, "Put the option in an #OAR line.", self.path)
             return oarsub.read(self._lines)  # oarsub reads the whole file
-        return sbatch.read(self.components)
+        return sbatch.read(self.components, sbatch_options)
 
     def _warn_of_stray_directive(self) -> None:
         for index, (line, place) in enumerate(self._lines):

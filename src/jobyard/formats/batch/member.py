@@ -9,7 +9,7 @@ from typing import Final
 
 from msgspec import Struct
 
-from jobyard.formats.batch.request import Request
+from jobyard.formats.batch.request import ScriptRequest
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB
 
@@ -20,12 +20,18 @@ _HOST: Final = '"$(uname -n | cut -d. -f1)"'
 
 
 class Member(Struct, frozen=True):
-    """Methods give words for the shell, since some values are known only on the node."""
+    """One task of a script's array, or its only job.
 
-    request: Request
+    Its methods return shell words, since some values are known only on the node.
+    """
+
+    request: ScriptRequest
     array_id: int
     position: int  # in the array
-    is_native: bool  # it has an allocation to itself, from the scheduler that it was written for
+    is_native: bool = False  # it has an allocation to itself, from the scheduler of its dialect
+    number: int = 0  # the job id that Jobyard gives this attempt
+    restarts: int = 0
+    path: str = ""  # of the script
 
     @property
     def task(self) -> int | None:
@@ -35,16 +41,54 @@ class Member(Struct, frozen=True):
     def job_id(self) -> str:
         if self.is_native:
             return '"$SLURM_JOB_ID"' if self.request.scheduler == "slurm" else '"$OAR_JOB_ID"'
-        return str(self.array_id + (self.task or 0))
+        return str(self.number)
+
+    def misleading_variables(self) -> list[str]:
+        """The variables to unset, as they describe Jobyard's own submission and not this job."""
+        names = ["${!SLURM_ARRAY_@}", "SLURM_RESTART_COUNT"]
+        if not self.request.counts_tasks:  # with these, `srun -N1` would start them all
+            names += "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SRUN_CPUS_PER_TASK"
+        return names
+
+    def for_stand_ins(self, resources: Resources) -> dict[str, str]:
+        """What `shell/stand_in.sh` is told of the job."""
+        own = self.request.resources
+        parts = (f"{one.nodes}:{one.nodes * one.tasks}" for one in (own, *own.components))
+        if self.is_native:
+            return {"NATIVE": "1", "NODE": '"${SLURMD_NODENAME:-}"'}
+        return {
+            "NATIVE": "0",
+            "NODES": self._hosts,
+            "PARTS": quote(" ".join(parts)),
+            "CORES": str(resources.nodes * resources.cores),
+            "TIME": str(round(resources.time or 0)),
+            "ORIGINAL": '"$PWD"/' * (self.path[:1] != "/") + quote(self.path),
+        }
+
+    def reuses_number(self, pattern: str) -> bool:
+        """Whether a log's name has a job id that, unlike Slurm's, may have been used before."""
+        symbols = {match[2] for match in _SLURM_SYMBOL.finditer(pattern)}
+        if symbols & {"j", "J"} or ("A" in symbols and self.task is None):
+            return not self.is_native
+        return {"A", "a"} <= symbols
+
+    @property
+    def _hosts(self) -> str:
+        """The list of nodes, which names this machine once for each."""
+        nodes = self.request.resources.nodes
+        return _HOST + f'"$(printf ,{_HOST}%.0s {{2..{nodes}}})"' * (nodes > 1)
 
     def variables(self, resources: Resources, code: str) -> dict[str, str]:
-        """`code` is searched for the names that would mislead MPI libraries if always set."""
+        """The scheduler's variables for this job.
+
+        Those that would mislead MPI libraries are set only if `code` names them.
+        """
         of_scheduler = self._of_slurm if self.request.scheduler == "slurm" else self._of_oar
         usual, rare = of_scheduler(resources)
         return usual | {name: word for name, word in rare.items() if name in code}
 
     def array_variables(self) -> dict[str, str]:
-        """Those that describe the whole array, and so change when it grows."""
+        """The variables that describe the whole array, and so change when it grows."""
         if not (tasks := self.request.tasks) or self.request.scheduler != "slurm":
             return {}
         step = tasks[1] - tasks[0] if len(tasks) > 1 else 1
@@ -52,7 +96,7 @@ class Member(Struct, frozen=True):
         return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in values.items()}
 
     def directive_symbols(self) -> dict[str, str]:
-        """Plain values, for burst buffer directives."""
+        """The value of each `%` symbol in burst buffer directives, as plain text."""
         from getpass import getuser
 
         task = _NO_TASK if self.task is None else self.task
@@ -68,6 +112,7 @@ class Member(Struct, frozen=True):
         }
 
     def file_name(self, pattern: str) -> str:
+        """Fill in the `%` symbols of a stream's file name."""
         for_slurm = self.request.scheduler == "slurm"
         if for_slurm and "\\" in pattern:  # it switches the symbols off
             return quote(pattern.replace("\\", ""))
@@ -98,39 +143,47 @@ class Member(Struct, frozen=True):
         }.get(symbol, self.job_id)
 
     def _of_slurm(self, resources: Resources) -> tuple[dict[str, str], dict[str, str]]:
+        """Slurm's variables: those that are always set, and those set only if named."""
         usual = {"SLURM_JOB_NAME": quote(self.request.name), "SLURM_SUBMIT_DIR": '"$PWD"'}
         if self.task is not None:
             usual["SLURM_ARRAY_JOB_ID"] = str(self.array_id)
             usual["SLURM_ARRAY_TASK_ID"] = str(self.task)
             usual |= self.array_variables()
+        if self.restarts:
+            usual["SLURM_RESTART_COUNT"] = str(self.restarts)
+        if not self.request.inherits:  # srun then passes on no more than sbatch did
+            names = [*self.request.passed, *self.request.exports]
+            usual["SLURM_EXPORT_ENV"] = ",".join(names) or "NONE"
         if self.is_native:
             return usual, {}
         own = self.request.resources
-        tasks = own.nodes * own.tasks
+        node = own if own.nodes > 1 or own.components else resources
+        tasks, times = own.nodes * own.tasks, f"(x{own.nodes})" * (own.nodes > 1)
         usual |= {
             "SLURM_JOB_ID": self.job_id,
             "SLURM_CPUS_PER_TASK": str(own.cores // own.tasks),
-            "SLURM_CPUS_ON_NODE": str(resources.cores),
-            "SLURM_JOB_CPUS_PER_NODE": str(resources.cores),
-            "SLURM_JOB_NUM_NODES": "1",
-            "SLURM_NTASKS": str(tasks),
-            "SLURM_NTASKS_PER_NODE": str(tasks),
+            "SLURM_CPUS_ON_NODE": str(node.cores),
+            "SLURM_JOB_CPUS_PER_NODE": quote(f"{node.cores}{times}"),
+            "SLURM_JOB_NUM_NODES": str(own.nodes),
         }
         rare = {
             "SLURM_JOBID": self.job_id,
-            "SLURM_NPROCS": str(tasks),
-            "SLURM_NNODES": "1",
-            **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), _HOST),
+            "SLURM_NNODES": str(own.nodes),
+            **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), self._hosts),
+            "SLURMD_NODENAME": _HOST,
             **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), "0"),
-            "SLURM_TASKS_PER_NODE": str(tasks),
+            "SLURM_TASKS_PER_NODE": quote(f"{own.tasks}{times}"),
             "SLURM_SUBMIT_HOST": quote(os.uname().nodename),
             "SLURM_JOB_USER": '"$(id -un)"',
-            "SLURM_GPUS_ON_NODE": str(resources.gpus),
+            "SLURM_GPUS_ON_NODE": str(node.gpus),
             "SLURM_HET_SIZE": str(1 + len(own.components)),
         }
-        if resources.memory:
-            usual["SLURM_MEM_PER_NODE"] = str(resources.memory // MIB)
-            rare["SLURM_MEM_PER_CPU"] = str(resources.memory // MIB // resources.cores)
+        if self.request.counts_tasks:
+            usual |= {"SLURM_NTASKS": str(tasks), "SLURM_NTASKS_PER_NODE": str(own.tasks)}
+            rare["SLURM_NPROCS"] = str(tasks)
+        if node.memory:
+            usual["SLURM_MEM_PER_NODE"] = str(node.memory // MIB)
+            rare["SLURM_MEM_PER_CPU"] = str(node.memory // MIB // node.cores)
         return usual, rare
 
     def _of_oar(self, resources: Resources) -> tuple[dict[str, str], dict[str, str]]:

@@ -1,23 +1,32 @@
-"""`#OAR` directives."""
+"""Read `#OAR` directives."""
 
 from __future__ import annotations
 
 import math
 import re
 import shlex
+import signal
 from collections.abc import Sequence
 from typing import Final
 
 from msgspec import structs
 
-from jobyard.formats.batch.request import Option, Request, check_array_size, read_options
-from jobyard.formats.resource_settings import time_limit, whole_number
-from jobyard.formats.text import read_text
+from jobyard.config.resources import time_limit, whole_number
+from jobyard.formats.batch.request import (
+    Option,
+    ScriptRequest,
+    Signal,
+    check_array_size,
+    read_options,
+)
 from jobyard.model.errors import JobyardError
 from jobyard.model.resources import Resources
+from jobyard.system.text import read_text, warn
 
 DIRECTIVE: Final = re.compile(r"#OAR(?=\s|$)(.*)")
 _SHORT: Final = {
+    "a": "anterior",
+    "k": "use-job-key",
     "d": "directory",
     "E": "stderr",
     "l": "resource",
@@ -33,15 +42,21 @@ _SHORT: Final = {
 }
 _SITE_OPTIONS: Final = {"queue": "queue", "project": "project", "property": "properties"}
 _STREAMS: Final = {"stdout": "output", "stderr": "error"}
-_IGNORED: Final = ("checkpoint", "connect", "hold", "interactive", "reservation", "signal")
+_REFUSED: Final = ("connect", "interactive", "reservation")
+# These say where and on whose terms a job runs, and so cannot change its result.
+_PLACEMENT: Final = (*_SITE_OPTIONS, "notify", "use-job-key")
+_PLACING_TYPES: Final = re.compile(
+    r"besteffort|day|night(=.*)?|weekend|exotic|allow_classic_ssh|timesharing=.*"
+)
+_RESUBMIT_CODE: Final = 99
 _NODE_LEVELS: Final = ("nodes", "node", "host", "network_address")
 _FILTER: Final = re.compile(r"\{[^{}]*\}")
 _WALLTIME: Final = re.compile(r"(?:^|,)\s*walltime=([^,]*)$")
 
 
-def read(lines: Sequence[tuple[str, str]]) -> Request:
-    """Each line comes with its place."""
-    request = Request("oar", append=True)
+def read(lines: Sequence[tuple[str, str]]) -> ScriptRequest:
+    """Read a script's request from its lines, each of which comes with its place."""
+    request = ScriptRequest("oar", append=True, signal=Signal("USR2", 0))
     for line, place in lines:
         match = DIRECTIVE.match(line)
         for option in read_options(match[1], place, _SHORT) if match else ():
@@ -49,10 +64,12 @@ def read(lines: Sequence[tuple[str, str]]) -> Request:
                 _apply(option, request)
             except JobyardError as error:
                 raise error.at(place) from None
+    if request.signal and not request.signal.before:
+        request.signal = None
     return request
 
 
-def _apply(option: Option, request: Request) -> None:
+def _apply(option: Option, request: ScriptRequest) -> None:
     name, for_oar = option.name, request.site_options
     if name == "name":
         request.name = option.text
@@ -66,14 +83,23 @@ def _apply(option: Option, request: Request) -> None:
         check_array_size(size := whole_number(option.text))
         request.tasks = range(1, size + 1)
     elif name == "array-param-file":
-        request.arguments = _read_arguments(option.text)
-        request.tasks = range(1, len(request.arguments) + 1)
+        request.rows = _read_arguments(option.text)
+        request.tasks = range(1, len(request.rows) + 1)
     elif name == "resource":
         _read_resources(option, request)
-    elif name in _IGNORED or (name == "type" and option.text == "idempotent"):
-        request.ignored.append(option)
+    elif name in _REFUSED:
+        raise option.refusal("Leave it out, or give the script to oarsub.")
+    elif name == "hold":
+        request.hold = True
+    elif name == "checkpoint" and request.signal:
+        request.signal = structs.replace(request.signal, before=whole_number(option.text))
+    elif name == "signal" and request.signal:
+        request.signal = structs.replace(request.signal, name=_signal_name(option.text))
+    elif name == "type" and option.text == "idempotent":
+        request.restart_code = _RESUBMIT_CODE
     elif name != "scanscript":
-        request.foreign.append(option)
+        places = name in _PLACEMENT or (name == "type" and _PLACING_TYPES.fullmatch(option.text))
+        (request.harmless if places else request.native).append(option)
         if name in _SITE_OPTIONS:
             for_oar[_SITE_OPTIONS[name]] = option.text
         elif name == "type":
@@ -82,7 +108,14 @@ def _apply(option: Option, request: Request) -> None:
             for_oar.setdefault("extra", []).extend(option.words())
 
 
-def _read_resources(option: Option, request: Request) -> None:
+def _signal_name(text: str) -> str:
+    try:
+        return signal.Signals(whole_number(text)).name[3:]
+    except ValueError:
+        raise JobyardError(f"'{text}' is not a signal", "Give its number, such as 12.") from None
+
+
+def _read_resources(option: Option, request: ScriptRequest) -> None:
     text, known = option.text, request.resources
     if walltime := _WALLTIME.search(text):
         text = text[: walltime.start()]
@@ -94,7 +127,7 @@ def _read_resources(option: Option, request: Request) -> None:
         return
     if "request" in request.site_options or known.cores > 1:  # a moldable job's alternative
         request.resources = known
-        request.ignored.append(option)
+        warn(option.place, "this -l is an alternative to the first, which Jobyard always takes.")
         return
     own, *further = map(_read_part, _FILTER.sub("", text).split("+"))
     time = request.resources.time
@@ -104,7 +137,7 @@ def _read_resources(option: Option, request: Request) -> None:
 
 
 def _read_part(text: str) -> Resources:
-    """Only OAR knows the size of a whole node or socket. Elsewhere it counts as one core."""
+    """Parse one part of `-l`. A whole node or socket, whose size only OAR knows, is one core."""
     levels: dict[str, int] = {}
     for level in filter(None, text.strip().split("/")):
         name, is_amount, amount = level.partition("=")

@@ -8,9 +8,9 @@ from typing import Any, Final
 
 from msgspec import Struct
 
-from jobyard.formats.text import retyping
 from jobyard.model.errors import JobyardError
 from jobyard.model.resources import Resources
+from jobyard.system.text import retyping
 
 LARGEST_ARRAY: Final = 4_000_001  # the most that Slurm can be set to allow
 
@@ -30,47 +30,73 @@ class Option(Struct, frozen=True):
     def flag(self) -> str:
         return f"-{self.name}" if len(self.name) == 1 else f"--{self.name}"
 
+    def refusal(self, remedy: str) -> JobyardError:
+        return JobyardError(f"Jobyard cannot carry out {self.flag}", remedy, self.place)
+
     def words(self) -> list[str]:
         if self.value is None:
             return [self.flag]
         return [self.flag, self.value] if len(self.name) == 1 else [f"{self.flag}={self.value}"]
 
 
-class Request(Struct):
+class Signal(Struct, frozen=True):
+    """The warning that a job gets before its time limit."""
+
+    name: str  # without SIG
+    before: int  # seconds
+    to_script: bool = True  # or else to its steps
+    asks_slurm: bool = False  # only Slurm knows the limit
+
+
+class ScriptRequest(Struct):
+    """A script's resources, array, streams and environment, and the options left for its site."""
+
     scheduler: str  # the back end whose dialect it is
     resources: Resources = Resources()
     name: str = ""
     tasks: Sequence[int] = ()  # none unless it is an array
     at_once: int = 0
-    arguments: Sequence[Sequence[str]] = ()  # for each task, if any has some
+    rows: Sequence[Sequence[str]] = ()  # arguments for each task, if any has some
+    counts_tasks: bool = True  # it has one node, or says how many MPI ranks it has
     folder: str = ""
     streams: dict[str, str] = {}  # patterns for input, output and error
     append: bool = False
-    warning: tuple[str, int] | None = None  # a signal for the script, and seconds before its limit
+    signal: Signal | None = None
+    hold: bool = False
+    requeues: bool = True
+    restart_code: int | None = None  # by which the script itself asks to start again
     exports: dict[str, str] = {}
+    inherits: bool = True  # it gets all of the environment, and not just those `passed`
+    passed: Sequence[str] = ()
+    given: Sequence[str] = ()  # the options of the command line that may change its result
     site_options: dict[str, Any] = {}  # for a site with that back end
-    foreign: list[Option] = []  # those that mean nothing to another
-    ignored: list[Option] = []  # and those that Jobyard can honour nowhere
+    harmless: list[Option] = []  # those that another site can do without
+    native: list[Option] = []  # and those that it cannot
 
 
 def read_options(text: str, place: str, short: Mapping[str, str]) -> Iterator[Option]:
     """The options on one line. `short` gives the long name for each letter."""
     try:
-        words = shlex.split(text, comments=True)[::-1]
+        words = shlex.split(text, comments=True)
     except ValueError:
         raise JobyardError("a quote or a backslash is left open", "Close it.", place) from None
+    return options_among(words, place, short)
+
+
+def options_among(given: Sequence[str], place: str, short: Mapping[str, str]) -> Iterator[Option]:
+    words = list(reversed(given))
     while words:
         word = words.pop()
         if word.startswith("--") and len(word) > 2:
-            name, given, value = word[2:].partition("=")
+            name, has_value, value = word[2:].partition("=")
         elif word.startswith("-") and word[1:2].isalpha():
-            name, given, value = short.get(word[1], word[1]), word[2:], word[2:]
+            name, has_value, value = short.get(word[1], word[1]), word[2:], word[2:]
         else:
             remedy = "Start it with two plain hyphens, and put no space around its =."
             raise JobyardError(f"'{word}' is not an option", retyping(word) or remedy, place)
-        if not given and words and not words[-1].startswith("-"):
-            given = value = words.pop()
-        yield Option(name, value if given else None, place)
+        if not has_value and words and not words[-1].startswith("-"):
+            has_value = value = words.pop()
+        yield Option(name, value if has_value else None, place)
 
 
 def check_array_size(size: int) -> None:
@@ -79,7 +105,7 @@ def check_array_size(size: int) -> None:
 
 
 def on_one_node(resources: Resources) -> Resources:
-    """All that a job's nodes and components have between them."""
+    """Add up the resources of a job's nodes and components, for one machine."""
     parts = resources, *resources.components
     cores = sum(part.nodes * part.cores for part in parts)
     return Resources(

@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from shlex import join, quote
 from typing import Any, Final
 from zlib import crc32
 
 from msgspec import structs
 
-from jobyard.formats.batch.burst_buffers import Reading, directives_in
-from jobyard.formats.batch.header import Script
+from jobyard.formats.batch import sbatch_options
+from jobyard.formats.batch.burst_buffers import BufferReader, directives_in
+from jobyard.formats.batch.header import BatchScript
 from jobyard.formats.batch.member import Member
-from jobyard.formats.batch.request import Option, on_one_node
-from jobyard.formats.text import warn
+from jobyard.formats.batch.request import ScriptRequest, on_one_node
+from jobyard.formats.batch.usage import Usage, inherited_variables
+from jobyard.formats.batch.wrapper import REQUEUE_CODE, Wrapper
 from jobyard.model.buffer import BufferRequest
-from jobyard.model.cargo import Cargo
-from jobyard.model.errors import JobyardError, abridge
+from jobyard.model.errors import JobyardError, abridge, closest
+from jobyard.model.extra_files import ExtraFiles
 from jobyard.model.files import normal_path
+from jobyard.model.fingerprint import variable_conditions
 from jobyard.model.job import Blueprint, Job, Rule, Setting
+from jobyard.model.outcome import Cause
+from jobyard.model.policy import Action, ExitClause, PeriodicClause, until_released
 from jobyard.model.records import Source
+from jobyard.model.references import Reference, References, Role
+from jobyard.plan.references.languages import is_code_name
+from jobyard.system.text import warn
 
 _FIRST_ID: Final = 100_000_000  # above all of Slurm's, so that `scancel` can hit no other job
+_ID_RANGE: Final = 999_999_937  # a prime that keeps ids below 2**31, as scripts use them for seeds
+_IDS_PER_JOB: Final = 1000  # one for each attempt
 _SPANS_NODES: Final = ("slurm", "oar")
+# The recipe's own parameters, each of which hides an exported variable of the same name.
+_PARAMETERS: Final = (*sbatch_options.STREAMS, "folder", "options", "staging", "arguments")
 _ACCOUNTS: Final = {
     "account": "account",
     "partition": "partition",
@@ -33,39 +44,42 @@ _ACCOUNTS: Final = {
     "project": "account",
     "queue": "partition",
 }
-_NEEDS_ALLOCATION: Final = re.compile(
-    r"^[^#\n]*\b(srun|scontrol|scancel|sacct|sstat|sbcast|mpirun|mpiexec|oarsh|oarprint|oarstat)\b",
-    re.MULTILINE,
-)
-_NODE_FILE: Final = re.compile(r"OAR_(?:NODE_?FILE|FILE_NODES)")
-_OUTER_ARRAY: Final = "unset ${!SLURM_ARRAY_@}"  # ours, in which the job happens to travel
-_REQUEUES_ITSELF: Final = re.compile(r"^[^#\n]*\bscontrol\s+requeue", re.MULTILINE)
-_ALARM: Final = (
-    "( (SECONDS=0; until ((SECONDS > {after})); do sleep 1; kill -0 $$ || exit; done;"
-    " kill -s {signal} $$) &>/dev/null & )"
-)
 
 
 class ScriptRule(Rule):
-    def __init__(self, path: str) -> None:
+    """One script, with the arguments and options that it was given."""
+
+    def __init__(
+        self, path: str, arguments: Sequence[str] = (), options: Sequence[str] = ()
+    ) -> None:
+        """`arguments` are for the script, and `options` those of sbatch's command line."""
         super().__init__(os.path.splitext(normal_path(path))[0], path)
-        self._script = script = Script(path)
-        self._request = request = script.request()
+        self._script = script = BatchScript(path)
+        self._request = request = script.request(options)
+        self._arguments = arguments
+        self._directives = list(directives_in(script.components))
+        self._usage = Usage(script, request.folder)
+        self._inherited = inherited_variables(script, request)
+        self._params, self._conditions = self._common_parameters(), self._common_conditions()
         request.name = request.name or os.path.basename(path)
         self._backend = ""
-        self._directives = list(directives_in(script.components))
-        self._hands_over = False  # Slurm's own plugin gets the directives
-        self._needs_allocation = bool(_NEEDS_ALLOCATION.search(script.code))
-        self._array_id = _FIRST_ID + crc32(os.fsencode(os.path.abspath(path) + script.digest)) // 5
-        self._file = self.attach(os.path.basename(path), script.text.encode())
-        self._srun = ""
-        if re.search(r"\bsrun\b", script.code):
-            self._srun = self.attach("srun", Path(__file__).with_name("srun.sh").read_bytes())
-        self._node_files = sorted(set(_NODE_FILE.findall(script.code)))
-        self.uses_scratch = bool(self._node_files)
+        self._uses_native_buffers = False  # Slurm's own plugin gets the directives
+        identity = (
+            f"{os.path.abspath(path)}{script.digest}{arguments}{self._params}{self._conditions}"
+        )
+        self._array_id = _FIRST_ID + crc32(os.fsencode(identity)) // 5
+        self._wrapper = Wrapper(self, script, request, self._usage)
+        self.uses_scratch = bool(self._wrapper.node_files)
+        self.policy = _policy(request)
         self.limits = {f"tasks of {self.name}": request.at_once} if request.at_once else {}
         named = tuple((name, 1) for name in self.limits)
         self.resources = structs.replace(request.resources, named=named)
+
+    def replace_resources(self, values: Mapping[str, float]) -> None:
+        if self._request.site_options.get("component_extra") and values.keys() - {"time"}:
+            remedy = f"Give sbatch's own option, as in `jobyard run {self.place} --mem=8G`."
+            raise JobyardError(f"{self.place} passes its own options on to Slurm", remedy)
+        super().replace_resources(values)
 
     def jobs(self) -> list[Job]:
         tasks = enumerate(self._request.tasks)
@@ -74,36 +88,41 @@ class ScriptRule(Rule):
 
     def fit_site(self, backend: str, options: Mapping[str, Any]) -> Mapping[str, Any] | None:
         request, self._backend = self._request, backend
-        _warn_of(request.ignored, "on every site: Jobyard does not support it")
-        if _REQUEUES_ITSELF.search(self._script.code):
-            warn(self.place, "`scontrol requeue` will fail. Exit with an error, and use --retries.")
+        if request.scheduler == "slurm":
+            self._usage.check(on_slurm=backend == "slurm")
+        if backend != request.scheduler:
+            _do_without_scheduler(request)
         if backend not in _SPANS_NODES and (self.resources.nodes > 1 or self.resources.components):
             self.resources = on_one_node(self.resources)
             warn(self.place, f"here it runs on one node, with the sum: {self.resources}.")
-        self._hands_over = bool(self._directives and options.get("native_buffers"))
-        if self._directives and not self._hands_over:
-            self._map_directives()
+        self._uses_native_buffers = bool(self._directives and options.get("native_buffers"))
+        if self._directives and not self._uses_native_buffers:
+            self.buffer = self._buffer_reader(0).request(self._directives)
         if backend != request.scheduler:
-            _warn_of(request.foreign, f"here: only the {request.scheduler} back end takes it")
-            return {} if self._hands_over else None
+            return {} if self._uses_native_buffers else None
+        self.fails_allocation = backend == "slurm"
         own = {
             key: [*options[key], *value] if isinstance(value, list) else value
             for key, value in request.site_options.items()
             if value != options[key]
         }
-        return own if own or self._needs_allocation or self._hands_over else None
+        asks_slurm = request.signal and request.signal.asks_slurm
+        self.needs_allocation = bool(
+            self._usage.needs_allocation or self._uses_native_buffers or asks_slurm
+        )
+        return own if own or self.needs_allocation else None
 
     def buffer_for(self, job: Job, input_size: int) -> BufferRequest | None:
-        buffer = self._reading(job.details).request(self._directives)
+        buffer = self._buffer_reader(job.details).request(self._directives)
         if buffer is None or self._backend == self._request.scheduler:  # then the site knows them
             return buffer
-        named = {o.name: o.value or "" for o in self._request.foreign if o.name in _ACCOUNTS}
+        named = {o.name: o.value or "" for o in self._request.harmless if o.name in _ACCOUNTS}
         return structs.replace(buffer, **{_ACCOUNTS[name]: value for name, value in named.items()})
 
     def directives(self, job: Job) -> tuple[tuple[str, ...], ...]:
-        if not self._hands_over:
+        if not self._uses_native_buffers:
             return ()
-        member = self._member(job, alone=False)
+        member = self._member(job)
         ours = "x" + "Aab" * (member.task is not None) + "d" * bool(self._request.folder)
         symbols = {
             name: value for name, value in member.directive_symbols().items() if name in ours
@@ -114,128 +133,141 @@ class ScriptRule(Rule):
         )
 
     def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
-        request, member = self._request, self._member(job, alone=False)
-        whole_array = member.array_variables().items()
+        whole_array = self._member(job).array_variables().items()
         params = {name: value for name, value in whole_array if name in self._script.code}
-        params |= request.exports | request.streams
+        params |= self._params
         if staging := [one.text for one in self._directives if "source=" in one.text.lower()]:
             params["staging"] = "\n".join(staging)
-        if request.folder:
-            params["folder"] = request.folder
-        if request.arguments:
-            params["arguments"] = join(request.arguments[job.details])
+        if arguments := self._arguments_of(job):
+            params["arguments"] = join(arguments)
         return self._script.digest, params
 
+    def conditions(self, job: Job) -> dict[str, str]:
+        return self._conditions
+
+    def references(self, job: Job) -> References:
+        folder, runner = self._request.folder, "" if self._script.interpreter else "sh"
+        scripts = (word for word in self._arguments_of(job) if is_code_name(word))
+        return (
+            Reference(Role.BODY, self._script.path, runner, folder),
+            *(Reference(Role.SCRIPT, word, folder=folder) for word in scripts),
+        )
+
     def command(self, job: Job, setting: Setting) -> str:
-        member = self._member(job, alone=setting.alone)
-        return "\n".join([*self._set_up(member, setting), *self._start(member, setting)])
+        member = self._attempt_of(job, setting)
+        start = self._wrapper.start(member, setting, self._arguments_of(job))
+        return "\n".join([*self._set_up(member, setting), *start])
 
-    def gist(self, job: Job) -> str:
-        request, task = self._request, self._member(job, alone=False).task
-        index = "SLURM_ARRAY_TASK_ID" if request.scheduler == "slurm" else "OAR_ARRAY_INDEX"
-        return f"{index}={task} " * (task is not None) + self._invocation(
-            job.details, quote(self.place)
-        )
+    def gist(self, job: Job, setting: Setting) -> str:
+        task = self._member(job).task
+        index = "SLURM_ARRAY_TASK_ID" if self._request.scheduler == "slurm" else "OAR_ARRAY_INDEX"
+        invocation = self._wrapper.invocation(quote(self.place), self._arguments_of(job))
+        return f"{index}={task} " * (task is not None) + invocation
 
-    def _invocation(self, position: int, script: str) -> str:
-        arguments = self._request.arguments[position] if self._request.arguments else ()
-        return " ".join(
-            [join(self._script.interpreter or ["bash"]), script, *map(quote, arguments)]
-        )
+    def shell_set_up(self, job: Job, setting: Setting, enter: str) -> str:
+        invocation = self._wrapper.invocation('"$jobyard_script"', self._arguments_of(job))
+        set_up = self._set_up(self._attempt_of(job, setting), setting)
+        return "\n".join([*set_up, f"{enter} {invocation}"])
 
-    def cargo(self, job: Job, setting: Setting) -> Cargo | None:
-        places = (self._request.folder or ".",)
-        return Cargo(setting.cargo, places=places) if self._outgoing() else None
+    def extra_files(self, job: Job, setting: Setting) -> ExtraFiles | None:
+        if not self._wrapper.outgoing_streams():
+            return None
+        return ExtraFiles(setting.extras_folder, places=(self._request.folder or ".",))
 
-    def _outgoing(self) -> list[str]:
-        """The streams whose files can come back from a node that shares none."""
-        return [
-            stream
-            for stream, path in self._request.streams.items()
-            if stream != "input" and path[0] != "/" and ".." not in path.split("/")
-        ]
-
-    def _map_directives(self) -> None:
-        reading = self._reading(0)
-        self.buffer = reading.request(self._directives)
-        for place in list(reading.unknown.values())[:1]:
-            words = abridge(reading.unknown, 20)
-            warn(place, f"ignoring {words} here: only Slurm's plugin would know of that.")
-
-    def _reading(self, position: int) -> Reading:
+    def _common_parameters(self) -> dict[str, str]:
+        """The recipe's parameters that are the same for all tasks."""
         request = self._request
-        symbols = Member(request, self._array_id, position, False).directive_symbols()
-        nodes = [part.nodes for part in (request.resources, *request.resources.components)]
-        return Reading(symbols, nodes, request.folder)
+        others = {"folder": request.folder, "options": join(request.given)}
+        return request.exports | request.streams | {k: v for k, v in others.items() if v}
 
-    def _member(self, job: Job, *, alone: bool) -> Member:
-        is_native = alone and self._backend == self._request.scheduler
-        if self.buffer and not self._needs_allocation:  # its %j was needed before it was submitted
-            is_native &= not any(re.search("%[jA]", one.text) for one in self._directives)
-        return Member(self._request, self._array_id, job.details, is_native)
+    def _common_conditions(self) -> dict[str, str]:
+        """What else decides the result of every task: variables, the job's name and containers."""
+        request, variables = self._request, dict(self._inherited)
+        variables |= {name: value for name, value in request.exports.items() if name in _PARAMETERS}
+        paths = "".join([*request.streams.values(), *(one.text for one in self._directives)])
+        if request.name and ("SLURM_JOB_NAME" in self._usage.text or "%x" in paths):
+            variables["SLURM_JOB_NAME"] = request.name
+        if not request.inherits:
+            variables["SLURM_EXPORT_ENV"] = ",".join(request.passed)
+        containers = (one for one in request.native if one.name.startswith("container"))
+        return variable_conditions(variables) | {one.flag: one.value or "" for one in containers}
+
+    def _arguments_of(self, job: Job) -> Sequence[str]:
+        return [*self._arguments, *(self._request.rows[job.details] if self._request.rows else ())]
+
+    def _buffer_reader(self, position: int) -> BufferReader:
+        request = self._request
+        symbols = Member(request, self._array_id, position).directive_symbols()
+        nodes = [part.nodes for part in (request.resources, *request.resources.components)]
+        return BufferReader(symbols, nodes, request.folder)
+
+    def _member(self, job: Job) -> Member:
+        return Member(self._request, self._array_id, job.details, path=self.place)
+
+    def _attempt_of(self, job: Job, setting: Setting) -> Member:
+        """The task as this attempt sees it, with its job id."""
+        member, record = self._member(job), setting.records.get(job.id)
+        serial = record.serial if record else 0
+        is_native = setting.alone and self._backend == self._request.scheduler
+        if self.buffer and any(re.search("%[jA]", one.text) for one in self._directives):
+            offset = member.task or 0  # it was needed before the attempt began
+            is_native &= self._usage.needs_allocation
+        elif self._usage.number_in_path and record:
+            offset = serial  # it must outlast a requeue
+            is_native &= self._usage.needs_allocation
+        else:
+            offset = (serial * _IDS_PER_JOB + setting.attempt) % _ID_RANGE
+        number, restarts = self._array_id + offset, max(setting.attempt - 1, 0)
+        return structs.replace(member, is_native=is_native, number=number, restarts=restarts)
 
     def _set_up(self, member: Member, setting: Setting) -> Iterator[str]:
-        request, resources = self._request, setting.resources
-        yield f'{_OUTER_ARRAY}; script="$PWD"/{quote(self._file)}'
-        variables = member.variables(resources, self._script.code)
-        if self._srun and not (setting.alone and self._backend == "slurm"):
-            variables["PATH"] = f'"$PWD"/{os.path.dirname(self._srun)}:"$PATH"'
-        if self._node_files and not member.is_native:
-            path = '"$PWD"/' * (setting.scratch[:1] != "/") + quote(f"{setting.scratch}/.nodes")
-            yield f"for _ in {{1..{resources.cores}}}; do uname -n; done >{path}"
-            variables |= dict.fromkeys(self._node_files, path)
-        variables |= {name: quote(value) for name, value in request.exports.items()}
-        yield "export " + " ".join(f"{name}={word}" for name, word in variables.items())
-        if setting.cargo:
-            yield f'cargo="$PWD"/{setting.cargo}/0; mkdir -p -- {quote(request.folder or ".")}'
-        if request.folder:
-            yield f"CDPATH= cd -- {quote(request.folder)}"
-
-    def _start(self, member: Member, setting: Setting) -> Iterator[str]:
-        request = self._request
-        words = [self._invocation(member.position, '"$script"')]
-        files = {stream: member.file_name(name) for stream, name in request.streams.items()}
-        for stream in self._outgoing() if setting.cargo else ():
-            files[stream] = '"$cargo"/' + files[stream]
-        output, error = files.get("output"), files.get("error")
-        if request.scheduler == "slurm":
-            error = error or output
-        into = ">>" if request.append else ">"
-        if "input" in files:
-            words.append(f"<{files['input']}")
-        if output:
-            words.append(into + output)
-        for file in dict.fromkeys(filter(None, (output, error))):
-            if "/" in file:
-                yield f'file={file}; mkdir -p -- "${{file%/*}}/"'
-        if error:
-            words.append("2>&1" if error == output else f"2{into}{error}")
-        if request.warning and (limit := setting.resources.time):
-            name, before = request.warning
-            yield _ALARM.format(signal=name, after=max(1, round(limit - before)))
-        if request.warning or not error:  # the signal goes to this very process
-            yield "exec " + " ".join(words)
-            return
-        # The end of it goes to the log too, so that the report of a failure can show it.
-        yield f"{' '.join(words)} || {{ s=$?; tail -v -n 9 -- {error} || :; exit $s; }}"
+        as_oarsub = self._backend == self._request.scheduler == "oar"  # which passes on no variable
+        return self._wrapper.set_up(member, setting, {} if as_oarsub else self._inherited)
 
 
 def load(source: Source) -> Blueprint:
+    for setting in source.settings[:1]:
+        remedy = (
+            f"Set a variable with {quote(f'--export=ALL,{setting}')}, or give arguments after --."
+        )
+        raise JobyardError("a batch script does not read --set", remedy)
     rules: dict[str, ScriptRule] = {}
     for path in dict.fromkeys(map(normal_path, (source.file, *source.more_files))):
-        rule = ScriptRule(path)
+        rule = ScriptRule(path, source.arguments, source.sbatch_options)
         if (other := rules.setdefault(rule.name, rule)) is not rule:
             problem = f"its jobs would have the same names as those of {other.place}"
             raise JobyardError(problem, "Rename one.", path)
     jobs = [job for rule in rules.values() for job in rule.jobs()]
     for word in set(source.targets).difference(job.id for job in jobs) if source.targets else ():
-        remedy = "Scripts get no arguments here. Pass values with #SBATCH --export=ALL,NAME=VALUE."
+        remedy = "A script's arguments go after --. For sbatch's -n, -q and -k, use the long names."
         raise JobyardError(f"'{word}' is neither a script nor the id of one of its jobs", remedy)
     limits = {name: most for rule in rules.values() for name, most in rule.limits.items()}
     return Blueprint(jobs=jobs, default_jobs=jobs, place=source.file, limits=limits)
 
 
-def _warn_of(options: list[Option], reason: str) -> None:
-    if options:
-        flags = abridge(dict.fromkeys(option.flag for option in options), 20)
-        warn(options[0].place, f"ignoring {flags} {reason}.")
+def _policy(request: ScriptRequest) -> dict[str, Any]:
+    is_slurms = request.scheduler == "slurm"
+    policy: dict[str, Any] = {"restart_code": REQUEUE_CODE if is_slurms else request.restart_code}
+    if request.hold:
+        policy["periodic"] = (PeriodicClause(Action.HOLD, "idle", until_released, "it has --hold"),)
+    if not request.requeues:
+        causes = Cause.NODE_LOST, Cause.PREEMPTED
+        policy["on_exit"] = tuple(
+            ExitClause(one, Action.FAIL, "it has --no-requeue") for one in causes
+        )
+    return policy
+
+
+def _do_without_scheduler(request: ScriptRequest) -> None:
+    """Refuse the options that only the script's own scheduler can carry out, and name the rest."""
+    for option in request.native:
+        remedy = f"Run with --on {request.scheduler}, or leave it out."
+        known = sbatch_options.KNOWN if request.scheduler == "slurm" else {option.name}
+        if option.name not in known and (meant := closest(option.name, sorted(known))):
+            remedy = f"Did you mean --{meant}?"
+        problem = f"only the {request.scheduler} back end could carry out {option.flag}"
+        raise JobyardError(problem, remedy, option.place)
+    if harmless := [one for one in request.harmless if one.place not in sbatch_options.VARIABLES]:
+        flags = abridge(dict.fromkeys(option.flag for option in harmless), 20)
+        reason = f"only the {request.scheduler} back end takes it"
+        warn(harmless[0].place, f"ignoring {flags} here: {reason}.")

@@ -1,77 +1,67 @@
-"""`#SBATCH` directives."""
+"""Read `#SBATCH` directives, and sbatch's options from the command line and the environment."""
 
 from __future__ import annotations
 
 import math
+import os
 import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Final, TypeVar
 
 from msgspec import structs
 
-from jobyard.formats.batch.request import Option, Request, check_array_size, read_options
-from jobyard.formats.resource_settings import whole_number
+from jobyard.config.resources import whole_number
+from jobyard.formats.batch import sbatch_options as names
+from jobyard.formats.batch.request import (
+    Option,
+    ScriptRequest,
+    Signal,
+    check_array_size,
+    options_among,
+    read_options,
+)
 from jobyard.model.errors import JobyardError
 from jobyard.model.resources import Resources
-from jobyard.model.units import parse_duration, parse_size
+from jobyard.model.slurm_time import parse_slurm_time
+from jobyard.model.units import parse_size
 
 T = TypeVar("T")
 
 DIRECTIVE: Final = re.compile(r"#(?:SBATCH|SLURM)(?=\s|$)(.*)")
 SEPARATOR: Final = re.compile(r"#(?:SBATCH|SLURM)\s+(?:hetjob|packjob)\s*(?:#.*)?$", re.IGNORECASE)
-_SHORT: Final = {
-    "A": "account",
-    "a": "array",
-    "C": "constraint",
-    "c": "cpus-per-task",
-    "D": "chdir",
-    "e": "error",
-    "G": "gpus",
-    "H": "hold",
-    "i": "input",
-    "J": "job-name",
-    "M": "clusters",
-    "N": "nodes",
-    "n": "ntasks",
-    "o": "output",
-    "p": "partition",
-    "q": "qos",
-    "t": "time",
-    "W": "wait",
-}
-_ALIASES: Final = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "cluster": "clusters"}
-_SITE_OPTIONS: Final = ("partition", "account", "qos", "constraint", "reservation")
-_STREAMS: Final = ("input", "output", "error")
-_SHAPE: Final = (
-    *("nodes", "ntasks", "ntasks-per-node", "cpus-per-task", "cpus-per-gpu"),
-    *("mem", "mem-per-cpu", "mem-per-gpu", "gres", "gpus", "gpus-per-node", "gpus-per-task"),
-)
-_NEEDLESS: Final = ("requeue", "no-requeue", "parsable", "quiet", "wait")  # Jobyard sees to these
-# With these, a job would be lost to us, or would have its worker signalled.
-_IGNORED: Final = ("clusters", "hold", "signal", "test-only", "wrap")
-_KNOWN: Final = (
-    *(*_SITE_OPTIONS, *_STREAMS, *_SHAPE, *_NEEDLESS, *_IGNORED),
-    *("array", "chdir", "export", "job-name", "open-mode", "time"),
-)
+_COMMAND_LINE: Final = "the command line"
+# On the command line these rerun nothing, or do so through another field of the `ScriptRequest`.
+_NO_RERUN: Final = {
+    *(*names.PLACEMENT, *names.TIMING, *names.MEMORY, *names.OF_THE_SCRIPT),
+    *(*names.OF_SBATCH_ITSELF, "time"),
+}.difference(names.SEEN_BY_SCRIPT)
 _GPU: Final = re.compile(r"(?:(?!\d+$)([^:,]++):?)?(\d*)")  # [TYPE:]COUNT
-_WARNING: Final = re.compile(r"R?BR?:(?:SIG)?(\w{1,9})(?:@([0-9]{1,5}))?", re.IGNORECASE | re.ASCII)
+_SIGNAL: Final = re.compile(r"(?:([BR]{1,2}):)?(?:SIG)?(\w{1,9})(?:@([0-9]{1,5}))?", re.ASCII)
 
 
 class _Component:
-    """Its options. Those that nobody takes are for Slurm itself."""
+    """The options of one component of a job. Those that Jobyard does not take go to Slurm."""
 
-    def __init__(self, lines: Sequence[tuple[str, str]]) -> None:
+    def __init__(self, *layers: Iterable[Option]) -> None:
+        """Each layer overrides those before it."""
         self.left: dict[str, Option] = {}
-        for line, place in lines:
-            match = DIRECTIVE.match(line)
-            for option in read_options(match[1], place, _SHORT) if match else ():
-                name = _full_name(option.name)
-                self.left[name] = structs.replace(option, name=name)
-        self._shape = {name: self.left[name] for name in _SHAPE if name in self.left}
+        for layer in layers:
+            options = {option.name: option for option in layer}
+            for rivals in names.MEMORY, ("requeue", "no-requeue"):
+                if not options.keys().isdisjoint(rivals):
+                    self.left = {name: one for name, one in self.left.items() if name not in rivals}
+            self.left |= options
+        for name in self.left.keys() & names.REFUSED:
+            raise self.left[name].refusal(names.REFUSED[name])
+        if (after := self.left.get("dependency")) and "singleton" in after.text:
+            remedy = "Leave singleton out: Slurm sees other names, and no job runs twice at once."
+            raise after.refusal(remedy)
+        self._shape = {name: self.left[name] for name in names.SHAPE if name in self.left}
         self._is_exact = True  # `Resources` can say all that these say
 
     def take(self, name: str, read: Callable[[str], T]) -> T | None:
+        """Remove an option, and return its value as `read` parses it."""
         if (option := self.left.pop(name, None)) is None:
             return None
         try:
@@ -105,9 +95,12 @@ class _Component:
         )
         self._is_exact &= "gpus-per-task" not in self._shape
         self._is_exact &= nodes == 1 or "gpus" not in self._shape
-        return Resources(cores, memory, gpus, self.take("time", _time), nodes=nodes, tasks=tasks)
+        return Resources(
+            cores, memory, gpus, self.take("time", parse_slurm_time), nodes=nodes, tasks=tasks
+        )
 
     def for_slurm(self) -> list[str]:
+        """The options that are left, with any request that `Resources` cannot express."""
         options = [*self.left.values(), *(() if self._is_exact else self._shape.values())]
         return [word for option in options for word in option.words()]
 
@@ -117,7 +110,7 @@ class _Component:
         return _count(least)
 
     def _memory(self, text: str) -> int:
-        """Megabytes unless it says otherwise; and to Slurm, GB is G."""
+        """Parse a size as Slurm does: in megabytes by default, and with GB the same as G."""
         size = parse_size(text + "M" if text.isdecimal() else re.sub("(?i)(?<=[kmgt])b$", "", text))
         self._is_exact &= size > 0  # 0 is all that the node has
         return size
@@ -137,27 +130,29 @@ class _Component:
         return total
 
 
-def read(components: Sequence[Sequence[tuple[str, str]]]) -> Request:
-    """Each component is its lines, with their places."""
-    first, *others = parts = [_Component(lines) for lines in components]
-    request = Request("slurm", name=first.take("job-name", str) or "")
+def read(
+    components: Sequence[Sequence[tuple[str, str]]], words: Sequence[str] = ()
+) -> ScriptRequest:
+    """Read a script's request from the lines of each component, and the command line's `words`."""
+    given = _with_full_names(options_among(words, _COMMAND_LINE, names.SHORT))
+    layers = [_with_full_names(_directives(lines)) for lines in components]
+    first, others = _Component(layers[0], _from_environment(), given), layers[1:]
+    parts = [first, *map(_Component, others)]
     if others and (array := first.left.get("array")):
         raise JobyardError("a heterogeneous job cannot be an array", "Keep one.", array.place)
-    request.tasks, request.at_once = first.take("array", _array) or ((), 0)
-    request.folder = first.take("chdir", str) or ""
-    request.streams = {name: path for name in _STREAMS if (path := first.take(name, str))}
-    request.append = first.take("open-mode", str.lower) == "append"
-    request.exports = first.take("export", _exports) or {}
+    request = _read_script_options(first)
+    last = {one.name: one for one in given if one.name not in _NO_RERUN}
+    request.given = [word for name in sorted(last) for word in last[name].words()]
+    states_tasks = any(name.startswith("ntasks") for name in first.left)
     own, *further = (part.resources() for part in parts)
     request.resources = structs.replace(own, components=tuple(further))
-    if own.time and "signal" in first.left and _WARNING.fullmatch(first.left["signal"].text):
-        request.warning = first.take("signal", _warning)
+    request.counts_tasks = states_tasks or own.nodes == 1
     for part in parts:
-        request.ignored += (part.left.pop(name) for name in _IGNORED if name in part.left)
-        for name in (*_NEEDLESS, *_STREAMS, "array", "chdir", "export", "job-name", "open-mode"):
-            part.left.pop(name, None)  # the script runs once, on the first component
-        request.foreign += part.left.values()
-    for name in () if others else _SITE_OPTIONS:
+        for name in (*names.OF_SBATCH_ITSELF, *names.OF_THE_SCRIPT):
+            part.left.pop(name, None)
+        for option in part.left.values():
+            (request.harmless if option.name in names.PLACEMENT else request.native).append(option)
+    for name in () if others else names.SITE_OPTIONS:
         if value := first.take(name, str):
             request.site_options[name] = value
     if any(arguments := [part.for_slurm() for part in parts]):
@@ -165,27 +160,44 @@ def read(components: Sequence[Sequence[tuple[str, str]]]) -> Request:
     return request
 
 
-def _full_name(name: str) -> str:
-    """sbatch takes any start of a name that fits only one."""
-    name = _ALIASES.get(name, name)
-    matches = [known for known in _KNOWN if known.startswith(name)]
-    return matches[0] if len(matches) == 1 and len(name) > 2 else name
+def _read_script_options(first: _Component) -> ScriptRequest:
+    request = ScriptRequest("slurm", name=first.take("job-name", str) or "")
+    request.tasks, request.at_once = first.take("array", _array) or ((), 0)
+    request.folder = first.take("chdir", str) or ""
+    request.streams = {name: path for name in names.STREAMS if (path := first.take(name, str))}
+    request.append = first.take("open-mode", str.lower) == "append"
+    request.hold, request.requeues = "hold" in first.left, "no-requeue" not in first.left
+    if exports := first.take("export", _exports):
+        request.inherits, request.passed, request.exports = exports
+    if warning := first.take("signal", _signal):
+        is_open = "time" not in first.left or "time-min" in first.left
+        request.signal = structs.replace(warning, asks_slurm=is_open)
+    return request
+
+
+def _directives(lines: Sequence[tuple[str, str]]) -> Iterator[Option]:
+    for line, place in lines:
+        if match := DIRECTIVE.match(line):
+            yield from read_options(match[1], place, names.SHORT)
+
+
+def _with_full_names(options: Iterable[Option]) -> list[Option]:
+    return [structs.replace(one, name=names.full_name(one.name)) for one in options]
+
+
+def _from_environment() -> Iterator[Option]:
+    for variable, name in names.REFUSED_VARIABLES.items():
+        if os.environ.get(variable):
+            raise JobyardError(
+                "Jobyard does not read it", f"Unset it, and give --{name}.", variable
+            )
+    for variable, name in names.VARIABLES.items():
+        if value := os.environ.get(variable):
+            yield Option(name, value, variable)
 
 
 def _count(text: str) -> int:
     return whole_number(text, 1)
-
-
-def _time(text: str) -> float | None:
-    if text.lower() in ("infinite", "unlimited", "-1"):
-        return None
-    if not (match := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)):
-        remedy = "Write minutes, MM:SS, HH:MM:SS, or D-HH:MM:SS."
-        raise JobyardError(f"'{text}' is not a time limit", remedy)
-    fields = [int(field) for field in match[2].split(":")]
-    units = (3600, 60, 1) if match[1] or len(fields) == 3 else (60, 1)
-    seconds = int(match[1] or 0) * 86400 + sum(map(int.__mul__, fields, units))
-    return parse_duration(seconds) or None
 
 
 def _array(text: str) -> tuple[list[int], int]:
@@ -200,20 +212,23 @@ def _array(text: str) -> tuple[list[int], int]:
     return sorted(set().union(*ranges)), whole_number(at_once) if limited else 0
 
 
-def _warning(text: str) -> tuple[str, int]:
-    """By name, as the numbers differ between systems."""
-    match = _WARNING.fullmatch(text)
-    assert match
+def _signal(text: str) -> Signal:
+    """Parse `--signal`. The signal is kept by name, as the numbers differ between systems."""
+    match = _SIGNAL.fullmatch(text.upper())
     for one in signal.Signals:
-        if match[1].upper() in (one.name[3:], str(one.value)):
-            return one.name[3:], int(match[2] or 60)
-    raise JobyardError(f"'{match[1]}' is not a signal", "Write it like B:USR1@120.")
+        if match and match[2] in (one.name[3:], str(one.value)):
+            return Signal(one.name[3:], int(match[3] or 60), to_script="B" in (match[1] or ""))
+    raise JobyardError(
+        f"'{match[2] if match else text}' is not a signal", "Write it like B:USR1@120."
+    )
 
 
-def _exports(text: str) -> dict[str, str]:
-    """Only assignments: a job always inherits the rest."""
-    pairs = [item.split("=", 1) for item in text.split(",") if "=" in item]
-    for name, _ in pairs:
+def _exports(text: str) -> tuple[bool, list[str], dict[str, str]]:
+    """Parse `--export`: whether all variables are inherited, those named, and those set."""
+    items = [item.partition("=") for item in text.split(",") if item]
+    for name, _, _ in items:
         if not (name.isascii() and name.isidentifier()):
             raise JobyardError(f"'{name}' is not a variable's name", "Write it like ALL,N=3.")
-    return dict(pairs)
+    bare = [name for name, is_set, _ in items if not is_set]
+    passed = [name for name in bare if name.upper() not in ("ALL", "NONE", "NIL")]
+    return "ALL" in map(str.upper, bare), passed, {name: v for name, is_set, v in items if is_set}

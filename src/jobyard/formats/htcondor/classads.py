@@ -27,6 +27,8 @@ MACHINE: Final[Mapping[str, Value]] = {
 
 
 class Expression:
+    """A ClassAd expression that can be evaluated against a job's attributes."""
+
     def __init__(self, text: str, attributes: Mapping[str, str] | None = None) -> None:
         """`attributes` are the job's own, as expressions, by their names in lower case."""
         self._literal = _literal(text)
@@ -38,7 +40,10 @@ class Expression:
             self._follow(list(names), attributes or {})
 
     def _follow(self, names: list[str], attributes: Mapping[str, str]) -> None:
-        """Every use counts, because the library evaluates an attribute afresh at each."""
+        """Add the attributes that it uses to its ad, up to a limit on their total size.
+
+        Every use counts, because the library evaluates an attribute afresh at each.
+        """
         assert self._ad is not None
         size = 0
         while names:
@@ -89,9 +94,10 @@ def _literal(text: str) -> Value:
 
 @lru_cache(maxsize=256)
 def _parse(text: str) -> tuple[Any, tuple[str, ...]]:
-    """The clock becomes an attribute, so that a policy can be asked about the future.
+    """Parse an expression, and return it with the names that it uses.
 
-    `MY.` goes, because the library knows it only while it matches two ads.
+    `time()` becomes an attribute, so that a policy can be asked about the future. `MY.` is dropped,
+    because the library knows it only while it matches two ads.
     """
     if len(text) > _LONGEST:
         raise JobyardError(f"an expression has over {_LONGEST:,} characters", "Shorten it.")

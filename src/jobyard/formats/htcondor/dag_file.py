@@ -11,10 +11,10 @@ from typing import Final
 from msgspec import Struct
 
 from jobyard.formats.htcondor.macros import Definition
-from jobyard.formats.htcondor.reading import Line, Reader, lines_of, placed, whole_number
-from jobyard.formats.text import warn
+from jobyard.formats.htcondor.reading import FileReader, Line, lines_of, placed, whole_number
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.files import normal_path
+from jobyard.system.text import warn
 
 _FORMS: Final = {
     "JOB": "name file [DIR folder] [NOOP] [DONE]",
@@ -35,28 +35,26 @@ _FORMS: Final = {
     "MAXJOBS": "category number",
     "ABORT-DAG-ON": "node code [RETURN code]",
     "DONE": "node",
+    "ENV": "GET name...",
 }
-_IGNORED: Final = (
-    "DOT",
-    "NODE-STATUS-FILE",
-    "JOBSTATE-LOG",
-    "SAVE-POINT-FILE",
-    "SET-JOB-ATTR",
-    "ENV",
-)
-_REFUSED: Final = ("PROVISIONER", "CONNECT", "PIN-IN", "PIN-OUT", "REJECT")
+# These only describe DAGMan's own progress, so no result depends on them.
+_REPORTING: Final = ("DOT", "NODE-STATUS-FILE", "JOBSTATE-LOG", "SAVE-POINT-FILE", "SET-JOB-ATTR")
+_REFUSED: Final = ("SERVICE", "PROVISIONER", "CONNECT", "PIN-IN", "PIN-OUT", "REJECT")
+_UNCOUNTED: Final = ("$QUEUED_COUNT", "$FUTILE_COUNT", "$EXIT_CODE_COUNTS", "$JOB_ABORT_COUNT")
 _VARIABLE: Final = re.compile(r'(\+?[\w.]++)\s*=\s*"((?:[^"\\]|\\.)*+)"\s*')
 _ALL: Final = "ALL_NODES"
 
 
 class Script(Struct, frozen=True):
+    """A PRE or POST script."""
+
     words: list[str]
     place: str
     defer: tuple[int, int] | None = None  # an exit code, and the seconds until the next try
     debug: tuple[str, str] | None = None  # a file, and which streams go there
 
 
-class Node(Struct, eq=False):
+class DagNode(Struct, eq=False):
     name: str  # with those of its splices
     place: str
     folder: str
@@ -79,15 +77,15 @@ class Node(Struct, eq=False):
 
 
 class Dag(Struct):
-    nodes: dict[str, Node] = {}  # all but the final one
-    final: Node | None = None
-    links: list[tuple[list[Node], list[Node]]] = []  # parents, and their children
+    nodes: dict[str, DagNode] = {}  # all but the final one
+    final: DagNode | None = None
+    links: list[tuple[list[DagNode], list[DagNode]]] = []  # parents, and their children
     limits: dict[str, int] = {}  # by category
     configuration: dict[str, Line] = {}
 
 
-def read_dag(path: str, folder: str, reader: Reader) -> Dag:
-    """`path` is from `folder`, where DAGMan would run."""
+def read_dag(path: str, folder: str, reader: FileReader) -> Dag:
+    """Read the DAG at `path`, which is relative to `folder`, where DAGMan would run."""
     scope, path = _Scope(Dag(), reader, "", folder), normal_path(os.path.join(folder, path))
     scope.read(path)
     if rescues := sorted(glob.glob(f"{glob.escape(path)}.rescue[0-9][0-9][0-9]")):
@@ -97,15 +95,15 @@ def read_dag(path: str, folder: str, reader: Reader) -> Dag:
 
 
 class _Scope:
-    """The DAG itself, or one splice. Commands may name nodes that are defined further down."""
+    """Reads the DAG itself, or one splice. Commands may name nodes that come further down."""
 
-    def __init__(self, dag: Dag, reader: Reader, prefix: str, folder: str) -> None:
+    def __init__(self, dag: Dag, reader: FileReader, prefix: str, folder: str) -> None:
         self.dag = dag
         self._reader = reader
         self._prefix = prefix
         self._folder = folder
-        self._own: list[Node] = []
-        self._splices: dict[str, tuple[list[Node], list[Node]]] = {}  # first and last nodes
+        self._own: list[DagNode] = []
+        self._splices: dict[str, tuple[list[DagNode], list[DagNode]]] = {}  # first and last nodes
         self._descriptions: dict[str, list[Line]] = {}
         self._later: list[tuple[str, str, str]] = []
 
@@ -126,7 +124,8 @@ class _Scope:
             if node := self.dag.nodes.get(name):
                 node.is_done = True
             else:
-                warn(place, f"the DAG has no node '{name}'")
+                remedy = "It belongs to another DAG. Delete the rescue files, or this line."
+                raise JobyardError(f"the DAG has no node '{name[:200]}'", remedy, place)
 
     def _include(self, path: str) -> None:
         with self._reader.inside(path):
@@ -137,8 +136,9 @@ class _Scope:
                     self._declare(word.upper().replace("_", "-"), "".join(rest), lines, place)
 
     def _declare(self, keyword: str, rest: str, lines: Iterator[Line], place: str) -> None:
+        """Carry out a command that defines something, and keep any other for `_apply`."""
         words = _Words(keyword, rest)
-        if keyword in ("JOB", "NODE", "FINAL", "SUBDAG", "SERVICE"):
+        if keyword in ("JOB", "NODE", "FINAL", "SUBDAG"):
             self._add_node(keyword, words, lines, place)
         elif keyword == "SUBMIT-DESCRIPTION":
             name = words.next()
@@ -154,13 +154,18 @@ class _Scope:
             for line, where in lines_of(self._reader.text(path), path):
                 name, _, value = line.partition("=")
                 self.dag.configuration[name.strip().upper()] = value.strip(), where
+        elif keyword == "ENV":  # scripts and `getenv` see all of the run's variables as it is
+            if not words.take("GET"):
+                raise _unsupported("ENV SET", "Export those variables before the run")
         elif keyword in _FORMS:
             self._later.append((keyword, rest, place))
-        elif keyword in _IGNORED:
-            self._ignore(keyword.replace("-", "_"), place)
+        elif keyword in _REPORTING:
+            if keyword not in self._reader.warned:
+                self._reader.warned.add(keyword)
+                name = keyword.replace("-", "_")
+                warn(place, f"{name} is for watching DAGMan; use `jobyard status` or `graph`")
         elif keyword in _REFUSED:
-            problem = f"Jobyard cannot run a DAG with {keyword.replace('-', '_')}"
-            raise JobyardError(problem, "Remove it, or use DAGMan itself.")
+            raise _unsupported(keyword.replace("-", "_"))
         else:
             raise JobyardError(
                 f"{keyword[:80]!r} is not a DAG command", suggest(keyword[:80], _FORMS)
@@ -169,7 +174,7 @@ class _Scope:
     def _add_node(self, keyword: str, words: _Words, lines: Iterator[Line], place: str) -> None:
         if keyword == "SUBDAG" and not words.take("EXTERNAL"):
             raise words.error()
-        node = Node(self._new_name(words.next()), place, self._folder, words.next())
+        node = DagNode(self._new_name(words.next()), place, self._folder, words.next())
         node.inline, node.is_subdag = _inline(node.file, words, lines), keyword == "SUBDAG"
         while words:
             if words.take("DIR"):
@@ -187,11 +192,7 @@ class _Scope:
             self.dag.final = node
             return
         self.dag.nodes[node.name] = node
-        if keyword == "SERVICE":  # DAGMan too goes on without one
-            node.is_done = True
-            self._ignore(keyword, place)
-        else:
-            self._own.append(node)
+        self._own.append(node)
 
     def _splice(self, words: _Words) -> None:
         name, file = self._new_name(words.next()), words.next()
@@ -214,7 +215,7 @@ class _Scope:
         words = _Words(keyword, rest)
         changes: dict[str, object]
         if keyword == "PARENT":
-            parents: list[Node] = []
+            parents: list[DagNode] = []
             while not words.take("CHILD"):
                 parents += self._linked(words.next(), 1)
             names = [words.next(), *words.rest()]
@@ -236,10 +237,13 @@ class _Scope:
                 self._define(nodes, "".join(rest.split(None, 1)[1:]), words, place)
                 return
             case "SCRIPT" if kind == "hold":
-                self._ignore("SCRIPT HOLD", place)
-                return
+                raise _unsupported("SCRIPT HOLD")
             case "SCRIPT":
-                changes = {kind: Script([words.next(), *words.rest()], place, defer, debug)}
+                script = Script([words.next(), *words.rest()], place, defer, debug)
+                for word in script.words[1:]:
+                    if word.upper() in _UNCOUNTED:
+                        raise _unsupported(word)
+                changes = {kind: script}
             case "RETRY":
                 changes = {"retries": words.number(least=0)}
                 changes["unless_exit"] = words.number() if words.take("UNLESS-EXIT") else None
@@ -259,7 +263,7 @@ class _Scope:
             for field, value in changes.items():
                 setattr(node, field, value)
 
-    def _define(self, nodes: list[Node], text: str, words: _Words, place: str) -> None:
+    def _define(self, nodes: list[DagNode], text: str, words: _Words, place: str) -> None:
         field = "unplaced"
         if match := re.match(r"(?i)(PREPEND|APPEND)\s+(?!=)", text):
             field, text = "after" if match[1].upper() == "APPEND" else "before", text[match.end() :]
@@ -273,23 +277,22 @@ class _Scope:
         for node in nodes:
             getattr(node, field).extend(definitions)
 
-    def _nodes(self, name: str) -> list[Node]:
+    def _nodes(self, name: str) -> list[DagNode]:
         if name.upper() == _ALL:
             self._reader.spend(20 * len(self._own))
             return self._own
         final = self.dag.final
-        if (
-            node := final
-            if final and final.name == name
-            else self.dag.nodes.get(self._prefix + name)
-        ):
+        if final and final.name == name:
+            return [final]
+        if node := self.dag.nodes.get(self._prefix + name):
             return [node]
         if self._prefix + name in self._splices:
             raise JobyardError(f"'{name}' is a splice, not a node", "Put this line in its file.")
         known = [node.name.removeprefix(self._prefix) for node in self._own[:10_000]]
         raise JobyardError(f"there is no node '{name[:200]}'", suggest(name[:200], known))
 
-    def _linked(self, name: str, end: int) -> list[Node]:
+    def _linked(self, name: str, end: int) -> list[DagNode]:
+        """The nodes that a name in a PARENT line means: a splice's first (0) or last (1)."""
         splice = self._splices.get(self._prefix + name)
         nodes = splice[end] if splice else self._nodes(name)
         if name.upper() == _ALL or self.dag.final in nodes:
@@ -311,14 +314,13 @@ class _Scope:
     def _path(self, path: str) -> str:
         return normal_path(os.path.join(self._folder, path))
 
-    def _ignore(self, what: str, place: str) -> None:
-        if what not in self._reader.warned:
-            self._reader.warned.add(what)
-            warn(place, f"{what} is ignored: Jobyard does not support it")
+
+def _unsupported(what: str, remedy: str = "Remove it") -> JobyardError:
+    return JobyardError(f"Jobyard cannot run a DAG with {what}", f"{remedy}, or use DAGMan itself.")
 
 
 class _Words:
-    """The rest of a command."""
+    """The words of a command after its keyword, taken one at a time."""
 
     def __init__(self, keyword: str, text: str) -> None:
         self._keyword = keyword
@@ -360,12 +362,13 @@ class _Words:
         return rest
 
     def end(self) -> None:
-        """DAGMan has no comments after a command, but people write them."""
+        """Refuse any word that is left. DAGMan allows no comment there, but people write them."""
         if self._left and not self._left[-1].startswith("#"):
             raise self.error()
 
 
 def _inline(opening: str, words: _Words, lines: Iterator[Line]) -> list[Line] | None:
+    """Read a submit description that is written in the DAG file, if `opening` starts one."""
     if opening != "{" and not opening.startswith("@="):
         return None
     closing, body = "}" if opening == "{" else f"@{opening[2:]}", list[Line]()

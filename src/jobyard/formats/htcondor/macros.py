@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from random import Random
 from typing import Final
@@ -12,7 +12,7 @@ from typing import Final
 from msgspec import Struct
 
 from jobyard.formats.htcondor import classads
-from jobyard.formats.htcondor.reading import DEEPEST, Reader
+from jobyard.formats.htcondor.reading import DEEPEST, FileReader
 from jobyard.model.errors import JobyardError
 from jobyard.model.units import MIB
 
@@ -30,7 +30,7 @@ class Definition(Struct, frozen=True, gc=False):
 
 
 def define(table: dict[str, Definition], name: str, text: str, place: str) -> None:
-    """A macro is expanded where it is used, except for what it says of itself."""
+    """Add a macro. It is expanded where it is used, except for references to its old value."""
     name = f"MY.{name[1:]}" if name.startswith("+") else name
     if f"$({name.lower()}" in text.lower():
         old = table[name.lower()].text if name.lower() in table else ""
@@ -48,7 +48,7 @@ class Macros:
         definitions: Mapping[str, Definition],
         defaults: Mapping[str, str],
         values: Mapping[str, str],
-        reader: Reader,
+        reader: FileReader,
         folder: str = "",
     ) -> None:
         """`values` go before the definitions, and `defaults` after them."""
@@ -64,8 +64,13 @@ class Macros:
 
     @cached_property
     def names(self) -> set[str]:
-        """All that the file sets, if only as a variable: `queue arguments from list`."""
+        """Every name that the file sets, if only as a variable: `queue arguments from list`."""
         return {*self.definitions, *self._values}
+
+    @property
+    def variables(self) -> Collection[str]:
+        """The `queue` statement's variables that are spelled as only a command would be."""
+        return [name for name in self._values if "_" in name or name == "requirements"]
 
     def value(self, name: str) -> str:
         if name not in self._known:
@@ -107,7 +112,7 @@ class Macros:
         return self._defaults.get(name, "")
 
     def _named(self, word: str) -> str:
-        """A function's argument is the name of a macro, or else stands for itself."""
+        """A function's argument: the value of the macro that it names, or else the word itself."""
         name = word.strip().lower()
         if name in self._values or name in self.definitions or name in self._defaults:
             self.referenced.add(name)
@@ -115,7 +120,7 @@ class Macros:
         return word.strip()
 
     def _call(self, function: str, body: str) -> str | None:
-        """None for what is no macro, such as a shell's `$(date +%s)`."""
+        """Evaluate `$FUNCTION(body)`. Returns None for what is no macro, such as `$(date +%s)`."""
         first, _, rest = body.partition(",")
         match function.upper():
             case "" if reference := _REFERENCE.fullmatch(body):
@@ -164,13 +169,14 @@ class Macros:
         return [one.strip() for one in (text if "," in text else self._named(text)).split(",")]
 
     def _random(self) -> Random:
-        """The same at every load, or a second run would take the job for a changed one."""
+        """A generator that draws the same at every load, so that a second run sees no change."""
         macro = "".join(self._open[-1:])
         self._draws[macro] = draw = self._draws.get(macro, 0) + 1
         job = self._values.get("cluster"), self._values.get("process")
         return Random(f"{job} {macro} {draw}")
 
     def _file_parts(self, options: str, path: str) -> str:
+        """Evaluate `$F`, whose options choose the parts of a path."""
         path = path.strip('"')
         if "f" in options:
             path = os.path.abspath(os.path.join(self._folder, path))

@@ -1,7 +1,7 @@
 """The jobs that one node of a DAG becomes.
 
 The job with the node's name stands for its verdict. In a plain node that is the process itself.
-With scripts, it runs the POST script if any, as the guardian of `NAME[pre]` and `NAME[job]`.
+With scripts, it runs the POST script if any, as the finalizer of `NAME[pre]` and `NAME[job]`.
 """
 
 from __future__ import annotations
@@ -10,34 +10,63 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import Final, Protocol
 
-from jobyard.formats.htcondor.dag_file import Node, Script
+from jobyard.formats.htcondor.dag_file import DagNode, Script
 from jobyard.formats.htcondor.jobs import ProcessRule, rule_name, rules_of
 from jobyard.formats.htcondor.macros import Definition
-from jobyard.formats.htcondor.reading import Missing, Reader, placed
-from jobyard.formats.htcondor.scripts import Records, Step, ending, is_done, script_command
+from jobyard.formats.htcondor.reading import FileReader, MissingFile, placed
+from jobyard.formats.htcondor.scripts import (
+    DagScriptRule,
+    Records,
+    ending,
+    is_done,
+    references_of,
+    script_command,
+)
 from jobyard.formats.htcondor.submit_file import Context, Description, Process, made_up_number
 from jobyard.model.errors import JobyardError, abridge
+from jobyard.model.finalizer import Coverage, Finalizer
 from jobyard.model.job import Job, Rule
 from jobyard.model.records import State
-from jobyard.model.ward import Guardian, Ward
-
-if TYPE_CHECKING:
-    from jobyard.formats.htcondor.dag import DagJobs
 
 _REMOVED: Final = -1002  # DAGMan's $RETURN for a job that left the queue without ending
 _SKIPPED: Final = -1004  # and for one whose PRE script failed
 _OWN_NAME: Final = re.compile(r"\$\(JOB\)", re.I)
 
 
-def new_job(name: str, rule: Rule, after: Sequence[str], guardians: tuple[Guardian, ...]) -> Job:
-    rule.after, rule.ward = tuple(after), Ward(guardians) if guardians else None
+class EnclosingDag(Protocol):
+    """What a node needs of the DAG that it is in."""
+
+    reader: FileReader
+    prefix: str
+    identity: str
+    files: tuple[str, ...]
+    jobs: list[Job]
+    last: tuple[str, ...]
+    end: str
+    verdict: str
+    parent_names: dict[DagNode, list[str]]
+    overall_limits: dict[str, int]  # named resources for all its processes, and its SUBDAGs'
+    appends_vars: bool
+    always_runs_post: bool
+
+    def subdag(
+        self, node: NodeJobs, after: tuple[str, ...], finalizers: tuple[Finalizer, ...]
+    ) -> EnclosingDag: ...
+    def limits_on(self, node: DagNode) -> list[str]: ...
+    def failed(self, records: Records) -> list[str]: ...
+    def counts(self, records: Records) -> tuple[int, int]: ...
+    def status(self, records: Records) -> int: ...
+
+
+def new_job(name: str, rule: Rule, after: Sequence[str], finalizers: tuple[Finalizer, ...]) -> Job:
+    rule.after, rule.coverage = tuple(after), Coverage(finalizers) if finalizers else None
     return Job(name, rule)
 
 
-class _Unread(Step):
-    """A node's body, whose file an earlier job may write."""
+class _Placeholder(DagScriptRule):
+    """Stands for a node's job until its submit file is read, as an earlier job may write that."""
 
     def __init__(self, name: str, place: str, read: Callable[[], list[Job]]) -> None:
         super().__init__(name, place, "")
@@ -48,8 +77,14 @@ class _Unread(Step):
 
 
 class NodeJobs:
+    """Makes the jobs of one node, and tells from their records how the node has ended."""
+
     def __init__(
-        self, node: Node, dag: DagJobs, parents: tuple[str, ...], guardians: tuple[Guardian, ...]
+        self,
+        node: DagNode,
+        dag: EnclosingDag,
+        parents: tuple[str, ...],
+        finalizers: tuple[Finalizer, ...],
     ) -> None:
         self.node = node
         self.dag = dag
@@ -59,19 +94,21 @@ class NodeJobs:
         self._body = f"{self.id}[job]" if self._has_scripts else self.id
         self._pre = f"{self.id}[pre]" if node.pre else ""
         self._members = [self._body]  # the jobs whose exit status is that of the node's job
-        self._is_guarded = self._has_scripts  # its verdict is that of a guardian
+        self._has_finalizer = self._has_scripts  # its verdict is that of a finalizer
         self._stamp: object = None
         self._cluster = 0
         with placed(node.place):
             if node.is_done:
-                self.jobs = [new_job(self.id, Step("dag", node.place, "DONE"), parents, guardians)]
+                self.jobs = [
+                    new_job(self.id, DagScriptRule("dag", node.place, "DONE"), parents, finalizers)
+                ]
             elif self._has_scripts:
-                self.jobs = self._with_scripts(parents, guardians)
+                self.jobs = self._with_scripts(parents, finalizers)
             else:
-                self.jobs = self._body_or_promise(parents, guardians)
+                self.jobs = self._body_or_placeholder(parents, finalizers)
 
     def has_failed(self, records: Records) -> bool:
-        """A node that an abort cancelled before it started has not."""
+        """Whether the node has failed. One that an abort cancelled before it started has not."""
         return any(
             record.state is State.FAILED or (record.state is State.CANCELLED and record.attempts)
             for record in filter(None, map(records.get, self._deciding()))
@@ -87,84 +124,101 @@ class NodeJobs:
         )
 
     def _deciding(self) -> list[str]:
-        return [self.id] if self._is_guarded else self._members
+        return [self.id] if self._has_finalizer else self._members
 
     # The jobs
 
-    def _with_scripts(self, parents: tuple[str, ...], guardians: tuple[Guardian, ...]) -> list[Job]:
-        node, inner = self.node, (Guardian(self.id), *guardians)
+    def _with_scripts(
+        self, parents: tuple[str, ...], finalizers: tuple[Finalizer, ...]
+    ) -> list[Job]:
+        node, inner = self.node, (Finalizer(self.id), *finalizers)
         jobs = []
         if node.pre:
-            rule = Step("pre", node.pre.place, self._code(node.pre), partial(self._run, node.pre))
+            rule = DagScriptRule(
+                "pre", node.pre.place, self._code(node.pre), partial(self._run, node.pre)
+            )
+            rule.script_references = references_of(node.pre, node.folder)
             jobs.append(new_job(self._pre, rule, parents, inner))
-        inner = (Guardian(self.id, judges=bool(node.post)), *guardians)
-        jobs += self._body_or_promise((self._pre,) if node.pre else parents, inner)
+        inner = (Finalizer(self.id, judges=bool(node.post)), *finalizers)
+        jobs += self._body_or_placeholder((self._pre,) if node.pre else parents, inner)
         place = node.post.place if node.post else node.place
-        rule = Step("post" if node.post else "dag", place, self._code(node.post), self._verdict)
-        return [*jobs, self._decides(new_job(self.id, rule, (*parents, self._body), guardians))]
+        rule = DagScriptRule(
+            "post" if node.post else "dag", place, self._code(node.post), self._verdict
+        )
+        rule.script_references = references_of(node.post, node.folder)
+        return [
+            *jobs,
+            self._with_node_policy(new_job(self.id, rule, (*parents, self._body), finalizers)),
+        ]
 
-    def _body_or_promise(
-        self, after: tuple[str, ...], guardians: tuple[Guardian, ...]
+    def _body_or_placeholder(
+        self, after: tuple[str, ...], finalizers: tuple[Finalizer, ...]
     ) -> list[Job]:
-        """DAGMan reads a file when its node is due. Where that could matter, so do we."""
+        """The node's jobs, or a placeholder if its file must be read when due, as DAGMan does."""
         if not after or self.node.is_noop:
-            return self._read_body(after, guardians)
+            return self._read_body(after, finalizers)
         if not self.node.is_subdag and not self.node.pre:
             try:
-                return self._read_body(after, guardians, is_early=True)
-            except Missing:
+                return self._read_body(after, finalizers, is_early=True)
+            except MissingFile:
                 pass
-        read = partial(self._read_when_due, after, guardians)
-        job = new_job(self._body, _Unread(self._name, self.node.place, read), after, guardians)
+        read = partial(self._read_when_due, after, finalizers)
+        job = new_job(
+            self._body, _Placeholder(self._name, self.node.place, read), after, finalizers
+        )
         job.provisional = True
         return [job]
 
-    def _read_when_due(self, after: tuple[str, ...], guardians: tuple[Guardian, ...]) -> list[Job]:
-        """A bad file fails its node, and the rest of the DAG goes on."""
+    def _read_when_due(
+        self, after: tuple[str, ...], finalizers: tuple[Finalizer, ...]
+    ) -> list[Job]:
+        """Read the node's file at last. A bad one fails its node, and the DAG goes on."""
         try:
-            return self._read_body(after, guardians)
+            return self._read_body(after, finalizers)
         except JobyardError as error:
             words = str(error.at(self.node.place))
-        rule = Step(self._name, self.node.place, words, lambda _: ending(1, words))
+        rule = DagScriptRule(self._name, self.node.place, words, lambda _: ending(1, words))
         self._members = [self._body]
-        return [self._own(new_job(self._body, rule, after, guardians))]
+        return [self._as_deciding(new_job(self._body, rule, after, finalizers))]
 
     def _read_body(
-        self, after: tuple[str, ...], guardians: tuple[Guardian, ...], *, is_early: bool = False
+        self, after: tuple[str, ...], finalizers: tuple[Finalizer, ...], *, is_early: bool = False
     ) -> list[Job]:
-        """The job called `_body` is the first."""
+        """Make the jobs between the node's scripts. The one named `_body` comes first."""
         node = self.node
         if node.is_noop:
             return [
-                self._own(new_job(self._body, Step("dag", node.place, "NOOP"), after, guardians))
+                self._as_deciding(
+                    new_job(self._body, DagScriptRule("dag", node.place, "NOOP"), after, finalizers)
+                )
             ]
         if node.is_subdag:
-            return self._subdag(after, guardians)
+            return self._subdag(after, finalizers)
         description = self._describe(self.dag.reader)
-        if is_early and description.looks_around:
-            raise Missing("")
+        if is_early and description.reads_other_files:
+            raise MissingFile("")
         rules = rules_of(self._name, description, self.dag.reader)
         for index, rule in enumerate(rules):
             self._fit(rule, index)
-        is_simple = len(rules) == 1 and not (node.retries and rules[0].ends_itself)
+        is_simple = len(rules) == 1 and not (node.retries and rules[0].has_own_exit_rules)
         if is_simple or (len(rules) == 1 and self._has_scripts):
             self._members = [self._body]
-            return [self._own(_process_job(self._body, rules[0], after, guardians))]
+            return [self._as_deciding(_process_job(self._body, rules[0], after, finalizers))]
         self._members = [f"{self.id}[{index}]" for index in range(len(rules))]
-        guards = bool(node.retries) and not self._has_scripts
-        self._is_guarded |= guards
-        inner = (Guardian(self.id),) * guards + guardians
+        needs_finalizer = bool(node.retries) and not self._has_scripts
+        self._has_finalizer |= needs_finalizer
+        inner = (Finalizer(self.id),) * needs_finalizer + finalizers
         jobs = [
             _process_job(*pair, after, inner) for pair in zip(self._members, rules, strict=True)
         ]
-        step = Step(self._name, node.place, "", self._verdict if guards else None)
-        joint = new_job(self._body, step, (*after, *self._members), guardians)
-        for job in [joint] if guards else jobs:
-            self._own(job)
-        return [joint, *jobs]
+        step = DagScriptRule(self._name, node.place, "", self._verdict if needs_finalizer else None)
+        join_job = new_job(self._body, step, (*after, *self._members), finalizers)
+        for job in [join_job] if needs_finalizer else jobs:
+            self._as_deciding(job)
+        return [join_job, *jobs]
 
-    def _subdag(self, after: tuple[str, ...], guardians: tuple[Guardian, ...]) -> list[Job]:
-        inner = self.dag.subdag(self, after, (Guardian(self._body, resumes=True), *guardians))
+    def _subdag(self, after: tuple[str, ...], finalizers: tuple[Finalizer, ...]) -> list[Job]:
+        inner = self.dag.subdag(self, after, (Finalizer(self._body, resumes=True), *finalizers))
 
         def verdict(records: Records) -> str:
             if all(is_done(records, name) for name in inner.last):
@@ -172,21 +226,25 @@ class NodeJobs:
             failed = abridge(inner.failed(records)) or inner.verdict
             return ending(1, f"{self.node.file} failed at {failed}")
 
-        self._is_guarded = True
-        step = Step(self._name, self.node.place, "", verdict)
-        return [self._own(new_job(self._body, step, (*after, *inner.last), guardians)), *inner.jobs]
+        self._has_finalizer = True
+        step = DagScriptRule(self._name, self.node.place, "", verdict)
+        return [
+            self._as_deciding(new_job(self._body, step, (*after, *inner.last), finalizers)),
+            *inner.jobs,
+        ]
 
-    def _own(self, job: Job) -> Job:
-        """For a job of the body whose ending is the node's, unless there are scripts."""
-        return job if self._has_scripts else self._decides(job)
+    def _as_deciding(self, job: Job) -> Job:
+        """Apply the node's RETRY and ABORT-DAG-ON to this job, unless the node has scripts."""
+        return job if self._has_scripts else self._with_node_policy(job)
 
-    def _decides(self, job: Job) -> Job:
+    def _with_node_policy(self, job: Job) -> Job:
+        """Apply the node's RETRY and ABORT-DAG-ON to this job."""
         node, rule = self.node, job.rule
         if node.retries:
             stops = {node.unless_exit, node.abort and node.abort[0]} - {None}
             rule.policy = {**rule.policy, "retries": node.retries, "stop_codes": frozenset(stops)}
-        if node.abort and rule.ward:
-            rule.ward = Ward(rule.ward.guardians, (node.abort[0], self.dag.end))
+        if node.abort and rule.coverage:
+            rule.coverage = Coverage(rule.coverage.finalizers, (node.abort[0], self.dag.end))
         return job
 
     def _fit(self, rule: ProcessRule, index: int) -> None:
@@ -196,11 +254,11 @@ class NodeJobs:
         if self.node.priority is not None:
             rule.priority = self.node.priority
         for name in self.dag.limits_on(self.node):
-            rule.count_among(name)
+            rule.take_resource(name)
 
     # The submit description
 
-    def _describe(self, reader: Reader) -> Description:
+    def _describe(self, reader: FileReader) -> Description:
         node, name = self.node, self.node.name
         own = [Definition(key, name, node.place) for key in ("JOB", "DAG_NODE_NAME", "NODE_NAME")]
         own.append(Definition("DAGManJobId", str(made_up_number(self.dag.identity)), node.place))
@@ -226,9 +284,12 @@ class NodeJobs:
     def _when_due(
         self, process: Process, index: int, records: Records
     ) -> tuple[Process, Mapping[str, Callable[[], object]]]:
-        """An earlier node, or a PRE script before a retry, may have rewritten the file."""
+        """The process as its file now has it, and the values that the DAG decides.
+
+        An earlier node, or a PRE script before a retry, may have rewritten the file.
+        """
         if self._file_stamp() != self._stamp:
-            stamp, processes = self._stamp, self._describe(Reader()).processes
+            stamp, processes = self._stamp, self._describe(FileReader()).processes
             self._stamp = stamp
             if len(processes) != len(self._members):
                 problem = f"{self.node.file} now queues another number of jobs"
@@ -263,6 +324,7 @@ class NodeJobs:
         return script_command(script, self.node.folder, value_of)
 
     def _verdict(self, records: Records) -> str:
+        """The command that ends the node: its POST script, or an exit with its job's status."""
         node = self.node
         pre = _status(records, self._pre) if self._pre else 0
         if pre and pre == node.pre_skip:
@@ -287,10 +349,13 @@ class NodeJobs:
 
 
 def _process_job(
-    name: str, rule: ProcessRule, after: tuple[str, ...], guardians: tuple[Guardian, ...]
+    name: str, rule: ProcessRule, after: tuple[str, ...], finalizers: tuple[Finalizer, ...]
 ) -> Job:
-    """Other inputs decide no rerun, since later nodes often change or delete them."""
-    job = new_job(name, rule, after, guardians)
+    """Make the job of a process, with only its executable as an input.
+
+    Other inputs decide no rerun, since later nodes often change or delete them.
+    """
+    job = new_job(name, rule, after, finalizers)
     job.inputs = (rule.program.executable,) if rule.program.is_own and not rule.is_noop else ()
     return job
 

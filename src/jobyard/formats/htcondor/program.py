@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import signal
+from functools import partial
 from typing import Final
 
 from msgspec import Struct
 
 from jobyard.formats.htcondor import words
 from jobyard.formats.htcondor.commands import Commands, truth
-from jobyard.formats.htcondor.reading import Missing
+from jobyard.formats.htcondor.reading import MissingFile
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import normal_path
 
@@ -23,6 +25,8 @@ FETCHERS: Final = {
 ON_SUBMIT_HOST: Final = ("local", "scheduler")
 _UNIVERSES: Final = ("vanilla", "container", "docker", "java", "standard", *ON_SUBMIT_HOST)
 _INSTALLED: Final = ("/bin/", "/sbin/", "/usr/")  # every node has its own
+# The fields of a `Program` that do not decide its result.
+HANDLING: Final = ("checkpoint_files", "saves_on_eviction", "kill_signal", "streamed")
 _TRANSFERS: Final = (
     *("transfer_input_files", "transfer_output_files", "transfer_output_remaps"),
     *("when_to_transfer_output", "output_directory", "output_destination"),
@@ -30,7 +34,10 @@ _TRANSFERS: Final = (
 
 
 class Program(Struct, frozen=True, omit_defaults=True):
-    """Paths are from the project's folder, except those in the sandbox."""
+    """A process's command, streams, environment and transfers.
+
+    Paths are relative to the project's folder, except those in the sandbox.
+    """
 
     executable: str
     arguments: list[str] = []
@@ -50,13 +57,30 @@ class Program(Struct, frozen=True, omit_defaults=True):
     success: int = 0
     only_on_success: bool = False
     checkpoint: int | None = None  # the exit code that asks to be started again
+    # The rest are those in HANDLING, which do not decide the result.
+    checkpoint_files: list[str] | None = None  # None for the outputs
+    saves_on_eviction: bool = False
+    kill_signal: str = ""  # its name without SIG, unless it is TERM
+    streamed: list[str] = []  # `output` and `error`, if they are to be seen while it runs
 
     def __str__(self) -> str:
         return shlex.join([self.executable, *self.arguments])
 
     def needs(self) -> list[str]:
+        """The local files that it reads."""
         sources = [path for path, _ in self.inputs if not URL.match(path)]
         return list(filter(None, [self.executable * self.is_own, self.input, *sources]))
+
+    def written(self) -> list[str]:
+        """The files and folders that it may write to."""
+        returned = (path for _, path in self.outputs or ())
+        places = self.output, self.error, self.destination, *self.remaps.values(), *returned
+        return [path for path in places if path and not URL.match(path)]
+
+    @property
+    def saves(self) -> bool:
+        """Whether it can go on from a checkpoint after an eviction."""
+        return self.saves_on_eviction or self.checkpoint is not None
 
 
 def read_program(commands: Commands, folder: str) -> Program:
@@ -66,14 +90,22 @@ def read_program(commands: Commands, folder: str) -> Program:
     def located(path: str) -> str:
         return path if URL.match(path) else normal_path(os.path.join(initialdir, path))
 
+    def target(name: str, text: str) -> str:
+        if URL.match(path := _without_file_scheme(commands, text)):
+            problem = f"only HTCondor can upload to {text}"
+            commands.require_htcondor(name, problem, "Give a path")
+        return located(path)
+
     def stream(name: str) -> str:
-        path = commands.read(name, located, "")
+        path = commands.read(name, partial(target, name), "")
         return "" if path == os.devnull else path
 
     executable = commands.text("executable")
     arguments = commands.parsed("arguments", words.arguments)
-    inputs = commands.parsed("transfer_input_files", _sources)
+    inputs = commands.parsed("transfer_input_files", partial(_sources, commands))
     is_own = commands.switch("transfer_executable", True) and not executable.startswith(_INSTALLED)
+    if commands.image_command and os.path.isabs(executable) and not os.path.exists(executable):
+        is_own = False  # it is in the image
     if not executable and (shell := commands.text("shell")):
         executable, arguments, is_own = "/bin/sh", ["-c", shell], False
     elif not executable:
@@ -92,26 +124,36 @@ def read_program(commands: Commands, folder: str) -> Program:
         inputs, sandboxed, is_own, executable = [*inputs, *code], True, False, "java"
         archives = [os.path.basename(path) for path in code if path.endswith(".jar")]
         arguments = ["-cp", ":".join([".", *archives]), *arguments]
-    elsewhere = commands.read("output_destination", _not_url, ".")
-    destination = located(commands.read("output_directory", _not_url, elsewhere))
-    renamed = commands.parsed("transfer_output_remaps", _remaps)
-    remaps = {name.rstrip("/"): _renamed(located(new), name, new) for name, new in renamed.items()}
+    destination = initialdir
+    for name in "output_destination", "output_directory":
+        destination = commands.read(name, partial(target, name), destination)
+    renamed = commands.parsed("transfer_output_remaps", words.remaps)
+    remaps = {
+        name.rstrip("/"): _renamed(target("transfer_output_remaps", new), name, new)
+        for name, new in renamed.items()
+    }
     keeps_paths = commands.switch("preserve_relative_paths")
     outputs = None
     if commands.find("transfer_output_files"):
         outputs = []
         for path in commands.parsed("transfer_output_files", words.files):
             name = _arrival(path, keeps_paths)
-            home = normal_path(os.path.join(destination, name))
+            home = _within(destination, name)
             outputs.append((path, remaps.get(name) or remaps.get(path.rstrip("/")) or home))
+    elif URL.match(destination):
+        problem = "Jobyard must know which files go to a URL"
+        commands.refuse("output_destination", problem, "Name them in transfer_output_files.")
+    if URL.match(stdin := commands.read("input", located, "")):
+        remedy = "Put it in transfer_input_files, and have the job read that file."
+        commands.refuse("input", "the standard input cannot be a URL", remedy)
     when = commands.choice("when_to_transfer_output", ("on_exit", "on_exit_or_evict", "on_success"))
-    return Program(
+    program = Program(
         executable,
         arguments,
         universe,
         is_own,
         initialdir,
-        stream("input"),
+        "" if stdin == os.devnull else stdin,
         stream("output"),
         stream("error"),
         commands.parsed("environment", words.environment),
@@ -124,17 +166,30 @@ def read_program(commands: Commands, folder: str) -> Program:
         commands.number("success_exit_code") or 0,
         when == "on_success",
         commands.number("checkpoint_exit_code"),
+        commands.read("transfer_checkpoint_files", words.files, None),
+        when == "on_exit_or_evict",
+        commands.read("kill_sig", _signal_name, "").removeprefix("TERM"),
+        [name for name in ("output", "error") if commands.switch(f"stream_{name}")],
     )
+    if program.kill_signal and program.saves:
+        problem = f"only HTCondor can warn of an eviction with SIG{program.kill_signal}"
+        commands.require_htcondor("kill_sig", problem, "Have the job save on SIGTERM")
+    places = program.output, program.error, destination, *remaps.values()
+    if program.saves_on_eviction and any(map(URL.match, places)):
+        # HTCondor would look for the uploads at each eviction, before they have been handed to it.
+        problem = "Jobyard cannot have ON_EXIT_OR_EVICT and also upload to a URL"
+        commands.refuse("when_to_transfer_output", problem, "Use checkpoint_exit_code.")
+    return program
 
 
 def check_files(program: Program, *, allow_crlf: bool) -> None:
-    """What condor_submit checks."""
+    """Check the folder and the executable, as condor_submit does."""
     if not os.path.isdir(program.initialdir):
-        raise Missing(f"initialdir: there is no folder '{program.initialdir}'", "Make it.")
+        raise MissingFile(f"initialdir: there is no folder '{program.initialdir}'", "Make it.")
     if not program.is_own:
         return
     if not os.path.isfile(program.executable):
-        raise Missing(
+        raise MissingFile(
             f"executable: there is no file '{program.executable}'",
             "Give its path from the current folder: PATH and initialdir are not searched.",
         )
@@ -151,7 +206,7 @@ def check_files(program: Program, *, allow_crlf: bool) -> None:
 
 
 def _arrival(path: str, keeps_paths: bool) -> str:
-    """The name that a transferred file gets. With a final slash, a folder is poured out."""
+    """The name that a transferred file gets. A folder with a final slash gives its contents."""
     if URL.match(path):
         return os.path.basename(path.partition("?")[0].rstrip("/"))
     if keeps_paths and not path.startswith("/") and ".." not in path.split("/"):
@@ -164,24 +219,38 @@ def _renamed(path: str, old: str, new: str) -> str:
     return os.path.join(path, os.path.basename(old.rstrip("/"))) if new.endswith("/") else path
 
 
-def _sources(text: str) -> list[str]:
-    paths = [path.removeprefix("file://") for path in words.files(text)]
+def _within(folder: str, name: str) -> str:
+    path = os.path.join(folder, name)
+    return path if URL.match(path) else normal_path(path)
+
+
+def _without_file_scheme(commands: Commands, text: str) -> str:
+    """Turn a file URL into a path here, except for HTCondor, where it is one on the node."""
+    commands.differs_on_htcondor |= text.startswith("file://")
+    return text if commands.for_htcondor else text.removeprefix("file://")
+
+
+def _sources(commands: Commands, text: str) -> list[str]:
+    paths = [_without_file_scheme(commands, path) for path in words.files(text)]
     for path in paths:
-        if (url := URL.match(path)) and url[1].lower() not in FETCHERS:
-            raise JobyardError(f"Jobyard cannot fetch {path}", "Have the job fetch it.")
+        if not (url := URL.match(path)):
+            continue
+        if re.search(r"[?&]pack=", path):
+            problem = f"Jobyard cannot tell which files {path} unpacks"
+            commands.refuse("transfer_input_files", problem, "Have the job unpack it.")
+        elif url[1].lower() not in FETCHERS or (path.endswith("recursive") and "?" in path):
+            problem = f"only HTCondor can fetch {path}"
+            commands.require_htcondor("transfer_input_files", problem, "Have the job fetch it")
     return paths
 
 
-def _remaps(text: str) -> dict[str, str]:
-    return {name: _not_url(new) for name, new in words.remaps(text).items()}
-
-
-def _not_url(text: str) -> str:
-    if URL.match(path := text.removeprefix("file://")):
-        raise JobyardError(
-            f"Jobyard cannot upload to {text}", "Give a path, or have the job do it."
-        )
-    return path
+def _signal_name(text: str) -> str:
+    names = {one.name[3:]: one for one in signal.Signals}
+    word = text.upper().removeprefix("SIG")
+    for name, number in names.items():
+        if word in (name, str(number.value)):
+            return name
+    raise JobyardError(f"{text[:200]!r} is not a signal", "Write it like SIGTERM.")
 
 
 def _getenv(text: str) -> bool | list[str]:

@@ -12,7 +12,7 @@ from typing import Final
 from msgspec import Struct
 
 from jobyard.formats.htcondor import classads
-from jobyard.formats.htcondor.reading import MOST_JOBS, Line, Reader, lines_of
+from jobyard.formats.htcondor.reading import MOST_JOBS, FileReader, Line, lines_of
 from jobyard.model.errors import JobyardError
 
 _KEYWORD: Final = re.compile(r"(?:^|(?<=[\s,]))(in|from|matching)(?=$|[\s(\[])", re.I)
@@ -27,7 +27,7 @@ class Queue(Struct, frozen=True):
     count: int  # of jobs for each item
     names: list[str]
     items: list[tuple[int, str]]  # each with its index before slicing
-    looks_around: bool = False  # its items come from other files
+    reads_other_files: bool = False  # its items come from other files
 
     def rows(self) -> Iterator[dict[str, str]]:
         """The variables of each job."""
@@ -39,8 +39,8 @@ class Queue(Struct, frozen=True):
                 yield {"row": str(index), "itemindex": str(index), "step": str(step), **row}
 
 
-def read_queue(text: str, following: Iterator[Line], reader: Reader, folder: str) -> Queue:
-    """`text` comes after the word `queue`. A list in brackets may go on in `following`."""
+def read_queue(text: str, following: Iterator[Line], reader: FileReader, folder: str) -> Queue:
+    """Parse the text after the word `queue`. A list in brackets may go on in `following`."""
     if not (keyword := _KEYWORD.search(text)):
         return Queue(_count(text), [], [(0, "")])
     words, names = words_of(text[: keyword.start()]), list[str]()
@@ -94,7 +94,7 @@ def _bracketed(first: str, following: Iterator[Line]) -> list[str]:
     return list(filter(None, lines))
 
 
-def _matches(patterns: list[str], kind: str, reader: Reader, folder: str) -> list[str]:
+def _matches(patterns: list[str], kind: str, reader: FileReader, folder: str) -> list[str]:
     found: dict[str, None] = {}
     for pattern in dict.fromkeys(patterns):
         for path in sorted(islice(glob.iglob(pattern, root_dir=folder or None), MOST_JOBS + 1)):

@@ -10,10 +10,10 @@ import threading
 from collections.abc import Iterator
 from typing import Final
 
-from jobyard.formats.text import read_stream, read_text
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import normal_path
 from jobyard.model.units import MIB
+from jobyard.system.text import read_stream, read_text
 
 MOST_JOBS: Final = 500_000
 DEEPEST: Final = 50  # of files within files, and macros within macros
@@ -27,15 +27,15 @@ _COMMAND_SECONDS: Final = 60
 Line = tuple[str, str]  # the text and its place
 
 
-class Missing(JobyardError):
+class MissingFile(JobyardError):
     """A file is not there. In a DAG, an earlier node may yet write it."""
 
-    def at(self, place: str) -> Missing:
-        return Missing(self.problem, self.remedy, self.place or place)
+    def at(self, place: str) -> MissingFile:
+        return MissingFile(self.problem, self.remedy, self.place or place)
 
 
-class Reader:
-    """One for a whole load."""
+class FileReader:
+    """Reads all the files of one load, and counts their cost against the limits."""
 
     def __init__(self) -> None:
         self.limits: dict[str, int] = {}  # the named resources that the files have set
@@ -46,6 +46,7 @@ class Reader:
         self._open: list[str] = []
 
     def spend(self, characters: int) -> None:
+        """Count this much work, and raise past the limit."""
         self._work += characters + _STEP
         if self._work > _MOST_WORK:
             raise JobyardError("its macros and included files expand too far", "Run it in parts.")
@@ -62,10 +63,12 @@ class Reader:
 
     def text(self, path: str) -> str:
         if not os.path.isfile(path := normal_path(path)):
-            raise Missing(f"there is no file '{path}'", "Check the name, and the current folder.")
-        return self._paid_for(read_text(path, _LARGEST_FILE))
+            raise MissingFile(
+                f"there is no file '{path}'", "Check the name, and the current folder."
+            )
+        return self._counted(read_text(path, _LARGEST_FILE))
 
-    def _paid_for(self, text: str) -> str:
+    def _counted(self, text: str) -> str:
         self.spend(_OPENING + 4 * len(text) + _LINE * text.count("\n"))
         return text
 
@@ -94,7 +97,7 @@ class Reader:
         if status:
             remedy = f"It must succeed within {_COMMAND_SECONDS} seconds."
             raise JobyardError(f"`{command}` failed", remedy)
-        return self._paid_for(text)
+        return self._counted(text)
 
     @staticmethod
     def check_depth(depth: int) -> None:
@@ -115,6 +118,7 @@ class Reader:
 
 @contextlib.contextmanager
 def placed(place: str) -> Iterator[None]:
+    """Give this place to any error that has none."""
     try:
         yield
     except JobyardError as error:
@@ -122,7 +126,7 @@ def placed(place: str) -> Iterator[None]:
 
 
 def lines_of(text: str, name: str, *, comments: bool = True) -> Iterator[Line]:
-    """Stripped, joined at backslashes, and without blank lines."""
+    """Split text into lines: stripped, joined at backslashes, and without blank ones."""
     pieces: list[str] = []
     first = 0
     for number, raw in enumerate([*text.split("\n"), ""], 1):

@@ -1,4 +1,4 @@
-"""The jobs of a DAG that run beside the controller: its scripts, and the joints between nodes."""
+"""The jobs of a DAG that run beside the controller: its scripts, and steps that join nodes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from typing import Final
 from jobyard.formats.htcondor.dag_file import Script
 from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.records import JobRecord, State
+from jobyard.model.references import References
 from jobyard.model.resources import Resources
+from jobyard.plan.references.shell import words_references
 
 SCRIPTS: Final = "dag_scripts"  # a named resource. They take no core, as they mostly wait.
 MOST_SCRIPTS: Final = 20
@@ -18,10 +20,14 @@ Records = Mapping[str, JobRecord]
 _REDIRECTIONS: Final = {"STDOUT": ">>{}", "STDERR": "2>>{}"}
 
 
-class Step(Rule):
-    """Its command depends on how other jobs have ended. `code` stands for all that it could be."""
+class DagScriptRule(Rule):
+    """A local job whose command depends on how other jobs have ended.
+
+    The fingerprint has `code` in place of that command.
+    """
 
     site = LOCAL
+    script_references: References = ()
     resources = Resources(cores=0, named=((SCRIPTS, 1),))
 
     def __init__(
@@ -35,21 +41,34 @@ class Step(Rule):
     def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
         return self._code, {}
 
+    def references(self, job: Job) -> References:
+        return self.script_references
+
     def command(self, job: Job, setting: Setting) -> str:
         return self._command(setting.records) if self._command else "true"
 
 
 def is_done(records: Records, name: str) -> bool:
-    """Before a run there are no records, and all is taken to go well."""
+    """Whether a job is done. Before a run there are no records, and all is taken to go well."""
     return name not in records or records[name].state is State.DONE
 
 
 def ending(status: int, words: str) -> str:
+    """A command that prints these words and exits with this status."""
     return f"echo {quote(words)} >&2; exit {status if 0 <= status < 256 else 1}"
 
 
+def references_of(script: Script | None, folder: str) -> References:
+    if not script:
+        return ()
+    program, *arguments = script.words
+    if os.path.isfile(os.path.join(folder, program)):
+        program = os.path.join(".", program)
+    return words_references([program, *arguments], code_only=True, folder=folder)
+
+
 def script_command(script: Script, folder: str, value_of: Callable[[str], object]) -> str:
-    """`value_of` is given a word in capitals, and knows those like $JOB."""
+    """The command for a PRE or POST script. `value_of` gives the value of a word like $JOB."""
     program, *arguments = script.words
     values = (value_of(word.upper()) if word[0] == "$" else None for word in arguments)
     arguments = [
@@ -67,7 +86,7 @@ def script_command(script: Script, folder: str, value_of: Callable[[str], object
 
 
 def _launcher(program: str, folder: str) -> list[str]:
-    """A script that has lost its execute bit is given to its interpreter."""
+    """The words that start a script. One without its execute bit is given to its interpreter."""
     path, local = os.path.join(folder, program), os.path.join(".", program)
     if not os.path.isfile(path):
         return [program]

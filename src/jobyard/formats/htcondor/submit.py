@@ -8,12 +8,14 @@ from collections.abc import Iterable, Mapping
 
 from jobyard.formats.htcondor.jobs import ProcessRule, rule_name, rules_of
 from jobyard.formats.htcondor.macros import Definition
-from jobyard.formats.htcondor.reading import Reader
+from jobyard.formats.htcondor.program import URL
+from jobyard.formats.htcondor.reading import FileReader
 from jobyard.formats.htcondor.submit_file import Context, Description
-from jobyard.formats.text import warn
 from jobyard.model.errors import JobyardError
-from jobyard.model.files import folders_above
+from jobyard.model.files import folders_above, normal_path
 from jobyard.model.job import NOTHING, Blueprint, Job
+from jobyard.system.names import Names
+from jobyard.system.text import warn
 
 
 def load(
@@ -36,15 +38,16 @@ def load(
     if requirements:
         given["requirements"] = f"($(requirements:true)) && ({requirements})"
     after = tuple(Definition(key, text, path) for key, text in given.items())
-    reader = Reader()
+    reader = FileReader()
     before = after[: len(macros)]  # for `if`, `include` and `queue`
     description = Description(Context(name, folder, before, after), reader).read_file(path)
     description.variables.update(key.lower() for key in macros)
     jobs: list[Job] = []
+    names = Names()
     for rule in rules_of(name, description, reader, remove_when):
         rule.check_files()
         rule.traces = _traces(rule)
-        jobs.append(Job(f"{name}[{len(jobs)}]", rule, _inputs(rule)))
+        jobs.append(Job(f"{name}[{len(jobs)}]", rule, _inputs(rule, names)))
     if not jobs:
         warn(path, "it queues no jobs")
     return Blueprint(
@@ -66,14 +69,18 @@ def _traces(rule: ProcessRule) -> tuple[str, ...]:
     if rule.volatile or rule.is_noop:
         return ()
     returned = [path for _, path in program.outputs or () if program.sandboxed]
-    return tuple(filter(None, (program.output, *returned)))
+    return tuple(path for path in (program.output, *returned) if path and not URL.match(path))
 
 
-def _inputs(rule: ProcessRule) -> tuple[str, ...]:
+def _inputs(rule: ProcessRule, names: Names) -> tuple[str, ...]:
     """Those that decide a rerun. What the job itself writes to would always seem changed."""
     program, log = rule.program, rule.audience.log if rule.audience else ""
     written = [program.output, program.error, log, program.destination, *program.remaps.values()]
-    places = {os.path.abspath(path) for path in (*written, *rule.traces, ".") if path}
+    places = {
+        names.absolute(names.real(normal_path(path))) for path in (*written, *rule.traces) if path
+    }
+    places.add(names.absolute("."))
     places |= {"/", *(folder for place in places for folder in folders_above(place))}
     needs = dict.fromkeys(program.needs())
-    return tuple(one for one in needs if os.path.abspath(one) not in places and os.path.exists(one))
+    real = {one: names.absolute(names.real(normal_path(one))) for one in needs}
+    return tuple(one for one in needs if real[one] not in places and os.path.exists(one))

@@ -13,9 +13,9 @@ from msgspec import Struct
 from jobyard.formats.htcondor import classads
 from jobyard.formats.htcondor.macros import Definition, Macros, define
 from jobyard.formats.htcondor.queueing import read_queue
-from jobyard.formats.htcondor.reading import Line, Reader, lines_of, placed
-from jobyard.formats.text import warn
+from jobyard.formats.htcondor.reading import FileReader, Line, lines_of, placed
 from jobyard.model.errors import JobyardError
+from jobyard.system.text import warn
 
 _VERSION: Final = (25, 0, 0)  # what `if version` takes us for
 _ASSIGNMENT: Final = re.compile(r"(\+?[\w.]+)\s*(@?)=(.*)")
@@ -27,7 +27,7 @@ _BUILT_IN: Final = {
     "islinux": str(classads.MACHINE["OpSys"] == "LINUX").lower(),
     "iswindows": "false",
 }
-# What differs between attempts, as a job's identity sees it.
+# The macros that differ between attempts, with the values that the fingerprint has for them.
 VOLATILE: Final = dict.fromkeys(
     ("submit_time", "year", "month", "day", "retry", "max_retries", "dag_status", "failed_count"),
     "0",
@@ -35,6 +35,7 @@ VOLATILE: Final = dict.fromkeys(
 
 
 def made_up_number(identity: str) -> int:
+    """A number of nine digits that depends only on this text."""
     return 100_000_000 + zlib.crc32(identity.encode()) % 800_000_000
 
 
@@ -48,6 +49,8 @@ class Context(Struct, frozen=True):
 
 
 class Process(Struct, frozen=True, gc=False):
+    """One queued process, with the macros as they stood at its `queue` statement."""
+
     definitions: Mapping[str, Definition]
     row: Mapping[str, str]
     context: Context
@@ -56,10 +59,10 @@ class Process(Struct, frozen=True, gc=False):
     place: str
 
     def cluster_id(self, retry: str = "0") -> int:
-        """The same in every run, and different for each file, node and retry."""
+        """Make up $(Cluster): the same in every run, but not for another file, node or retry."""
         return made_up_number(f"{self.context.identity} {retry}") + self.cluster
 
-    def macros(self, reader: Reader, moment: Mapping[str, str] = VOLATILE) -> Macros:
+    def macros(self, reader: FileReader, moment: Mapping[str, str] = VOLATILE) -> Macros:
         cluster, number = str(self.cluster_id(moment["retry"])), str(self.number)
         ids = {"cluster": cluster, "clusterid": cluster, "process": number, "procid": number}
         values = {**ids, "jobid": f"{cluster}.{number}", **self.row}
@@ -68,10 +71,12 @@ class Process(Struct, frozen=True, gc=False):
 
 
 class Description:
-    def __init__(self, context: Context, reader: Reader) -> None:
+    """Reads a submit description, statement by statement, into `processes`."""
+
+    def __init__(self, context: Context, reader: FileReader) -> None:
         self.processes: list[Process] = []
         self.variables: set[str] = set()  # macros that its statements use
-        self.looks_around = False  # what it queues depends on other files
+        self.reads_other_files = False  # what it queues depends on other files
         self.identity = context.identity
         self._context = context
         self._reader = reader
@@ -139,7 +144,8 @@ class Description:
         elif word == "warning" and colon:
             warn(place, self._expand(argument))
         elif word == "use" and colon:
-            warn(place, f"`use {rest}` is ignored: templates are part of a pool's configuration")
+            problem = f"`use {rest[:200]}` needs a template from a pool's configuration"
+            raise JobyardError(problem, "Write out the commands that it stands for.")
         else:
             raise JobyardError(
                 "this line is neither `name = value` nor a statement",
@@ -147,7 +153,7 @@ class Description:
             )
 
     def _include(self, options: list[str], argument: str) -> None:
-        folder, self.looks_around = self._context.folder, True
+        folder, self.reads_other_files = self._context.folder, True
         if "command" in options or argument.endswith("|"):
             command = argument.removesuffix("|").strip()
             with self._reader.inside(command):
@@ -160,7 +166,7 @@ class Description:
         self._reader.count_jobs(queue.count * len(queue.items))
         self._reader.spend(50 * len(self._definitions))
         self._reader.spend(50 * len(queue.names) * queue.count * len(queue.items))
-        self.looks_around |= queue.looks_around
+        self.reads_other_files |= queue.reads_other_files
         self._has_queue = True
         definitions = dict(self._definitions)
         for one in self._context.after:

@@ -17,9 +17,11 @@ class Invocation(Struct, frozen=True):
     settings: tuple[str, ...]  # KEY=VALUE
     cores: int | None  # unless the arguments or a profile say
     remote: bool
+    set_resources: tuple[str, ...] = ()  # see `Source`
+    has_site: bool = False  # the user has named one, whatever executor a profile has
 
 
-class Step(Struct, eq=False):
+class JobFacts(Struct, eq=False):
     """One of Snakemake's jobs. Its paths are relative to the project's folder."""
 
     id: str
@@ -40,6 +42,7 @@ class Step(Struct, eq=False):
     decides: bool  # it is a checkpoint
     provisional: bool
     native: Any
+    cache: bool = False
 
 
 class Shell(Struct):
@@ -55,7 +58,7 @@ class Shell(Struct):
     stamped: list[str]  # output folders, which get a file that holds their time
 
 
-class Ticket(Struct):
+class JobRequest(Struct):
     """Tells a Snakemake on a node which job to run."""
 
     rule: str
@@ -63,3 +66,9 @@ class Ticket(Struct):
     number: int
     attempt: int
     threads: int
+    inputs: str = ""  # a digest of their names, as they were planned
+    shares_files: bool = False
+    on_site: bool = False
+
+
+Ticket = JobRequest  # as the stored arguments of format 1 name it

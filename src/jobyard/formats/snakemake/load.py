@@ -11,14 +11,17 @@ from importlib import metadata
 from typing import Any, Final
 
 from jobyard.formats.config import split_setting
+from jobyard.formats.mistyped_settings import refuse_mistyped
+from jobyard.formats.set_resources import assignments, check_rule
 from jobyard.formats.snakemake import UnknownTarget
 from jobyard.formats.snakemake.facts import Invocation
+from jobyard.formats.snakemake.options import without_effect
 from jobyard.formats.snakemake.resources import MEGABYTE, Budget
-from jobyard.formats.text import warn
 from jobyard.model.errors import JobyardError
 from jobyard.model.job import Blueprint
 from jobyard.model.records import Source
-from jobyard.worker import machine
+from jobyard.system import machine
+from jobyard.system.text import read_opening, warn
 
 OLDEST: Final = (9, 20)
 TOO_NEW: Final = (10, 0)
@@ -31,19 +34,32 @@ def load(source: Source) -> Blueprint:
 
     warm_up()
     gc.freeze()  # taking Snakemake's modules apart would add half a second to the exit
-    invocation = _invocation(source)
-    snakefile = Snakefile(invocation)
+    snakefile = Snakefile(_invocation(source))
+    for rule, _, _ in assignments(source.set_resources):
+        check_rule(rule, [name for name, *_ in snakefile.rules()])
+    source.remote = snakefile.invocation.remote  # a profile may have chosen a site
+    if unused := without_effect(snakefile.given, snakefile.flags):
+        warn(source.file, f"these options of Snakemake's have no effect: {unused}.")
+    if source.settings:
+        code = (read_opening(path) for path in snakefile.sources() if os.path.isfile(path))
+        refuse_mistyped(source.settings, snakefile.config_of_files(), "\n".join(code))
     steps, given, limits = snakefile.steps(), snakefile.given, snakefile.limits
     here = source.offer.get("local_cores") or given.get("local_cores") or 1
     here = here if source.remote else limits["_cores"]
-    budget = Budget(limits, here)
-    pipeline = Pipeline(snakefile, invocation, budget)
+    budget = Budget(limits, here, snakefile.most_jobs)
+    pipeline = Pipeline(snakefile, budget)
     for method in snakefile.unused_software():
         advice = f"To use them, add --snakemake='--sdm {method}'."
         warn(source.file, f"its {method} directives are off, as under Snakemake. {advice}")
-    if snakefile.is_locked:
-        warn(source.file, "Snakemake has locked this folder. Make sure that it is not running.")
+    if "nolock" not in given and (locked := snakefile.locked_file()):
+        raise JobyardError(
+            f"Snakemake has locked {locked}, which this workflow uses too",
+            "Let it finish. If it is not running, use `snakemake --unlock`.",
+            source.file,
+        )
     options: dict[str, Any] = {"local_cores": here}
+    if snakefile.site:
+        options["on"] = snakefile.site
     if "latency_wait" in given:
         options["output_wait"] = given["latency_wait"]
     options["force"] = tuple(step.id for step in steps if snakefile.is_forced(step))
@@ -58,9 +74,14 @@ def load(source: Source) -> Blueprint:
         place=source.file,
         limits=budget.offered | {"cores": here},
         keep_going="keep_going" in given,
+        sets_resources=True,
         made_for=source.targets,
         options=options,
+        site_options=pipeline.requests.for_site,
+        texts=snakefile.texts(),
+        config=snakefile.config,
         conclude=pipeline.conclude,
+        would_make=pipeline.would_make,
     )
 
 
@@ -99,4 +120,12 @@ def _invocation(source: Source) -> Invocation:
     for setting in source.settings:
         split_setting(setting, "--set")
     cores = None if source.remote else machine.cores()
-    return Invocation(source.file, tuple(arguments), source.settings, cores, source.remote)
+    return Invocation(
+        source.file,
+        tuple(arguments),
+        source.settings,
+        cores,
+        source.remote,
+        set_resources=source.set_resources,
+        has_site=source.has_site or source.remote,
+    )

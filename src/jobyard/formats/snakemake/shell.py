@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import tempfile
 from shlex import join, quote
 from typing import Final
 
 from jobyard.formats.snakemake.facts import TIMESTAMP, Shell
-from jobyard.worker.spawn import THREAD_VARIABLES
+from jobyard.system.processes import THREAD_VARIABLES
 
 _STRICT: Final = "set -euo pipefail; "  # every job's shell is so already
 _TEMPORARY: Final = ("TMPDIR", "TMP", "TEMPDIR", "TEMP")
@@ -22,13 +23,18 @@ def script(shell: Shell, *, on_site: bool) -> str:
     if shell.command:
         before += _exports(shell, on_site)
     if shell.logs:
-        before += _fresh_logs(shell.logs)
+        before.append(_logs_at_exit(shell.logs))
     if shell.touched:
         after += *_folders_for(shell.touched), f"touch -- {join(shell.touched)}"
     for folder in map(quote, shell.stamped):
         after.append(f"[ ! -d {folder} ] || [ -h {folder} ] || : >{folder}/{TIMESTAMP}")
     body = _body(shell, alone=not (after or shell.logs))
     return "\n".join(filter(None, ("; ".join(before), body, "; ".join(after)))) or ":"
+
+
+def own_command(shell: Shell) -> str:
+    """The rule's command, with the prefix and suffix that the Snakefile has set, if any."""
+    return inspect.cleandoc(shell.command.removeprefix(_STRICT))
 
 
 def environment(threads: int, *, on_site: bool) -> dict[str, str]:
@@ -50,15 +56,10 @@ def _exports(shell: Shell, on_site: bool) -> list[str]:
     return [*steps, f"export {' '.join(values)}"] if values else []
 
 
-def _fresh_logs(logs: list[str]) -> list[str]:
-    """A log starts absent, and exists afterwards however the job ends."""
-    paths = list(map(quote, logs))
-    make_missing = "; ".join(f"[ -e {path} ] || : >{path}" for path in paths)
-    return [
-        *_folders_for(logs),
-        *(f"[ ! -f {path} ] || rm -f -- {path}" for path in paths),
-        f"trap {quote(make_missing)} EXIT",
-    ]
+def _logs_at_exit(logs: list[str]) -> str:
+    """The line that makes each log exist afterwards, however the job ends."""
+    make_missing = "; ".join(f"[ -e {path} ] || : >{path}" for path in map(quote, logs))
+    return f"trap {quote(make_missing)} EXIT"
 
 
 def _folders_for(paths: list[str]) -> list[str]:
@@ -67,7 +68,10 @@ def _folders_for(paths: list[str]) -> list[str]:
 
 
 def _body(shell: Shell, *, alone: bool) -> str:
-    """Unless it is `alone`, the command's own `exit`, `cd` and `trap` must not reach ours."""
+    """The line that runs the command.
+
+    Unless it is `alone`, the command's own `exit`, `cd` and `trap` must not reach ours.
+    """
     if not (command := shell.command):
         return ""
     if shell.executable:

@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from typing import Final
 
 from jobyard.model.files import normal_path
-from jobyard.worker.identity import LINUX
+from jobyard.system.process_id import LINUX
 
 _CLONE_FS: Final = 0x200
 
 
 class Workdir:
     def __init__(self) -> None:
-        self._home = os.getcwd()
+        self.home = os.getcwd()
         self.path: str | None = None  # relative to the project; unknown until the file is read
 
     def note(self) -> None:
-        """The current folder is the one."""
-        path = os.path.relpath(os.getcwd(), self._home)
+        """Take the current folder as the Snakefile's."""
+        path = os.path.relpath(os.getcwd(), self.home)
         self.path = "" if path == "." else path
 
     @contextlib.contextmanager
@@ -32,21 +32,25 @@ class Workdir:
         before = os.getcwd()
         if self.path:
             _leave_other_threads_behind()
-            os.chdir(os.path.join(self._home, self.path))
+            os.chdir(os.path.join(self.home, self.path))
         try:
             yield
         finally:
             os.chdir(before)
 
+    def inside(self, path: str) -> str:
+        """One of the project's paths, as Snakemake knows it."""
+        return path if path.startswith("/") else os.path.relpath(path, self.path or ".")
+
     def outside(self, path: str) -> str:
         """One of Snakemake's paths, as the project's folder knows it."""
-        path = os.path.join(self.path or "", path).removeprefix(self._home + "/")
+        path = os.path.join(self.path or "", path).removeprefix(self.home + "/")
         return path if path.startswith("/") else normal_path(f"./{path}")
 
 
 @contextlib.contextmanager
-def turn(path: str) -> Iterator[None]:
-    """Wait for other jobs to finish with this, where the file system has locks."""
+def exclusively(path: str) -> Iterator[None]:
+    """Hold a lock on this file, where the file system has locks, so that jobs take turns."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "w") as file:
         with contextlib.suppress(OSError):
@@ -55,7 +59,7 @@ def turn(path: str) -> Iterator[None]:
 
 
 def _leave_other_threads_behind() -> None:
-    """Sites' threads use relative paths, so this thread needs a current folder of its own."""
+    """Give this thread a current folder of its own, since sites' threads use relative paths."""
     if LINUX:
         import ctypes
 

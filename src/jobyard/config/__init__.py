@@ -1,0 +1,1 @@
+"""Settings from files, flags and variables, read into typed values."""

@@ -1,1 +1,0 @@
-"""A run's use of pools of fast storage."""

@@ -1,1 +1,0 @@
-"""Keep a site's work off its bad nodes."""

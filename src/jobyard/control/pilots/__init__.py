@@ -1,1 +1,0 @@
-"""A site's pilots, from the request for one to its end."""

@@ -1,1 +1,0 @@
-"""What the commands and the pages read. Nothing here writes the store."""

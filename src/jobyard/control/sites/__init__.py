@@ -1,1 +1,0 @@
-"""Get jobs to the places where they run, and their results back."""

@@ -1,0 +1,252 @@
+"""Find the values that a rule's body names, which decide a result though Snakemake ignores them."""
+
+from __future__ import annotations
+
+import ast
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from string import Formatter
+from types import FunctionType, ModuleType
+from typing import Any, Final, TypeGuard
+
+from jobyard.formats.describe import describe
+from jobyard.formats.ordering import has_arbitrary_order, key_order
+from jobyard.formats.user_code import is_users
+from jobyard.formats.variables import conditions_of_code
+from jobyard.model.fingerprint import ORDER_OF, UNDECIDED
+
+Scope = Mapping[str, Any]
+# What Snakemake gives a body, other than the Snakefile's global names.
+OF_THE_JOB: Final = frozenset(
+    {"input", "output", "params", "wildcards", "log", "threads", "resources", "jobid", "rule"}
+    | {"bench_iteration", "name", "rulename"}
+)
+_KEYS: Final = frozenset({"wildcards", "params"})  # by which a body may pick from a table
+# As in snakemake.config["a"], snakemake@config[["a"]], snakemake@config$a and snakemake_config[a].
+_CONFIG_IN_SCRIPT: Final = re.compile(
+    r"""snakemake(?:[.@]config\b(?:(?:\[\[?|\.get\()["']([^"'\n]+)["']|\$(\w+))?|_config\[(\w+)\])"""
+)
+
+
+class NamedValues:
+    """Describes values for the fingerprints of one Snakefile's jobs."""
+
+    def __init__(self, code: Mapping[str, str], folders: list[str]) -> None:
+        """`code` has each file as Python. The `folders` may differ without changing a result."""
+        self._code = code
+        self._folders = folders
+        self.has_fixed_order = not any(
+            has_arbitrary_order(text, "glob_wildcards") for text in code.values()
+        )
+        self._bodies: dict[FunctionType, tuple[dict[str, str], dict[str, Callable[..., Any]]]] = {}
+
+    def of(self, name: str, value: object) -> dict[str, str]:
+        """Give the conditions for one value."""
+        try:
+            ordered, unordered = self._portable(value, list), self._portable(value, _sorted)
+            found = {name: describe(unordered)}
+            if isinstance(value, Mapping | list | tuple) and len(value) > 1:
+                is_fixed = self.has_fixed_order or name.lstrip("{").startswith("config")
+                order = describe([ordered, key_order(ordered)]) if is_fixed else UNDECIDED
+                found[ORDER_OF + name] = order
+            return found
+        except Exception:  # it is nested too deep, or its class objects
+            return {name: UNDECIDED}
+
+    def in_command(self, command: str, scope: Scope) -> dict[str, str]:
+        """Give the conditions for those placeholders of a command that `scope` has."""
+        found: dict[str, str] = {}
+        for field in _fields(command):
+            if root_of(field) in scope:
+                found |= self._looked_up(f"{{{field}}}", partial(value_of, field, scope))
+        return found
+
+    def in_script(self, text: str, config: Scope) -> dict[str, str]:
+        """Give the conditions for the settings that a script reads, or for all if it may."""
+        found: dict[str, str] = {}
+        for key in _keys_in_script(text):
+            found |= (
+                self.of(f"config[{key!r}]", config.get(key)) if key else self.of("config", config)
+            )
+        return found
+
+    def in_function(self, body: FunctionType, keys: Scope) -> dict[str, str]:
+        """Give the conditions for what a `run` body and its helpers read of the global names."""
+        if body not in self._bodies:
+            self._bodies[body] = {}, {}
+            self._survey(body, *self._bodies[body], is_body=True)
+        fixed, picked = self._bodies[body]
+        found = dict(fixed)
+        for name, pick in picked.items():
+            found |= self._looked_up(name, partial(pick, dict(keys)))
+        return found
+
+    def _survey(
+        self,
+        function: FunctionType,
+        fixed: dict[str, str],
+        picked: dict[str, Any],
+        *,
+        is_body: bool,
+    ) -> None:
+        code, names = function.__code__, function.__globals__
+        for tree in _definitions(self._code[code.co_filename]).get(code.co_firstlineno, ()):
+            text = "\n".join(map(ast.unparse, _statements(tree)))
+            if not is_body:
+                fixed[f"the function {function.__name__}"] = describe([text, function.__defaults__])
+            fixed |= conditions_of_code(text)
+            own = _local_names(tree)
+            scope = {name: names[name] for name in names.keys() - own if _counts(names[name])}
+            for command in _commands(tree):
+                fixed |= self.in_command(command, scope)
+            for node in _statements(tree):
+                for read in _reads(node, scope, _KEYS if is_body else frozenset()):
+                    name = ast.unparse(read)
+                    pick = partial(eval, compile(name, code.co_filename, "eval"), names)
+                    if any(isinstance(n, ast.Name) and n.id in own for n in ast.walk(read)):
+                        picked[name] = pick
+                    elif not self._is_helper(helper := scope.get(name)):
+                        fixed |= self._looked_up(name, partial(pick, {}))
+                    elif f"the function {helper.__name__}" not in fixed:
+                        self._survey(helper, fixed, picked, is_body=False)
+
+    def _is_helper(self, value: object) -> TypeGuard[FunctionType]:
+        return isinstance(value, FunctionType) and value.__code__.co_filename in self._code
+
+    def _looked_up(self, name: str, look: Callable[[], object]) -> dict[str, str]:
+        try:
+            value = look()
+        except Exception:  # the job may never get there, or will report it
+            value = None
+        return self.of(name, value)
+
+    def _portable(self, value: Any, arrange: Callable[[Iterator[Any]], list[Any]]) -> Any:
+        if isinstance(value, str | os.PathLike):
+            text = str(os.fspath(value))
+            for folder in self._folders:
+                text = text.replace(folder, "")
+            return text
+        if isinstance(value, Mapping):
+            return {key: self._portable(value[key], arrange) for key in value}
+        if isinstance(value, list | tuple):
+            return arrange(self._portable(item, arrange) for item in value)
+        return value
+
+
+def root_of(field: str) -> str:
+    return re.split(r"[.\[]", field, maxsplit=1)[0]
+
+
+def value_of(field: str, scope: Scope) -> Any:
+    return Formatter().get_field(field, (), scope)[0]
+
+
+def could_have_given(command: str, filled_in: str, fill: Callable[[str], str | None]) -> bool:
+    """Say whether a command could come out as `filled_in`. `fill` may leave a placeholder open."""
+    parts = [""]
+    for text, field, spec, conversion in Formatter().parse(command):
+        parts[-1] += text
+        if field is not None:
+            value = None if conversion else fill(f"{field}:{spec}" if spec else field)
+            parts[-1:] = [parts[-1], ""] if value is None else [parts[-1] + value]
+    first, *others = map(re.escape, parts)
+    middle = "".join(f"(?>.*?{part})" for part in others[:-1])
+    return bool(re.fullmatch(f"{first}{middle}{'.*'.join(['', *others[-1:]])}", filled_in, re.S))
+
+
+def _sorted(items: Iterator[Any]) -> list[Any]:
+    return sorted(items, key=describe)
+
+
+@cache
+def _fields(command: str) -> list[str]:
+    try:
+        return list(dict.fromkeys(field for _, field, _, _ in Formatter().parse(command) if field))
+    except ValueError:
+        return []
+
+
+@cache
+def _keys_in_script(text: str) -> list[str]:
+    return sorted({"".join(match) for match in _CONFIG_IN_SCRIPT.findall(text)})
+
+
+@cache
+def _definitions(source: str) -> dict[int, list[ast.FunctionDef | ast.Lambda]]:
+    """The functions of a file, by their first lines."""
+    found: dict[int, list[ast.FunctionDef | ast.Lambda]] = {}
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            line = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+            found.setdefault(line, []).append(node)
+    return found
+
+
+def _statements(tree: ast.FunctionDef | ast.Lambda) -> list[ast.AST]:
+    if isinstance(tree, ast.Lambda):
+        return [tree.body]
+    return [*tree.body[ast.get_docstring(tree) is not None :]]
+
+
+def _local_names(tree: ast.AST) -> set[str]:
+    nodes = list(ast.walk(tree))
+    stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}
+
+
+def _counts(value: object) -> bool:
+    """Whether a global value is the user's, rather than a part of Snakemake or of a library."""
+    if isinstance(value, ModuleType):
+        return is_users(getattr(value, "__file__", None) or os.__file__)
+    if isinstance(value, FunctionType):
+        return is_users(value.__code__.co_filename)
+    maker = value if isinstance(value, type) else type(value)
+    is_plain = isinstance(value, str | list | dict)
+    return is_plain or not maker.__module__.startswith(("snakemake", "logging", "os", "_io"))
+
+
+def _commands(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name("shell"), [command, *_]):
+                texts = (one.value for one in ast.walk(command) if isinstance(one, ast.Constant))
+                yield from (text for text in texts if isinstance(text, str))
+
+
+def _reads(node: ast.AST, scope: Scope, keys: frozenset[str]) -> Iterator[ast.AST]:
+    """Find the narrowest lookups of global values, such as `config["a"][wildcards.b]`."""
+    root = _root(node, {*scope, *keys})
+    if root in scope and (not isinstance(node, ast.Attribute) or _is_module(node.value, scope)):
+        if not _is_module(node, scope):
+            yield node
+        return
+    for child in ast.iter_child_nodes(node):
+        yield from _reads(child, scope, keys)
+
+
+def _is_module(node: ast.AST, scope: Scope) -> bool:
+    return isinstance(node, ast.Name) and isinstance(scope.get(node.id), ModuleType)
+
+
+def _root(node: ast.AST, names: set[str]) -> str | None:
+    """The name that a plain lookup starts from: empty for constants, None for any other code."""
+    parts: list[ast.expr]
+    match node:
+        case ast.Constant():
+            return ""
+        case ast.Name(name):
+            return name if name in names else None
+        case ast.Attribute(base):
+            parts = [base]
+        case ast.Subscript(base, key):
+            parts = [base, key]
+        case ast.Call(ast.Attribute(base, "get"), arguments, []):
+            parts = [base, *arguments]
+        case ast.Tuple(items):
+            parts = [ast.Constant(None), *items]
+        case _:
+            return None
+    roots = [_root(part, names) for part in parts]
+    return None if None in roots else roots[0]

@@ -1,0 +1,55 @@
+"""What is recorded only so that a result can be explained later."""
+
+from __future__ import annotations
+
+import re
+from typing import Final
+
+from msgspec import Struct
+
+HIDDEN: Final = "(hidden)"
+_SECRET: Final = (
+    r"(?i)(?:pass(?:word|wd|phrase)|secret|token|credential"
+    r"|(?:api|access|private|secret)[_-]?key|authorization|(?:db|smtp|ftp|user)[_.-]?(?:pass|pwd))s?"
+)
+_URL_PASSWORD: Final = r'(://[^\s/:@"]*+:)[^\s/@"]++(?=@)'
+
+
+def is_secret(name: str, value: object) -> bool:
+    """Whether a setting's name says that it is a secret. A count, as in `max_tokens`, is none."""
+    if not (match := re.search(_SECRET + r"\W*$", name)) or isinstance(value, bool | None):
+        return False
+    return not isinstance(value, int | float) or not match[0].lower().startswith("token")
+
+
+def without_passwords(text: str) -> str:
+    """Hide the password in each URL."""
+    return re.sub(_URL_PASSWORD, rf"\1{HIDDEN}", text) if "://" in text else text
+
+
+def without_secret(name: str, described: str) -> str:
+    """Hide a fingerprint's value if it is a secret, or is a table that has one."""
+    is_named = is_secret(name.removesuffix(" of the function"), 0 if described.isdecimal() else "")
+    has_one = re.search(_SECRET + r"""['"]: *['"]""", described)
+    return HIDDEN if has_one or is_named else without_passwords(described)
+
+
+class WorkflowVersion(Struct, omit_defaults=True):
+    """The workflow as a run read it. Each digest is a key of the store's `texts`."""
+
+    version: str  # Jobyard's
+    files: dict[str, str] = {}  # path to digest, with the main file first
+    config: str = ""  # the digest of a JSON object, whose keys are dotted names
+
+
+class Origin(Struct, omit_defaults=True):
+    """The attempt that first made the outputs which a job took from a cache."""
+
+    project: str = ""
+    user: str = ""
+    job: str = ""
+    command: str = ""
+    node: str | None = None
+    started: float | None = None
+    seconds: float | None = None
+    software: dict[str, str] = {}  # see `Rule.software_names`

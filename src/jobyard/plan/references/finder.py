@@ -1,0 +1,150 @@
+"""Tell each job's own files and programs. A reference is followed once, for all that have it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from hashlib import sha256
+from typing import Final, Protocol
+
+from msgspec import Struct, structs
+
+from jobyard.model.files import STATE_FOLDER, FileState, folders_above, normal_path
+from jobyard.model.job import Job
+from jobyard.model.references import UNKNOWN, OwnFiles, Reference, References, Role, Scan
+from jobyard.model.software import Software
+from jobyard.plan.graph import Graph
+from jobyard.plan.references.probe import FileProbe
+from jobyard.plan.references.shell import conda_path
+from jobyard.plan.references.walk import Closure, Walker
+
+_MOST_LISTED: Final = 12  # files of one reference in a fingerprint; the rest share a digest
+_SETTINGS: Final = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")  # people write these
+
+
+class Lookup(Struct, gc=False):
+    references: References
+    software: Software | None
+    files: OwnFiles
+    watching: list[Closure]  # what can change in the course of a run
+
+    def may_write(self, job: Job) -> tuple[str, ...]:
+        """The files that a job names and may turn out to write: data, and any that is missing."""
+        missing = [path for one in self.watching for path in one.missing]
+        data = [path for path in self.files.data if not path.endswith(_SETTINGS)]
+        return tuple({path: None for path in missing + data if path not in job.inputs})
+
+
+_NOTHING_YET: Final = Lookup((), None, OwnFiles(), [])
+
+
+class Knowledge(Protocol):
+    """What is kept from run to run."""
+
+    def scans(self) -> Iterable[Scan]: ...
+    def save_scan(self, scan: Scan) -> None: ...
+    def written(self) -> Iterable[str]: ...
+
+
+class OwnFileFinder:
+    def __init__(
+        self, graph: Graph, state_of: Callable[[str], FileState | None], knowledge: Knowledge
+    ) -> None:
+        self.probe = probe = FileProbe(state_of, knowledge.scans(), knowledge.save_scan)
+        self.written = set(knowledge.written())  # what jobs write without declaring it
+        self._graph = graph
+        self._walker = Walker(probe, self._is_written)
+        self._followed: dict[tuple[Reference, str | None], Closure] = {}
+        self._merged: dict[tuple[Closure, ...], OwnFiles] = {}
+        self._checked: set[Closure] = set()  # those that are known to hold since `look_again`
+        self._latest = _NOTHING_YET  # a rule's jobs come in a row, and most name the same
+
+    def look_again(self) -> None:
+        """Notice, from now on, the files that have changed since they were looked at."""
+        if self._checked:
+            self._checked.clear()
+            self.probe.look_again()
+        if self._latest.watching:
+            self._latest = _NOTHING_YET
+
+    def note_written(self, path: str) -> None:
+        """Leave out, from now on, a file that a job has turned out to write."""
+        self.written.add(path)
+        self._latest = _NOTHING_YET
+
+    def look_up(self, job: Job) -> Lookup:
+        """Find the user's files and the programs that a job uses without declaring them."""
+        references, software, latest = job.rule.references(job), job.rule.software, self._latest
+        if references == latest.references and software is latest.software:
+            return latest
+        path = _path_of(software) if software else None
+        every = [self._follow(one, path) for one in references if one.role is not Role.WRITTEN]
+        key = tuple([one for one in every if one.code or one.data or one.programs])
+        if (files := self._merged.get(key)) is None:
+            files = self._merged[key] = self._merge(key)
+        self._latest = Lookup(references, software, files, [one for one in every if one.watched])
+        return self._latest
+
+    def _follow(self, reference: Reference, path: str | None) -> Closure:
+        found = self._followed.get((reference, path))
+        if found is None or not self._holds(found):
+            found = self._followed[reference, path] = self._walker.follow(reference, path)
+        self._checked.add(found)
+        return found
+
+    def _holds(self, found: Closure) -> bool:
+        if not self.written.isdisjoint(found.watched):
+            return False
+        stamp_of = self.probe.stamp
+        return found in self._checked or all(stamp_of(p) == old for p, old in found.watched.items())
+
+    def _is_written(self, path: str) -> bool:
+        producers = self._graph.producers
+        if path in producers or path in self.written or path.startswith(STATE_FOLDER + "/"):
+            return True
+        return "/" in path and any(folder in producers for folder in folders_above(path))
+
+    @cached_property
+    def _written_by_commands(self) -> set[str]:
+        """What any job plainly writes, as with `>>`. Another that names it must not chase it."""
+        return {
+            normal_path(f"./{one.folder}/{one.word}")
+            for references in {job.rule.references(job) for job in self._graph.jobs}
+            for one in references
+            if one.role is Role.WRITTEN
+        }
+
+    def _merge(self, every: Iterable[Closure]) -> OwnFiles:
+        files = OwnFiles()
+        for found in every:
+            files.programs.update(found.programs)
+            (files.code if found.is_counted else files.loaded).update(found.code)
+            if found.is_counted:
+                files.digests.update(_digests(found))
+            for path, state in found.data.items():
+                if path not in self._written_by_commands:
+                    files.data[path], files.digests[path] = state, state.contents
+        for path in files.code:
+            files.data.pop(path, None)
+        return structs.replace(files, watched=frozenset(map(os.path.relpath, files.code)))
+
+
+def _digests(found: Closure) -> dict[str, str]:
+    """The digests of the code, for a fingerprint.
+
+    Every result stores these, so a large package is not listed in full.
+    A file comes after the one that imports it, so the first that has changed keeps its place.
+    """
+    pairs = [(path, state.contents) for path, state in found.code.items()]
+    digests = dict(pairs[:_MOST_LISTED])
+    if rest := " ".join(digest for _, digest in pairs[_MOST_LISTED:]):
+        digests[f"something that {pairs[0][0]} imports"] = sha256(rest.encode()).hexdigest()[:32]
+    return digests
+
+
+def _path_of(software: Software) -> str | None:
+    """Where jobs with this software find programs. What Jobyard cannot see, the rule names."""
+    if software.container or software.modules or software.definition:
+        return UNKNOWN
+    return conda_path(software.conda) if software.conda else software.variables.get("PATH")

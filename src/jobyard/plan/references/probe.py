@@ -1,0 +1,118 @@
+"""Look at the files behind references, and keep account of all that was looked at."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable
+from stat import S_ISDIR, S_ISREG
+from typing import Final
+
+from msgspec import Struct
+
+from jobyard.model.files import FileState
+from jobyard.model.references import References, Scan
+from jobyard.system import fresh
+from jobyard.system.fresh import View
+
+Stamp = tuple[int, int, int]
+
+_READING: Final = 1  # raise it whenever a reader changes, so that stored scans are made again
+ABSENT: Final = (-1, 0, 0)
+_FOLDER: Final = (-2, 0, 0)
+
+
+class Evidence(Struct):
+    """All that a search went by. While it holds, another would find the same."""
+
+    stamps: dict[str, Stamp] = {}  # a folder that was listed has a slash at its end
+    variables: dict[str, str | None] = {}
+    import_path: list[str] = []
+
+    def holds(self) -> bool:
+        view = View()
+        view.prefetch([path for path in self.stamps if path[-1] != "/"], opens=True)
+        return (
+            self.import_path in ([], sys.path)
+            and all(os.environ.get(name) == value for name, value in self.variables.items())
+            and all(_stamp(view, path) == stamp for path, stamp in self.stamps.items())
+        )
+
+    @property
+    def latest_change(self) -> int:
+        return max((stamp[2] for stamp in self.stamps.values()), default=0)
+
+
+class FileProbe:
+    def __init__(
+        self,
+        state_of: Callable[[str], FileState | None],
+        scans: Iterable[Scan],
+        save_scan: Callable[[Scan], None],
+    ) -> None:
+        self.evidence = Evidence()
+        self._state_of = state_of
+        self._scans = {scan.path: scan for scan in scans}
+        self._save_scan = save_scan
+        self._view: View | None = None
+        self._recent: dict[str, Stamp] = {}
+        self._listings: dict[str, list[str]] = {}
+
+    def look_again(self) -> None:
+        self._view = None
+        self._recent.clear()
+
+    def stamp(self, path: str) -> Stamp:
+        if not (stamp := self._recent.get(path)):
+            self._view = self._view or View()
+            stamp = self._recent[path] = self.evidence.stamps[path] = _stamp(self._view, path)
+        return stamp
+
+    def is_file(self, path: str) -> bool:
+        return self.stamp(path)[0] >= 0
+
+    def is_folder(self, path: str) -> bool:
+        return self.stamp(path) is _FOLDER
+
+    def file(self, path: str) -> FileState | None:
+        return self._state_of(path) if self.is_file(path) else None
+
+    def names_in(self, folder: str) -> list[str]:
+        """List a folder of installed software, once a plan."""
+        if folder not in self._listings:
+            try:
+                is_there = self.stamp(folder + "/") is not ABSENT
+                self._listings[folder] = sorted(fresh.listdir(folder)) if is_there else []
+            except OSError:
+                self._listings[folder] = []
+        return self._listings[folder]
+
+    def variable(self, name: str) -> str | None:
+        value = self.evidence.variables[name] = os.environ.get(name)
+        return value
+
+    def import_path(self) -> list[str]:
+        self.evidence.import_path = list(sys.path)
+        return self.evidence.import_path
+
+    def scan(self, path: str, version: str, read: Callable[[], tuple[str, References]]) -> Scan:
+        """What `read` gives, unless that is stored for this `version` of the file."""
+        version = f"{_READING} {version}"
+        if (scan := self._scans.get(path)) is None or scan.version != version:
+            try:
+                scan = self._scans[path] = Scan(path, version, *read())
+            except OSError:  # the job may be able to read what we cannot
+                return Scan(path, version, "", ())
+            self._save_scan(scan)
+        return scan
+
+
+def _stamp(view: View, path: str) -> Stamp:
+    is_listed = path.endswith("/")
+    try:
+        status = view.stat(path[:-1] if is_listed else path)
+    except (OSError, ValueError):
+        return ABSENT
+    if S_ISREG(status.st_mode) or is_listed:
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return _FOLDER if S_ISDIR(status.st_mode) else ABSENT

@@ -1,0 +1,1 @@
+"""A pool of fast storage: its ledger, its folders and the steps that stage a buffer."""

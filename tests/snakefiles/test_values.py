@@ -1,0 +1,172 @@
+"""A Snakefile's job is recorded with the values that it was given, and runs as it was planned."""
+
+import json
+
+from support.project import until
+from support.snakefiles import forked
+
+VALUES = """
+import os
+from pathlib import Path
+configfile: "config.yaml"
+WORD = config["word"]
+def depth():
+    return config["depth"]
+rule all:
+    input: "command", "named", "global", "path", "derived", "body", "helper", "script", "variable",
+           "picked/a", "unordered"
+rule command:
+    output: "command"
+    threads: config["threads"]
+    params: flag=lambda wildcards, threads: f"-t {threads}"
+    shell: "echo {config[depth]} {threads} {params.flag} {workflow.basedir} > {output}"
+rule named:
+    input: case=config["case"], control=config["control"]
+    output: "named"
+    shell: "cat {input.case} {input.control} > {output}"
+rule word:
+    output: "global"
+    shell: "echo {WORD} > {output}"
+rule path:
+    output: "path"
+    params: Path(WORD)
+    shell: "echo {params} > {output}"
+rule derived:
+    input: "a"
+    output: "derived"
+    params: lambda wildcards, input: f"{input[0]}-{WORD}"
+    shell: "echo {params} > {output}"
+rule body:
+    output: "body"
+    run:
+        shell("echo {config[word]} > {output}")
+rule helper:
+    output: "helper"
+    run:
+        Path(output[0]).write_text(str(depth()))
+rule picked:
+    output: "picked/{sample}"
+    run:
+        Path(output[0]).write_text(config["samples"][wildcards.sample])
+rule script:
+    output: "script"
+    script: "script.py"
+rule variable:
+    output: "variable"
+    shell: "echo ${{RATE:-1}} $TMPDIR > {output}"
+rule unordered:
+    input: list(set(config["files"]))
+    output: "unordered"
+    shell: "cat {input} > {output}"
+"""
+CONFIG = {"word": "x", "depth": 10, "threads": 1, "case": "a", "control": "b", "unused": 1}
+CONFIG |= {"samples": {"a": "one"}, "files": ["a", "b"]}
+
+
+def run(project, *arguments, status=0):
+    reply = forked("jobyard", project.path, "run", "--cores=2", *arguments, env=project.env)
+    assert reply.status == status, reply.text
+    return reply
+
+
+def test_a_job_reruns_for_just_the_values_that_it_uses(project):
+    def stale(**changes):
+        project.write("config.yaml", json.dumps(CONFIG | changes))
+        jobs = json.loads(run(project, "-n", "--json").stdout)["jobs"]
+        return {job["rule"] for job in jobs} - {"all"}
+
+    project.write("Snakefile", VALUES)
+    project.write("script.py", 'open("script", "w").write(str(snakemake.config["depth"]))')
+    project.write("a", "A")
+    project.write("b", "B")
+    project.write("config.yaml", json.dumps(CONFIG))
+    run(project)
+    project.path = project.path.rename(project.path.with_name("moved"))
+    assert stale(unused=2, threads=2, samples={"b": "two", "a": "one"}, files=["b", "a"]) == set()
+    assert stale(depth=30, case="b", control="a") == {"command", "helper", "script", "named"}
+    assert stale(word="y") == {"word", "path", "derived", "body"}
+    project.env["RATE"] = "0.2"
+    assert stale(samples={"a": "two"}) == {"picked", "variable"}
+
+
+def test_edits_during_a_run_reach_no_job_that_was_planned(project):
+    files = {
+        "Snakefile": """
+import own
+configfile: "config.yaml"
+SHEET = open("sheet.txt").read()
+rule second:
+    input: "first"
+    output: "second"
+    run:
+        shell("echo old {config[qual]} {SHEET} {own.WORD} > {output}")
+rule first:
+    output: "first"
+    shell: "touch started; until [ -e go ]; do sleep 0.05; done; touch {output}"
+""",
+        "config.yaml": "qual: old",
+        "sheet.txt": "old",
+        "own.py": "WORD = 'old'",
+    }
+    for name, text in files.items():
+        project.write(name, text)
+    background = project.start()
+    until((project / "started").exists, 180)
+    for name, text in files.items():
+        project.write(name, text.replace("old", "edited"))
+    project.write("go")
+    background.finish()
+    assert project.lines("second") == ["old old old old"]
+    run(project)
+    assert project.lines("second") == ["edited edited edited edited"]
+
+
+def test_a_failed_update_runs_again(project):
+    rule = 'rule r:\n input: "batch"\n output: update("ledger")\n shell: "{}"\n'
+    project.write("Snakefile", rule.format("cat {input} >> {output}; test ! -e outage"))
+    project.write("batch", "one\n")
+    run(project)
+    project.write("batch", "two\n")
+    project.write("outage")
+    run(project, status=1)
+    (project / "outage").unlink()
+    run(project)
+    run(project)
+    assert project.lines("ledger") == ["one", "two"]
+
+
+def test_what_snakemake_remade_with_other_values_is_no_edit(project):
+    project.write(
+        "Snakefile",
+        """
+rule all:
+    input: "parameter", "setting", "edited"
+rule parameter:
+    output: "parameter"
+    params: q=config["qual"]
+    shell: "echo {params.q} > {output}"
+rule setting:
+    output: "setting"
+    shell: "echo {config[qual]} > {output} # {threads}"
+rule edited:
+    output: "edited"
+    shell: "echo {config[word]} > {output}"
+""",
+    )
+    run(project, "--set=qual=20", "--set=word=x")
+    words = (
+        "-c1",
+        "-f",
+        "parameter",
+        "setting",
+        "--scheduler=greedy",
+        "--config",
+        "qual=2",
+        "word=x",
+    )
+    assert forked("snakemake", project.path, *words).status == 0
+    project.write("edited", "by hand")
+    assert "Keeping 1 output" in run(project, "--set=qual=20", "--set=word=x").text
+    assert project.lines("parameter") == project.lines("setting") == ["20"]
+    run(project, "--set=qual=20", "--set=word=y")
+    assert project.lines("edited") == ["y"]
