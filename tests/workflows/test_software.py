@@ -160,6 +160,22 @@ def test_a_half_built_environment_is_never_used_and_projects_share_one(project, 
     assert len(builds_in(cache)) == 2  # it and its link
 
 
+def test_environments_are_built_one_at_a_time(project):
+    project.write("micromamba", f"#!/bin/sh\nhere={project.path}\n{SLOW_CONDA}")
+    (project / "micromamba").chmod(0o755)
+    project.env["JOBYARD_CONDA"] = str(project / "micromamba")
+    for name in "ab":
+        project.write(f"{name}.yaml", TINY.replace("tree", name))
+    project.workflow('for n in "ab": wf.job(n, output=n, conda=f"{n}.yaml", shell=f"tool > {n}")')
+    run = project.start("-j", 2)
+    logs = [("logs", f"software[{name}.yaml]") for name in "ab"]
+    until(lambda: any("waiting for" in project.jobyard(*one, expect=None).stdout for one in logs))
+    until(lambda: len(project.lines("builds")) == 1)
+    project.write("go")
+    run.finish()
+    assert sorted(project.lines("a") + project.lines("b")) == sorted(project.lines("builds"))
+
+
 def builds_in(cache):
     return [path for path in cache.iterdir() if ".use" not in path.name]
 

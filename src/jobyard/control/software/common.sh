@@ -25,17 +25,19 @@ locate_cache() {
 # once NAME BUILD: see that the cache has NAME, calling `BUILD FOLDER` if need be.
 #
 # A conda prefix cannot be renamed. So each build has a folder of its own, and NAME is a link that
-# is made when one is whole. That alone keeps half-built ones from use; the lock only saves work.
+# is made when one is whole. That alone keeps half-built ones from use. The lock saves work,
+# and lets each tool make one build at a time: two that unpack one package spoil each other's.
 once() {
     jobyard_built=$JOBYARD_SOFTWARE_CACHE/$1
     # This project is using it; see eviction.py.
     printf %s "$PWD" 2>/dev/null >"$jobyard_built.use-$(printf %s "$PWD" | cksum | tr ' ' -)" || :
-    [ -e "$jobyard_built" ] || (build_unless_built "$jobyard_built" "$2") || exit
+    [ -e "$jobyard_built" ] || (build_unless_built "$1" "$2") || exit
     jobyard_built=$(readlink "$jobyard_built")
 }
 
 build_unless_built() {
-    link=$1 lock=$1.lock draft=$1-$(od -An -N4 -tx4 /dev/urandom | tr -d ' ')
+    link=$JOBYARD_SOFTWARE_CACHE/$1 lock=$JOBYARD_SOFTWARE_CACHE/${1%-*}.lock
+    draft=$link-$(od -An -N4 -tx4 /dev/urandom | tr -d ' ')
     here=$(uname -n)/$(readlink /proc/self/ns/pid)
     take_lock
     trap 'tidy 2>/dev/null' EXIT
@@ -63,12 +65,13 @@ take_lock() {
     until mkdir "$lock" 2>/dev/null; do
         [ ! -e "$link" ] || exit 0
         [ -w "${lock%/*}" ] || fail "cannot write to ${lock%/*}; set JOBYARD_SOFTWARE_CACHE"
-        [ -n "$seen" ] || echo "jobyard: waiting for another job to build $link" >&2
+        [ -n "$seen" ] || echo "jobyard: waiting for another job's build to end" >&2
         # Silence is timed by this clock alone, as the holder's may differ.
         beat=at$(date -r "$lock/beat" +%s 2>/dev/null)
         if [ "$beat" = "$seen" ]; then still=$((still + 1)); else seen=$beat still=0; fi
         if holder_has_died; then
-            [ "$(readlink "$link")" = "$link-$suffix" ] || rm -rf "$link-$suffix"
+            theirs=${lock%/*}/$theirs
+            [ "$(readlink "${theirs%-*}")" = "$theirs" ] || rm -rf "$theirs"
             rm -rf "$lock"
         elif [ "$still" -gt 120 ]; then
             rm -rf "$lock" || fail "cannot remove the abandoned lock $lock"
@@ -77,16 +80,16 @@ take_lock() {
             sleep 1
         fi
     done
-    echo "$$ ${draft##*-} $here" >"$lock/beat"
+    echo "$$ ${draft##*/} $here" >"$lock/beat"
 }
 
 holder_has_died() {
-    read -r pid suffix place 2>/dev/null <"$lock/beat" && [ "$place" = "$here" ] &&
+    read -r pid theirs place 2>/dev/null <"$lock/beat" && [ "$place" = "$here" ] &&
         [ -O "$lock" ] && ! kill -0 "$pid" 2>/dev/null
 }
 
 tidy() {
     [ "$(readlink "$link")" = "$draft" ] || rm -rf "$draft"
-    ! grep -q " ${draft##*-} " "$lock/beat" || rm -rf "$lock"
+    ! grep -qF " ${draft##*/} " "$lock/beat" || rm -rf "$lock"
     [ -z "${heart:-}" ] || { kill "$heart"; wait "$heart"; }
 }
