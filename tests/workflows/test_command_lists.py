@@ -69,6 +69,8 @@ NEED_OTHER_LINES = r"""
     cd data || exit 1
     cd data || { echo no; exit 1; }
     mkdir -p data && cd data
+    cd data; echo "now in $PWD"; date
+    module load gcc && which gcc
     cd $(dirname "$(pwd | tr a b)");
     pushd data > /dev/null
     export PATH="$PWD/bin;x:$PATH"
@@ -107,6 +109,8 @@ STAND_ALONE = r"""
     cd data && ls
     cd data; ls; cd ..
     cd data || exit; make
+    cd data && make; echo made
+    N=3; echo $N > n
     (cd data; export A=1)
     N=3 ./fit
     export N=3; ./fit --rate=$N

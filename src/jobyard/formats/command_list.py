@@ -35,6 +35,7 @@ _SETS_UP: Final = re.compile(
     re.VERBOSE,
 )
 _TIDIES_UP: Final = re.compile(r"cd\s+(?:-|[./]+)$|popd|unset|set \+|.*(?:deactivate|unload|purge)")
+_REPORTS: Final = re.compile(r"(?:echo|printf|pwd|date|which|module\s+list)(?:\s[^<>|]*+)?")
 # A test that ends the script, as in `[ -d out ] || exit`.
 _GUARDS: Final = re.compile(
     r"(?:(?:if\s++)?(?:\[\[?\s[^]]*+\]++|test\s[^;&|]*+)\s*+(?:\|\||&&|;\s*+then)[\s{]*+"
@@ -136,7 +137,9 @@ def _fault(command: str, *, is_last: bool) -> tuple[str, str] | None:
 
 
 def _only_sets_up(text: str) -> bool:
-    """Whether a line ends by changing its shell, which can only be meant for later lines."""
+    """Whether a line's last work is to change its shell, which can only be for later lines."""
     parts = _FALLBACK.sub("", text).removesuffix("; fi").replace("&&", ";").split(";")
+    while len(parts) > 1 and _REPORTS.fullmatch(parts[-1].strip()):
+        parts.pop()
     last = parts[-1].strip()
     return bool(_SETS_UP.fullmatch(last)) and not (len(parts) > 1 and _TIDIES_UP.match(last))
