@@ -77,18 +77,22 @@ def test_more_jobs_run_at_once_than_files_can_be_open(project):
     assert project.jobyard("logs", "a[i=39]").stdout == "32\n"
 
 
-def test_a_workers_crash_is_reported_as_such_and_not_repeated_for_long(project, yard):
+@pytest.mark.parametrize(
+    "fault, words",
+    [("1 / 0", "ZeroDivisionError"), ("os.kill(os.getpid(), 11)", "Segmentation fault")],
+)
+def test_a_workers_crash_is_reported_as_such_and_not_repeated_for_long(project, yard, fault, words):
     project.write(
         "faulty/sitecustomize.py",
         "import os\n"
         "if 'JOBYARD_WORKER' in os.environ:\n"
         "    import jobyard.worker.outputs\n"
-        "    jobyard.worker.outputs.collect = lambda *_: 1 / 0\n",
+        f"    jobyard.worker.outputs.collect = lambda *_: {fault}\n",
     )
     project.env["PYTHONPATH"] = str(project / "faulty")
     yard.workflow("job('a')")
     text = project.run(expect=1).text
-    assert "crashed: ZeroDivisionError" in text and "node lost" not in text
+    assert f"crashed: {words}" in text and "node lost" not in text
     assert [one["cause"] for one in project.history()] == ["worker_crashed"] * 2
     del project.env["PYTHONPATH"]
     project.run()

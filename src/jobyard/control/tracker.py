@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable, Collection
 from itertools import filterfalse
@@ -21,11 +22,14 @@ from jobyard.schedule.scheduler import Scheduler
 from jobyard.schedule.task import Task
 from jobyard.sites.allocations import Allocation, Allocations
 from jobyard.store.job_records import JobRecords
+from jobyard.store.logs import tail_of_file
 from jobyard.store.store import Store
 from jobyard.system import claim
 from jobyard.system.hasher import HashRequest
 
 _NEAR_THE_LIMIT: Final = 0.5  # of the memory that a job asked for
+_FATAL: Final = re.compile(r"^Fatal Python error: (.+)", re.MULTILINE)  # as `faulthandler` has it
+_FATAL_REPORT: Final = 200  # lines, with the stack of each thread
 
 
 class EndedAttempt(Struct, gc=False):
@@ -204,11 +208,7 @@ class AttemptTracker:
         elif type(entry) is messages.Joined:
             allocation.node, allocation.offer = entry.node, entry.offer
         elif type(entry) is messages.Crashed and not allocation.record.closed:
-            allocation.crash, allocation.is_suspect = entry.error, True
-            self.notice(
-                f"Jobyard's worker on {allocation.node} crashed: {entry.error}. "
-                f"Its traceback is in {allocation.spool.out}, or on its terminal."
-            )
+            self._note_crash(allocation, entry.error)
         elif type(entry) is messages.Left and not allocation.awaits_verdict:
             self.ended(allocation, Outcome(Cause.NODE_LOST, detail="its receipt was damaged"))
 
@@ -264,6 +264,10 @@ class AttemptTracker:
     ) -> None:
         """Take an allocation as over. Its attempts that have no receipt end with `outcome`."""
         allocation.is_over, allocation.awaits_verdict = True, False
+        if not allocation.crash and not all(map(self.has_receipt, allocation.attempts)):
+            printed = tail_of_file(allocation.spool.out, _FATAL_REPORT) if allocation.node else ""
+            if fatal := _FATAL.search(printed):
+                self._note_crash(allocation, fatal[1])
         if allocation.crash:
             outcome, blame_unstarted = Outcome(Cause.WORKER_CRASHED, detail=allocation.crash), True
         if allocation.copies_files and not allocation.is_for_one_job and not self.read_only:
@@ -282,6 +286,13 @@ class AttemptTracker:
         self.allocations.save(allocation)
         self._end_without_receipt(tokens, outcome, blame_unstarted=False)
         return others
+
+    def _note_crash(self, allocation: Allocation, error: str) -> None:
+        allocation.crash, allocation.is_suspect = error, True
+        self.notice(
+            f"Jobyard's worker on {allocation.node} crashed: {error}. "
+            f"Its traceback is in {allocation.spool.out}, or on its terminal."
+        )
 
     def _open(self, attempt: Attempt, allocation: Allocation) -> None:
         order, place = attempt.order, allocation.record

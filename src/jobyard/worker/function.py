@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import faulthandler
 import gc
 import importlib
 import os
@@ -133,6 +134,7 @@ def become_attempt(token: int, variables: dict[bytes, bytes], output: int) -> No
 
 def _become_job(output: int, environment: dict[bytes, bytes]) -> None:
     os.setpgid(0, 0)
+    faulthandler.disable()
     signal.set_wakeup_fd(-1)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
