@@ -82,6 +82,7 @@ CASES = {  # a command, and the file whose edit must count
     "/bin/true --config=conf/a.yaml": "conf/a.yaml",
     "cat conf/{wildcards.n}.yaml": "conf/7.yaml",
     "cat < table": "table",
+    "cd s{wildcards.n} && cat reads": "s7/reads",
     "for f in looped.tsv; do cat $f; done": "looped.tsv",
     "cp -t bin copied.tsv": "copied.tsv",
     "cd tools; timeout -s KILL 9 ./run": "tools/common.sh",
@@ -111,6 +112,50 @@ def test_the_ways_in_which_a_command_names_a_file(project):
     assert reasons(project) == []
     write(project, dict.fromkeys(CASES.values(), "#!/bin/sh\n# edited\n"))
     assert sorted(reasons(project)) == sorted(f"{path} changed" for path in CASES.values())
+
+
+@pytest.mark.parametrize(
+    "command, pattern",
+    [
+        ("cat data/*/x?.txt", "data/*/x?.txt"),
+        ("cd data/{wildcards.n}; for f in x*; do cat $f; done", "data/7/x*"),
+        ("cat $(ls data/7/*[0-9].txt)", "data/7/*[0-9].txt"),
+        ("sh -c 'cat data/7/x*'", "data/7/x*"),
+    ],
+)
+def test_a_pattern_counts_by_the_files_that_it_matches(project, command, pattern):
+    write(project, {"data/7/x1.txt": "1", "data/7/x2.txt": "2"})
+    project.workflow(f"wf.rule('a', output='{{n}}.sum', shell={f'({command}) > {{output}}'!r})")
+    changes = [
+        (lambda: project.write("data/7/x1.txt", "one"), "one2"),
+        (lambda: project.write("data/7/x3.txt", "3"), "one23"),
+        ((project / "data/7/x2.txt").unlink, "one3"),
+    ]
+    project.run("7.sum")
+    for change, result in changes:
+        change()
+        assert reasons(project, "7.sum") == [f"{pattern} changed"]
+        project.run("7.sum")
+        assert project.read("7.sum") == result
+    write(project, {"data/7/y.csv": "", "data/7/.x4.txt": "", "data/7/x.log": ""})
+    assert reasons(project, "7.sum") == []
+    shutil.rmtree(project / "data")
+    assert reasons(project, "7.sum") == []
+
+
+def test_a_pattern_leaves_out_what_jobs_write_in_any_run(project):
+    write(project, {"mine.txt": "a\nb\n", ".hidden": "1", "other.csv": ""})
+    project.workflow("""
+        wf.job("all", output="all.txt",
+               shell="split -l 1 mine.txt part$RANDOM; cat *.txt part* | grep '.*' > all.txt")
+        wf.job("find", output="found", shell="find . -name '*.csv' > found")
+        wf.job("later", input="all.txt", output="later.txt", shell="date +%N > {output}")
+    """)
+    project.run()
+    write(project, {".hidden": "2", "other.csv": "2"})
+    assert reasons(project) == reasons(project, "all") == []
+    assert "up to date" in project.jobyard("why", "all").stdout
+    assert len(project.history()) == 3
 
 
 def test_a_large_package_counts_whole_and_is_stored_small(project):

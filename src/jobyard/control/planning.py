@@ -96,6 +96,7 @@ def make_plan(
     give_reasons(graph.jobs, strict=not graph.resolver)
     store = attempts.store
     sources = {state.path: state for state in store.read("sources", FileState)}
+    others = OtherResults(graph, attempts.records, attempts.records)
     inventory = Inventory(
         graph,
         attempts.records,
@@ -104,10 +105,10 @@ def make_plan(
         partial(_is_stored, {}),
         hasher or Hasher(),
         [one.order.fingerprint for one in attempts.open.values() if one.order.fingerprint],
+        others,
         store,
     )
     questions = Questions(inventory, answer)
-    others = OtherResults(graph, attempts.records, attempts.records)
     assessor = Assessor(
         graph,
         attempts.records,

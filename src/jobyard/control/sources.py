@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from glob import glob
 from typing import Final
 
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import FileState, is_url
 from jobyard.model.records import Attempt, State
+from jobyard.model.references import is_pattern
 from jobyard.schedule.exit_policy import Verdict, has_starts_left
 from jobyard.schedule.task import Task
 from jobyard.system.fresh import View
@@ -36,7 +38,8 @@ class SourceCheck:
     def note_new_files(self, attempt: Attempt, view: View) -> None:
         """Find the named files that an attempt has made, however it has ended."""
         known = self._jobs_write.union([one.path for one in attempt.order.sources])
-        for path in attempt.order.may_write if attempt.started else ():
+        names = attempt.order.may_write if attempt.started else ()
+        for path in (p for name in names for p in (glob(name) if is_pattern(name) else [name])):
             with contextlib.suppress(OSError, ValueError, JobyardError):
                 if path not in known and view.stat(path).st_ctime_ns >= _began(attempt):
                     self._jobs_write.add(path)

@@ -12,6 +12,11 @@ from jobyard.model.files import FileState
 UNKNOWN: Final = "$_"  # in a word, stands for text that only the running shell can know
 
 
+def is_pattern(word: str) -> bool:
+    """Whether a word stands for all the files that match it, as `data/*.txt` does."""
+    return "*" in word or "?" in word
+
+
 class Role(IntEnum):
     """What a word is to the code that has it. Stored, so add to the end."""
 
@@ -53,6 +58,6 @@ class OwnFiles(Struct, frozen=True, gc=False):
     code: dict[str, FileState] = {}  # scripts and programs, and what they import or source
     data: dict[str, FileState] = {}  # other files that the command names, such as configuration
     loaded: dict[str, FileState] = {}  # modules that must be there; see `Role.LOADED`
-    digests: dict[str, str] = {}  # of `code` and `data`, as `Fingerprint.own_files` has them
+    digests: dict[str, str] = {}  # of `code` and `data`, by path or by pattern, for a fingerprint
     programs: dict[str, str] = {}  # as `Fingerprint.programs` has them
     watched: frozenset[str] = frozenset()  # the paths of `code`, as `Setting.watched` has them

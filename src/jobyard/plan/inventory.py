@@ -18,6 +18,7 @@ from jobyard.model.records import JobRecord, Result
 from jobyard.model.software import IMAGE
 from jobyard.plan.graph import FolderInput, Graph, mark_of
 from jobyard.plan.references.finder import Knowledge, OwnFileFinder
+from jobyard.plan.results import OtherResults
 from jobyard.system.digests import LARGE, hash_listing
 from jobyard.system.former_digests import carried_over, is_former
 from jobyard.system.fresh import View
@@ -66,6 +67,7 @@ class Inventory:
         is_stored: Callable[[str], bool],
         hasher: Hasher,
         ordered: Sequence[Fingerprint],
+        others: OtherResults,
         knowledge: Knowledge,
     ) -> None:
         """Start from the stored states.
@@ -81,7 +83,7 @@ class Inventory:
         self._graph = graph
         self._readers: Counter[str] = Counter()  # with buffers, among the first `_counted` jobs
         self._counted = 0
-        self.finder = OwnFileFinder(graph, self._source, knowledge)
+        self.finder = OwnFileFinder(graph, others, self._source, knowledge)
         self._producers = graph.producers
         self._records = records
         self._sources = sources

@@ -43,7 +43,8 @@ def explain_alone(name: str, blueprint: Blueprint, view: StateView) -> Explanati
     tracker = AttemptTracker(view.store, some, Scheduler(Capacity()), print, read_only=True)
     tracker.open = {one.order.token: one for one in view.open_attempts().values()}
     plan = view.plan(graph, tracker=tracker)
-    if plan.questions.open or plan.assessment.edited or graph.builds:
+    has_patterns = plan.inventory.finder.has_patterns
+    if plan.questions.open or plan.assessment.edited or graph.builds or has_patterns:
         return None
     word = b'"rule":' + msgspec.json.encode(job.rule.name)
     peers = view.store.read("jobs", RecordWithoutResult, "WHERE instr(record, ?)", word)

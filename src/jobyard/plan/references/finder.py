@@ -18,6 +18,8 @@ from jobyard.plan.graph import Graph
 from jobyard.plan.references.probe import FileProbe
 from jobyard.plan.references.shell import conda_path
 from jobyard.plan.references.walk import Closure, Walker
+from jobyard.plan.results import OtherResults
+from jobyard.system.digests import hash_listing
 
 _MOST_LISTED: Final = 12  # files of one reference in a fingerprint; the rest share a digest
 _SETTINGS: Final = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf")  # people write these
@@ -49,11 +51,17 @@ class Knowledge(Protocol):
 
 class OwnFileFinder:
     def __init__(
-        self, graph: Graph, state_of: Callable[[str], FileState | None], knowledge: Knowledge
+        self,
+        graph: Graph,
+        others: OtherResults,
+        state_of: Callable[[str], FileState | None],
+        knowledge: Knowledge,
     ) -> None:
+        self.has_patterns = False  # then jobs outside the graph bear on what counts
         self.probe = probe = FileProbe(state_of, knowledge.scans(), knowledge.save_scan)
         self.written = set(knowledge.written())  # what jobs write without declaring it
         self._graph = graph
+        self._others = others
         self._walker = Walker(probe, self._is_written)
         self._followed: dict[tuple[Reference, str | None], Closure] = {}
         self._merged: dict[tuple[Closure, ...], OwnFiles] = {}
@@ -80,7 +88,7 @@ class OwnFileFinder:
             return latest
         path = _path_of(software) if software else None
         every = [self._follow(one, path) for one in references if one.role is not Role.WRITTEN]
-        key = tuple([one for one in every if one.code or one.data or one.programs])
+        key = tuple([one for one in every if one.code or one.data or one.programs or one.matches])
         if (files := self._merged.get(key)) is None:
             files = self._merged[key] = self._merge(key)
         self._latest = Lookup(references, software, files, [one for one in every if one.watched])
@@ -115,6 +123,10 @@ class OwnFileFinder:
             if one.role is Role.WRITTEN
         }
 
+    def _is_source(self, match: str) -> bool:
+        """Whether no job writes a file, in this graph or another: all must agree on a pattern."""
+        return match not in self._written_by_commands and not self._others.of_path(match)
+
     def _merge(self, every: Iterable[Closure]) -> OwnFiles:
         files = OwnFiles()
         for found in every:
@@ -125,6 +137,12 @@ class OwnFileFinder:
             for path, state in found.data.items():
                 if path not in self._written_by_commands:
                     files.data[path], files.digests[path] = state, state.contents
+            for pattern, matches in found.matches.items():
+                self.has_patterns = True
+                if sources := {p: state for p, state in matches.items() if self._is_source(p)}:
+                    files.data.update(sources)
+                    contents = {path: state.contents for path, state in sources.items()}
+                    files.digests[pattern] = hash_listing("", contents)
         for path in files.code:
             files.data.pop(path, None)
         return structs.replace(files, watched=frozenset(map(os.path.relpath, files.code)))

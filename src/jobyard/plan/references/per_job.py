@@ -14,6 +14,7 @@ from jobyard.plan.references.shell import shell_references, split_words
 
 _has_placeholder: Final = re.compile(r"(?<![{$])\{[A-Za-z_][^{}\s]*\}").search
 _is_declared: Final = re.compile(r"\{input\b[^{}]*\}").fullmatch
+_may_be_path: Final = re.compile(r"[./*?]").search
 _is_no_source: Final = re.compile(
     r"\{(?:output|log|scratch|checkpoint|buffer|cores|threads|memory_mb|resources|attempt)\b"
 ).search
@@ -61,7 +62,7 @@ def _filled(one: Reference, fill: Callable[[str], str]) -> Iterator[Reference]:
     for word in split_words(text):
         if one.role is not Role.ARGUMENT:
             yield structs.replace(one, word=word, folder=folder)
-        elif "." in word or "/" in word:  # a bare value, such as a sample's name, is no file
+        elif _may_be_path(word) or word == one.word:  # a bare value, such as a sample, is no file
             word = word.rpartition("=")[2] if word[0] == "-" else word
             role = Role.SCRIPT if is_code_name(word) else Role.ARGUMENT
             yield structs.replace(one, role=role, word=word, folder=folder)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
+import re
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from stat import S_ISDIR, S_ISREG
 from typing import Final
@@ -56,7 +59,7 @@ class FileProbe:
         self._save_scan = save_scan
         self._view: View | None = None
         self._recent: dict[str, Stamp] = {}
-        self._listings: dict[str, list[str]] = {}
+        self._listings: dict[str, tuple[Stamp, list[str]]] = {}
 
     def look_again(self) -> None:
         self._view = None
@@ -78,14 +81,23 @@ class FileProbe:
         return self._state_of(path) if self.is_file(path) else None
 
     def names_in(self, folder: str) -> list[str]:
-        """List a folder of installed software, once a plan."""
-        if folder not in self._listings:
+        """List a folder, sorted. It is read again only when it has changed."""
+        stamp, (known, names) = self.stamp(folder + "/"), self._listings.get(folder, (ABSENT, []))
+        if stamp != known:
             try:
-                is_there = self.stamp(folder + "/") is not ABSENT
-                self._listings[folder] = sorted(fresh.listdir(folder)) if is_there else []
+                names = sorted(fresh.listdir(folder))
             except OSError:
-                self._listings[folder] = []
-        return self._listings[folder]
+                names = []
+            self._listings[folder] = stamp, names
+        return names
+
+    def names_like(self, folder: str, pattern: str) -> list[str]:
+        """List the names in a folder that a shell's pattern matches."""
+        # Each of many jobs may have a pattern of its own, so the literal ends narrow it down.
+        names, (start, *_, end) = self.names_in(folder), re.split(r"[][*?]", pattern)
+        names = names[bisect_left(names, start) : bisect_left(names, start + chr(sys.maxunicode))]
+        names = [name for name in names if name.endswith(end) and (start or name[0] != ".")]
+        return fnmatch.filter(names, pattern) if names else []
 
     def variable(self, name: str) -> str | None:
         value = self.evidence.variables[name] = os.environ.get(name)

@@ -6,9 +6,10 @@ import os
 import re
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import filterfalse
 from typing import Final
 
-from jobyard.model.references import UNKNOWN, Reference, References, Role
+from jobyard.model.references import UNKNOWN, Reference, References, Role, is_pattern
 from jobyard.plan.references.languages import (
     PYTHON,
     SHELL,
@@ -34,7 +35,7 @@ _IN_QUOTES: Final = re.compile(rf"""\\["$`\\\n]|{_SUBSTITUTION}|\$\w+|\$\{{\w+\}
 _has_special: Final = re.compile(r"""['"\\$`]""").search
 _has_syntax: Final = re.compile(r"""['"\\$`;&|()<>#\n]""").search
 _assignment: Final = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL).match
-_is_log: Final = re.compile(r"\.(?:log|out|err|lock|pid)$|(?:^|/)logs?(?:/|$)").search
+is_log: Final = re.compile(r"\.(?:log|out|err|lock|pid)$|(?:^|/)logs?(?:/|$)").search
 _names_result: Final = re.compile(r"-o$|--?(?:out(?:put)?|log)(?:[-_]?file)?$|of$").match
 
 _KEYWORDS: Final = frozenset({"if", "then", "elif", "else", "while", "until", "do", "!", "{"})
@@ -45,7 +46,7 @@ _BUILT_IN: Final = frozenset(
     | {"shift", "break", "continue", "ulimit", "umask", "pwd", "type", "eval", "popd"}
 )
 _READS_NOTHING: Final = frozenset(
-    {"ls", "stat", "sleep", "mkdir", "rmdir", "chmod", "basename", "dirname", "seq", "realpath"}
+    {"stat", "sleep", "mkdir", "rmdir", "chmod", "basename", "dirname", "seq", "realpath"}
 )
 _WRITES_ALL: Final = frozenset({"touch", "tee", "rm", "mv", "truncate", "mkfifo"})
 _WRITES_LAST: Final = frozenset({"cp", "ln", "rsync", "install"})
@@ -90,6 +91,7 @@ class _Reader:
         self._variables: dict[str, str] = {}
         self._found: dict[Reference, None] = {}
         self._written: set[tuple[str, str]] = set()
+        self._quoted: set[str] = set()  # words such as '.*', which only look like patterns
         self._depth = 0
 
     def references(self) -> References:
@@ -110,7 +112,9 @@ class _Reader:
         tokens = _tokens(text)
         for operator, word in tokens:
             if not operator:
-                words.append(self.unquote(word))
+                words.append(plain := self.unquote(word))
+                if "/" not in plain and is_pattern(plain) > is_pattern(_SPECIAL.sub("", word)):
+                    self._quoted.add(plain)
             elif operator == "<<":
                 given = word
             elif operator[-1] != "(" and ("<" in operator or ">" in operator):
@@ -215,6 +219,8 @@ class _Reader:
         elif name in _WRITES_ALL or (name == "sed" and "-i" in arguments):
             for argument in arguments:
                 self._write(argument)
+        elif name == "ls":  # as in `for f in $(ls *.txt)`
+            self._arguments(list(filter(is_pattern, arguments)))
         elif name not in _READS_NOTHING:
             if name in _WRITES_LAST and arguments and not _has_target_option(name, arguments):
                 self._write(arguments[-1])
@@ -272,7 +278,7 @@ class _Reader:
 
     def _arguments(self, words: list[str]) -> None:
         is_result = False
-        for word in words:
+        for word in filterfalse(self._quoted.__contains__, words):
             option, equals, value = word.partition("=")
             if is_result and word[:1] != "-":
                 self._write(word)
@@ -287,7 +293,7 @@ class _Reader:
     def _argument(self, word: str) -> None:
         if is_code_name(word):
             self._add(Role.SCRIPT, word)
-        elif not self._code_only and not word.isdigit() and not _is_log(word):
+        elif not self._code_only and not word.isdigit() and not is_log(word):
             self._add(Role.ARGUMENT, word)
 
     def _write(self, word: str) -> None:

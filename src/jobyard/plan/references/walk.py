@@ -14,12 +14,12 @@ from msgspec import Struct, structs
 
 from jobyard.model.files import FileState, normal_path
 from jobyard.model.fingerprint import is_system_path
-from jobyard.model.references import UNKNOWN, Reference, References, Role
+from jobyard.model.references import UNKNOWN, Reference, References, Role, is_pattern
 from jobyard.plan.references import languages
 from jobyard.plan.references.languages import OTHER, PYTHON, SHELL, R, language_of_runner
 from jobyard.plan.references.packages import SITE_FOLDERS, PackageFolder, package_folders
 from jobyard.plan.references.probe import ABSENT, FileProbe, Stamp
-from jobyard.plan.references.shell import shell_references
+from jobyard.plan.references.shell import is_log, shell_references
 
 _LONGEST_SCRIPT: Final = 4 << 20  # what follows is data
 _VARIABLE: Final = re.compile(r"\$\{(\w+)\}|\$(\w+)|\$\{[^}]*\}|\$.")
@@ -33,13 +33,16 @@ class Closure(Struct, eq=False, gc=False):
 
     code: dict[str, FileState] = {}
     data: dict[str, FileState] = {}
+    matches: dict[str, dict[str, FileState]] = {}  # by pattern
     programs: dict[str, str] = {}
     watched: dict[str, Stamp] = {}  # it holds for as long as these do
     is_counted: bool = True  # see `Role.LOADED`
 
     @property
     def missing(self) -> list[str]:
-        return [path for path, stamp in self.watched.items() if stamp is ABSENT and path[0] != "/"]
+        """The project's files that it names and that are not there, and its patterns."""
+        absent = (path for path, stamp in self.watched.items() if stamp is ABSENT)
+        return [*(path for path in absent if path[0] != "/" != path[-1]), *self.matches]
 
 
 class _Place(Struct, frozen=True, gc=False):
@@ -89,6 +92,8 @@ class Walker:
                 self._run(path, word, "", place)
         elif role is Role.BODY:
             self._read(_short(reference.word), place, reference.runner)
+        elif is_pattern(word) and role in (Role.ARGUMENT, Role.SCRIPT):
+            self._match(_short(_join(place.folder, word)), reference.runner, place)
         elif role is Role.ARGUMENT:
             path = self._locate(word, place)
             if path and not self._is_installed(path) and (state := self._watch(path)):
@@ -134,6 +139,25 @@ class Walker:
             if not place.file:
                 break
         return ""
+
+    def _match(self, pattern: str, runner: str, place: _Place) -> None:
+        """Take in the project's files that a pattern matches."""
+        if "$" in pattern or self._is_installed(pattern) or self._is_written(pattern):
+            return
+        paths, watched = ["."], self._found.watched
+        for part in pattern.split("/"):
+            if is_pattern(part):
+                paths = [path for path in paths if not self._is_written(normal_path(path))]
+                watched.update({f"{path}/": self._probe.stamp(f"{path}/") for path in paths})
+                paths = [f"{p}/{name}" for p in paths for name in self._probe.names_like(p, part)]
+            else:
+                paths = [f"{path}/{part}" for path in paths]
+        found = self._found.matches[pattern] = {}
+        for path in map(normal_path, paths):
+            if not is_log(path) and not self._is_written(path) and (state := self._watch(path)):
+                found[path] = state
+                if languages.is_code_name(path):
+                    self._read(path, place, runner)
 
     def _search_path(self, place: _Place) -> str:
         return (self._probe.variable("PATH") or "") if place.path is None else place.path
