@@ -1,8 +1,11 @@
 """What is deleted, what is kept, and what is made again."""
 
 import os
+import subprocess
+import time
 
 import pytest
+from support.project import until
 from support.steps import ran, write_steps
 
 
@@ -117,6 +120,25 @@ def test_a_link_to_a_read_only_source_is_not_taken_for_protected(project, steps)
     project.run()
     project.jobyard("clean", "a")
     assert not os.path.lexists(project / "a")
+
+
+@pytest.mark.parametrize("change", ["true", "echo mine >> index/size", "mv notes index"])
+def test_a_folder_that_links_to_its_input_is_kept_only_if_it_was_edited(project, change):
+    project.write("source", "data")
+    project.write("notes")
+    os.utime(project / "notes", (0, 0))
+    project.workflow("""
+        wf.job("index", input="source", output=directory("index"),
+               shell="mkdir index; ln -s ../source index; wc -c <source >index/size")
+    """)
+    project.run()
+    made = (project / "index/size").stat().st_mtime
+    until(lambda: time.time() > made + (1.1 if "mv" in change else 0.1))
+    subprocess.run(change, shell=True, cwd=project.path, check=True)
+    project.write("source", "new data")
+    project.run()
+    assert project.read("index/size") == "8\n"
+    assert len(list(project.path.glob("index.kept-*"))) == (change != "true")
 
 
 CHAIN = 'step("a", "source", "mid/a")', 'step("b", "mid/a", "mid/b")', 'wf.target("c")'

@@ -14,9 +14,8 @@ from jobyard.model.layout import Spool
 from jobyard.model.messages import FORMAT
 from jobyard.model.order import Order
 from jobyard.sites.runtime import CALL, INVOKE, PYTHON, RUNTIME
-from jobyard.system.observe import is_unchanged
 from jobyard.worker.leftovers import PATIENCE, written_places
-from jobyard.worker.outputs import is_only_logs
+from jobyard.worker.outputs import is_as_made, is_only_logs
 from jobyard.worker.spawn import size_variables
 
 _GRACE: Final = 5.0  # where jobs share an allocation, no system keeps the time limit of each
@@ -251,7 +250,7 @@ def _steps(order: Order, sandbox: bool, grace: float | None) -> list[str]:
         steps.append(f"needs {journal} {parent.token}")
     if order.peers.awaited and order.fingerprint:
         steps += (f"[ -e {quote(path)} ] || give_back" for path in order.fingerprint.inputs)
-    ours = {old.path for old in order.replaces if not is_url(old.path) and is_unchanged(old)}
+    ours = {old.path for old in order.replaces if not is_url(old.path) and is_as_made(old)}
     ours.update(path for path in order.files if is_only_logs(path, order.logs))
     for path in order.files:
         steps.append(f"make_room {quote(path)} {'ours' if sandbox or path in ours else 'theirs'}")

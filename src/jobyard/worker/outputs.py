@@ -6,6 +6,8 @@ import contextlib
 import os
 import stat
 from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
+from typing import Final
 
 from jobyard.model.files import (
     DIRECTORY,
@@ -23,6 +25,8 @@ from jobyard.system.former_digests import carried_over, is_former
 from jobyard.system.fresh import View
 from jobyard.system.names import lies_behind_link
 from jobyard.system.observe import is_unchanged, observe, walk
+
+_LAST_TOUCHES: Final = 10**9  # nanoseconds after its last write in which a job may rename a file
 
 
 def make_room(order: Order) -> tuple[tuple[str, str], ...]:
@@ -56,9 +60,7 @@ def clear_outputs(
         if "://" in path and is_url(path):
             continue
         if os.access(path, os.F_OK, follow_symlinks=False):
-            # A link holds no data, and its target may have changed or gone since it was made.
-            ours = (old for old in earlier if old.path == path)
-            if any(is_unchanged(old) or os.path.islink(path) for old in ours) or is_only_logs(
+            if any(is_as_made(old) for old in earlier if old.path == path) or is_only_logs(
                 path, logs
             ):
                 with contextlib.suppress(PermissionError):  # a colleague's folder can only be moved
@@ -69,6 +71,20 @@ def clear_outputs(
         elif (folder := path.rpartition("/")[0]) and not os.access(folder, os.F_OK):
             _make_folders(folder)
     return tuple(kept)
+
+
+def is_as_made(old: FileState) -> bool:
+    """Whether an output holds only what its job wrote. What its links lead to may have changed."""
+    if os.path.islink(old.path) or is_unchanged(old):
+        return True
+    members = [os.path.join(top, n) for top, *names in os.walk(old.path) for n in chain(*names)]
+    statuses = list(map(os.lstat, members))
+    files = [one for one in statuses if stat.S_ISREG(one.st_mode)]
+    return (
+        any(stat.S_ISLNK(one.st_mode) for one in statuses)
+        and max((one.st_mtime_ns for one in files), default=old.mtime) == old.mtime
+        and all(one.st_ctime_ns < old.mtime + _LAST_TOUCHES for one in files)
+    )
 
 
 def _make_folders(folder: str) -> None:
