@@ -66,6 +66,17 @@ def test_a_failure_is_retried_shown_and_cancels_what_comes_after(project):
     assert project.jobyard("wait").stdout == "1 job done.\n"
 
 
+def test_wait_reports_the_failure_of_a_job_that_it_last_saw_held(project, gates):
+    name = submit(project, "gate a; exit 3")
+    gates.await_starts("a")
+    project.jobyard("hold", name)
+    project.jobyard("wait", expect=1)
+    gates.open("a")
+    project.jobyard("release", name)
+    submit(project, "true")
+    assert f"FAILED {name}" in project.jobyard("wait", expect=1).text
+
+
 def test_a_held_job_outlasts_its_controller_and_release_starts_another(project, gates):
     name = submit(project, "-j2", "gate a; echo {cores} > cores")
     gates.await_starts("a")

@@ -205,6 +205,31 @@ def test_a_call_gets_what_the_script_has_assigned_to_a_modules_constant(project)
     assert run_script(project, script) == ["-1 a", "2 None", "inf b"]
 
 
+def test_a_call_gets_other_changes_to_a_module_or_is_refused(project):
+    project.write(
+        "config.py",
+        "import os\nSTEPS, PID, LOCK, TABLE = 10**3, os.getpid(), None, dict(x=0)\nSIZES = [1]\n"
+        "class Model:\n    depth = 1\ndef show():\n    return STEPS, TABLE, SIZES, Model.depth",
+    )
+    script = """
+        import config, fractions, threading
+        from config import TABLE as table
+        with Executor(1, cache=True) as pool:
+            config.LOCK = threading.Lock()
+            for n in 2, 3:
+                config.STEPS, table["x"], config.Model.depth = fractions.Fraction(n), n, n
+                list.append(config.SIZES, n)
+                print(*pool.submit(config.show).result())
+            print(pool.submit(lambda: config.PID == os.getpid()).result())
+            try:
+                pool.submit(lambda: config.LOCK)
+            except Exception as error:
+                print("config.LOCK" in str(error))
+    """
+    shown = ["2 {'x': 2} [1, 2] 2", "3 {'x': 3} [1, 2, 3] 3"]
+    assert run_script(project, script) == [*shown, "True", "True"]
+
+
 def test_a_call_that_has_all_cores_can_wait_for_calls_of_its_own(project):
     script = """
         def outer(n):

@@ -3,6 +3,7 @@
 import signal
 
 import psutil
+import pytest
 from support.project import until
 from support.scripts import python, run_script, start_script, write_script
 
@@ -209,3 +210,135 @@ def test_all_that_a_function_names_is_part_of_a_call(project):
         assert python(project, expect=1).stdout.splitlines() == [" ".join([value] * 5), listed]
         project.write("inbox/new", "data")
     assert bodies(project) == ["write"]
+
+
+def test_a_run_with_other_arguments_borrows_from_a_dead_one_and_leaves_it(project):
+    script = """
+        with Executor(1) as pool:
+            for name in "common", sys.argv[1]:
+                pool.submit(note, name).result()
+        assert os.path.exists("fix")
+    """
+    write_script(project, script)
+
+    def run(*words, expect=0):
+        python(project, "script.py", *words, expect=expect)
+        return bodies(project)
+
+    assert run("a", expect=1) == ["a", "common"]
+    assert run("b", expect=1) == ["b"]
+    project.write("fix")
+    assert run("a", "-v") == []
+    assert run("c") == ["c"]
+    assert run("c") == ["c", "common"]
+    assert run("b") == run("a") == []
+    assert run("a") == ["a", "common"]
+
+
+def test_the_scripts_arguments_reach_calls_and_count_where_they_are_read(project):
+    project.write("opts.py", "import sys\nRATE = sys.argv[1]")
+    script = """
+        def late():
+            import opts
+            return opts.RATE
+
+        with Executor(1, cache=True) as pool:
+            print(pool.submit(late).result(), pool.submit(lambda: sys.argv[1]).result())
+            pool.submit(note, "other")
+    """
+    write_script(project, script)
+    assert [python(project, "script.py", word).stdout for word in "ab"] == ["a a\n", "b b\n"]
+    assert bodies(project) == ["other"]
+
+
+def test_a_cached_call_runs_again_only_if_its_output_has_gone_or_is_anothers(project):
+    script = """
+        def train(rate, out):
+            note(rate)
+            out.write_text(rate)
+
+        with Executor(1, cache=True) as pool:
+            pool.submit(train, sys.argv[1], Path("model"))
+    """
+    write_script(project, script)
+    for rate in "11221":
+        python(project, "script.py", rate)
+    assert bodies(project) == ["1", "1", "2"] and project.read("model") == "1"
+    (project / "model").unlink()
+    python(project, "script.py", "1")
+    assert bodies(project) == ["1"]
+
+
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_file_that_a_text_names_counts_unless_the_calls_write_it(project, cache):
+    script = f"""
+        def fit(n, data, log, best):
+            note(n)
+            with open(log, "a") as file:
+                print(n, file=file)
+            if n == 1:
+                Path(best).write_text("better")
+            return Path(data).read_text()
+
+        with Executor(1, cache={cache}) as pool:
+            fits = [pool.submit(fit, n, "in.csv", "fit.log", "best.pt") for n in range(3)]
+            print(pool.submit("".join, fits).result())
+        raise ValueError
+    """
+    write_script(project, script)
+    project.write("fit.log", "old")
+    project.write("best.pt", "old")
+    for data, calls in ("a", 3), ("a", 0), ("b", 3), ("b", 0), ("a", 0):
+        project.write("in.csv", data)
+        assert python(project, expect=1).stdout == data * 3 + "\n"
+        assert len(bodies(project)) == calls
+
+
+def test_calls_are_repeated_whose_input_was_edited_while_one_ran(project):
+    script = """
+        def read(path, waits):
+            text = Path(path).read_text()
+            note(text)
+            waits and await_file("gate")
+            return text
+
+        with Executor(2) as pool:
+            early = pool.submit(read, "in.csv", False).result()
+            late = pool.submit(read, "in.csv", True)
+            print("queued", flush=True)
+            print(early, late.result())
+    """
+    write_script(project, script)
+    project.write("in.csv", "old")
+    first = start_script(project)
+    until(lambda: len(project.lines("bodies")) == 2)
+    first.kill()
+    project.write("in.csv", "new")
+    second = start_script(project)
+    until(lambda: "queued" in second.text)
+    project.write("gate")
+    assert second.finish().endswith("new new\n")
+
+
+def test_a_running_call_that_writes_to_its_files_is_found_again(project):
+    script = """
+        def train(*paths):
+            for path in paths:
+                Path(path).write_text("started")
+            note("train")
+            await_file("gate")
+
+        with Executor(1) as pool:
+            pool.submit(train, "old.log", Path("new.log"))
+            print("queued", flush=True)
+    """
+    write_script(project, script)
+    project.write("old.log", "old")
+    first = start_script(project)
+    until(lambda: project.lines("bodies"))
+    first.kill()
+    second = start_script(project)
+    until(lambda: "queued" in second.text)
+    project.write("gate")
+    second.finish()
+    assert bodies(project) == ["train"]

@@ -27,7 +27,7 @@ from jobyard.system.files import write_whole
 
 _QUICKEST: Final = 0.1  # seconds between looks
 _SLOWEST: Final = 5.0
-_WAITED: Final = f"{QUEUE}/waited"  # the latest run that a `wait` for all jobs has reported
+_WAITED: Final = f"{QUEUE}/waited"  # the latest run that `wait` has reported, then unfinished ones
 _TROUBLE: Final = (State.FAILED, State.HELD)
 
 
@@ -56,8 +56,7 @@ def wait(names: tuple[str, ...], quiet: bool) -> int:
                 if not is_out and (is_stuck or not (may_grow or _may_start(jobs, view))):
                     failed = [] if names else _failed_runs(view, began)
                     if not names:
-                        with contextlib.suppress(OSError):
-                            write_whole(_WAITED, b"%d" % max(view.runs.all, default=0))
+                        _note_reported(jobs, view)
                     return _report(jobs, failed, view, quiet=quiet)
         if controller and view.controller and view.controller.pid != controller.pid:
             controller = None
@@ -88,12 +87,22 @@ def _chosen(view: StateView, names: tuple[str, ...]) -> list[JobRecord]:
     records = view.records()
     if names:
         return choose_records(names, records, view.open_attempts())
-    runs, note = view.runs.all, read_owner(_WAITED)
-    last = int(note) if note.isdecimal() and int(note) < max(runs, default=0) else 0
+    runs, note = view.runs.all, read_owner(_WAITED).split()
+    last, *unfinished = [int(word) for word in note if word.isdecimal()] or [0]
+    last = last if last < max(runs, default=0) else 0
     reported = {number for number, run in runs.items() if number <= last and run.is_durable}
+    reported.difference_update(unfinished)
     return [
         one for one in records if one.planned and not (one.run in reported and one.state in FINAL)
     ]
+
+
+def _note_reported(jobs: list[JobRecord], view: StateView) -> None:
+    """Have the next `wait` leave out the submissions so far, except those that may yet fail."""
+    unfinished = {job.run for job in jobs if job.state not in FINAL}
+    numbers = max(view.runs.all, default=0), *unfinished
+    with contextlib.suppress(OSError):
+        write_whole(_WAITED, " ".join(map(str, numbers)).encode())
 
 
 def _may_start(jobs: list[JobRecord], view: StateView) -> bool:

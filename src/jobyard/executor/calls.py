@@ -13,6 +13,7 @@ from typing import Any, Final, NamedTuple
 
 from blake3 import blake3
 
+from jobyard.control.queue.call_notes import UNREAD, stamp_of
 from jobyard.executor.identity import Identity
 from jobyard.executor.own_code import OwnCode
 from jobyard.executor.packing import CallFuture, PartStore, Pickles, name_of, refusal
@@ -20,13 +21,14 @@ from jobyard.executor.session import ScriptSession
 from jobyard.formats.describe import is_users_value, outside_values
 from jobyard.model.files import FileState, normal_path
 from jobyard.model.order import Executable
-from jobyard.model.queue import NewJob, session_of
+from jobyard.model.queue import NO_FILE, CallFile, FileKind, NewJob
 from jobyard.system import fresh
 from jobyard.system.observe import observe
 from jobyard.worker.invocation import Packed
 
 _IMMUTABLE: Final = frozenset({type(None), bool, int, float, str, bytes, CodeType, ModuleType})
 _MOST_FUNCTIONS: Final = 1000  # that are remembered
+_MOST_TEXTS: Final = 1000  # in one call; more are data, and too many to look for
 
 
 class PreparedCall(NamedTuple):
@@ -71,29 +73,32 @@ class CallBuilder:
         if given.named_generators:
             arguments = Pickles((positional, kwargs, *given.named_generators), members)
         self._follow_edition()
-        states = [self._state_of(normal_path(path), code, cache) for path in given.paths]
-        for path in *named_paths, *given.named_paths:  # such a folder may be the whole project
-            counts = os.path.isfile(path) or not os.path.exists(path)
-            states.append(self._state_of(normal_path(path), code, cache) if counts else None)
-        contents = " ".join([one.digest if one else "" for one in states])
-        identity = blake3(code + given.digest + contents.encode()).digest(16)
+        paths = dict.fromkeys(given.texts, FileKind.TEXT)
+        if len(paths) > _MOST_TEXTS:
+            paths.clear()
+        paths |= dict.fromkeys(named_paths + given.named_paths, FileKind.NAMED)
+        paths |= dict.fromkeys(given.paths, FileKind.PATH)
+        files = self._look_at(paths, function, code) if paths else ()
+        identity = blake3(code + given.digest).digest(16)
         seed = identity + b"%d" % self._session.place_of(identity + bytes(cache))
-        folder = self._session.cache_folder if cache else self._session.folder
 
         name = re.sub(r"[^\w.]", "_", name_of(function), flags=re.ASCII)[:60]
         # One that differs from call to call, as a closure in a loop does, is not worth a file.
         varies = not known and name in self._names
         self._names.add(name)
         packed = self._parts.pack(body) if varies else self._parts.pack(body, 0)
-        invocation = seed, packed, self._parts.pack(arguments)
+        invocation = (
+            seed,
+            packed,
+            self._parts.pack(arguments),
+            {one.path: one.role for one in files},
+        )
         parts = [*_files(invocation[1]), *_files(invocation[2])]
         parents = list(dict.fromkeys((*body.futures, *arguments.futures)))
-        job = NewJob(
-            f"{name}-{session_of(folder)}{blake3(seed + folder.encode()).hexdigest(9)}", name
-        )
+        folder, job_id = self._session.job_for(name, seed.hex(), files, cache=cache)
+        job = NewJob(job_id, name, files=files, call=seed.hex() if files else "")
         job.argument, job.after = pickle.dumps(invocation), tuple([one.job for one in parents])
         job.attachments = (*parts, *(one.value_file for one in parents))
-        job.reads = tuple(filter(None, states))
         executable = Executable(f"{name}(...)", function=self._function_file)
         executable.values = f"{folder}/values"
         return PreparedCall(job, executable, parts, parents)
@@ -116,12 +121,20 @@ class CallBuilder:
             self._function_file = self._parts.put(self._code.serialise())
             self._parts.hold([self._function_file])
 
-    def _state_of(self, path: str, function: bytes, cache: bool) -> FileState | None:
-        """Look at a path's contents. None if it has none, or is a place that calls write to."""
-        state = self._states[path] = observe(path, self._states.get(path), fresh.View())
-        is_empty = not (state and state.size)
-        is_output = not cache and self._session.is_output(function, path, is_empty=is_empty)
-        return None if is_output else state
+    def _look_at(
+        self, paths: dict[str, FileKind], function: object, code: bytes
+    ) -> tuple[CallFile, ...]:
+        """Take the states of a call's files."""
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        user = code.hex() if "<lambda>" in name else name  # an edit seldom changes what it writes
+        view, files = fresh.View(), []
+        for place, (given, kind) in enumerate(paths.items()):
+            stamp, state = stamp_of(path := normal_path(given), kind, view), None
+            if stamp != UNREAD and (stamp != NO_FILE or kind is FileKind.PATH):
+                state = self._states[path] = observe(path, self._states.get(path), view)
+            role = blake3(os.fsencode(f"{user} {place} {path}")).hexdigest(8)
+            files.append(CallFile(path, kind, role, stamp, state.digest if state else ""))
+        return tuple(files)
 
 
 def _without_state(function: Any, args: tuple[object, ...]) -> tuple[object, tuple[object, ...]]:

@@ -54,7 +54,6 @@ class ExecutorConnection:
         self._client.open(hello)
         self._client.ensure_controller()
         self._parts = PartStore(ClientFiles(self._client.number).parts)
-        self._session = session
         self._builder = CallBuilder(session, self._parts)
         self._lock = threading.RLock()  # for all below, and for the client and the parts
         self._news_came = threading.Condition(self._lock)
@@ -207,9 +206,6 @@ class ExecutorConnection:
                 if not (future.running() or future.done()):
                     future.set_running_or_notify_cancel()
         elif news.state in FINAL:
-            with self._lock:
-                if len(self._futures) == 1:
-                    self._session.forget_unwritten()
             with contextlib.suppress(InvalidStateError):  # it was cancelled meanwhile
                 self._complete(future, news)
             with self._lock:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import marshal
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import Any, Final
 
 from blake3 import blake3
 
-from jobyard.executor.own_code import OwnCode
+from jobyard.executor.own_code import READS_ARGV, OwnCode
 from jobyard.executor.packing import CallPickler, is_seeded_generator
 from jobyard.formats.describe import class_defaults, class_members, is_users_value, outside_values
 from jobyard.formats.function_imports import references_in_body
@@ -29,6 +30,9 @@ _SCALARS: Final = frozenset({type(None), bool, int, float, complex, str, bytes})
 _WITHOUT_SHARING: Final = 2  # the last version of marshal that writes equal values alike
 # It only reports progress, and has a new UUID in every run.
 _IGNORED: Final = "sklearn.callback._callback_context"
+# A text that could name a file has an extension or a slash, and is one line.
+_FILE_NAME: Final = re.compile(r"/|\.\d?[A-Za-z]\w{0,11}$")
+_LONGEST_NAME: Final = 1000
 _OF_CODE: Final = (
     *("co_code", "co_consts", "co_names", "co_varnames", "co_exceptiontable"),
     *("co_argcount", "co_posonlyargcount", "co_kwonlyargcount", "co_flags"),
@@ -41,10 +45,14 @@ class Identity:
     What a function or a class in it names, as a global or otherwise, is listed apart.
     """
 
-    __slots__ = "_code", "_is_named", "_seen", "digest", "named_generators", "named_paths", "paths"
+    __slots__ = (
+        *("_code", "_is_named", "_seen", "digest"),
+        *("named_generators", "named_paths", "paths", "texts"),
+    )
 
     def __init__(self, value: object, code: OwnCode) -> None:
         self.paths: list[str] = []
+        self.texts: list[str] = []  # those that could be paths
         self.named_paths: list[str] = []
         self.named_generators: list[object] = []  # the seeded ones
         self._is_named = False  # of the value in hand
@@ -62,6 +70,8 @@ class Identity:
                 named_from = sys.maxsize
             if kind in _SCALARS or (kind in (list, tuple) and _are_scalars(value)):
                 hasher.update(marshal.dumps(value, _WITHOUT_SHARING))  # type: ignore[arg-type]
+                if len(waiting) < named_from:
+                    self._take_texts(value if isinstance(value, list | tuple) else (value,))
             elif isinstance(value, PickleBuffer | bytearray):
                 data = value.raw() if isinstance(value, PickleBuffer) else value
                 hasher.update(b"buffer" + blake3(data).digest())
@@ -73,10 +83,17 @@ class Identity:
                 self._is_named = len(waiting) >= named_from
                 if not self._is_named and isinstance(value, FunctionType | type):
                     named_from = len(waiting)
+                self._code.require_sendable(value)
                 parts = self._parts(value)
                 hasher.update(f"<{kind.__name__} {len(parts)}>".encode())
                 waiting += parts
         return hasher.digest(16)
+
+    def _take_texts(self, values: Sequence[object]) -> None:
+        for one in values:
+            is_short = type(one) is str and len(one) < _LONGEST_NAME
+            if is_short and _could_name_file(str(one)):
+                self.texts.append(str(one))
 
     def _parts(self, value: Any) -> Sequence[object]:
         if type(value) in (list, tuple):
@@ -88,6 +105,8 @@ class Identity:
             members = [Identity(one, self._code) for one in value]
             paths += sorted(path for one in members for path in one.paths)
             self.named_paths += sorted(path for one in members for path in one.named_paths)
+            if not self._is_named:
+                self.texts += sorted(text for one in members for text in one.texts)
             return sorted(one.digest for one in members)
         if isinstance(value, Path):
             paths.append(str(value))
@@ -119,6 +138,8 @@ class Identity:
         named = references_in_body(value.__code__, value.__globals__.get("__package__") or "")
         imported = [self._code.texts_behind(one.word) for one in named if one.role is Role.IMPORT]
         variables = [self._code.variables.get(name) for name in names_in_body(value.__code__)]
+        if _reads_argv(value.__code__):
+            parts.append(sys.argv[1:])
         return *parts, value.__code__, dict(outside_values(value)), vars(value), imported, variables
 
     def _reduce(self, value: Any) -> Sequence[object]:
@@ -134,6 +155,15 @@ class Identity:
             module = str(getattr(value, "__module__", ""))
             return module, recipe, _version(module), getattr(value, "__wrapped__", None)
         return [list(part) if isinstance(part, Iterator) else part for part in recipe]
+
+
+def _could_name_file(text: str) -> bool:
+    return bool(_FILE_NAME.search(text)) and text.isprintable() and "://" not in text
+
+
+def _reads_argv(code: CodeType) -> bool:
+    inner = (one for one in code.co_consts if isinstance(one, CodeType))
+    return bool(READS_ARGV.search(" ".join(code.co_names).encode())) or any(map(_reads_argv, inner))
 
 
 def _are_scalars(values: Any) -> bool:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import os
 import pickle
+import re
 import sys
-from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import decode_source, find_spec, resolve_name
 from typing import Final
 
+from jobyard.executor.assigned import Assignments
 from jobyard.formats.own_modules import imported_modules
 from jobyard.formats.user_code import is_users
 from jobyard.formats.variables import user_values
@@ -21,9 +21,9 @@ from jobyard.model.references import Role
 from jobyard.plan.references.languages import python_references
 from jobyard.system.process_id import start_time
 from jobyard.worker.call import PYTHON_VERSION
-from jobyard.worker.invocation import Sources
+from jobyard.worker.invocation import Assigned, Sources
 
-_PLAIN: Final = frozenset({type(None), bool, int, float, str, bytes})
+READS_ARGV: Final = re.compile(rb"\b(?:argv|parse_(?:known_)?args|docopt|from_cli)\b")
 
 
 class OwnCode:
@@ -35,31 +35,51 @@ class OwnCode:
         self.edition = 0  # it grows whenever `serialise` would give something else
         self._wanted: set[str] = set()
         self._unimported: list[str] = []  # their files
-        self._constants: list[tuple[dict[str, object], str]] = []  # each in its module's globals
+        self._assignments = Assignments({})
+        self._pickles: Assigned = {}
+        self._values: dict[str, dict[str, object]] = {}  # the same, before pickling
+        self._unsendable: dict[int, str] = {}  # the names of those that have no pickle, by id
+        self._contents = b""  # as last refreshed
         self._stamp: object = None
 
     def refresh(self) -> None:
         """Take in what has been imported, reloaded, edited or assigned."""
         if self._stamp == self._take_stamp():
             return
-        before = self.serialise()
-        self.sources, self._unimported, self._constants = {}, [], []
+        self.sources, self._unimported = {}, []
         texts = imported_modules()
         for name, module in list(sys.modules.items()):
             spec = getattr(module, "__dict__", {}).get("__spec__")
             if getattr(spec, "name", None) == name != "__main__" and (file := _own_file(spec)):
-                self.sources[name] = file, self._as_assigned(texts.get(file, b""), vars(module))
+                self.sources[name] = file, texts.get(file, b"")
+        self._assignments = Assignments({name: text for name, (_, text) in self.sources.items()})
+        self._pickles, self._values, self._unsendable = {}, {}, {}
+        for name, key, value, data in self._assignments.take():
+            self._values.setdefault(name, {})[key] = value
+            if data:
+                self._pickles.setdefault(name, {})[key] = data
+            else:
+                self._unsendable[id(value)] = f"{name}.{key}"
         self._follow([*self._wanted, *self.sources])
-        self.edition += self.serialise() != before or not self.edition
+        before, self._contents = self._contents, self.serialise()
+        self.edition += self._contents != before or bool(self._unsendable)
         self._stamp = self._take_stamp()
 
-    def texts_behind(self, name: str) -> list[tuple[str, bytes]]:
-        """Give the texts of all the user's modules that an import may run, and carry them."""
+    def require_sendable(self, value: object) -> None:
+        """Refuse a call that needs what the script has put in a module, if that has no pickle."""
+        if name := self._unsendable.get(id(value)):
+            problem = f"{name}, which the script has changed, cannot be pickled"
+            raise pickle.PicklingError(f"{problem}\n  Set it inside the function.")
+
+    def texts_behind(self, name: str) -> list[object]:
+        """Give all that decides what an import of the user's modules does, and carry them."""
         known = len(self.sources)
         self._wanted.add(name)
         found = self._follow([name])
         self.edition += len(self.sources) > known
-        return [(one, self.sources[one][1]) for one in sorted(found)]
+        modules = [(one, self.sources[one][1], self._values.get(one)) for one in sorted(found)]
+        reads_argv = any(READS_ARGV.search(text) for _, text, _ in modules)
+        return [*modules, sys.argv[1:] if reads_argv else None]
 
     def is_ahead(self, name: str) -> bool:
         """Whether a module's text may be newer than what this process has imported."""
@@ -69,22 +89,15 @@ class OwnCode:
 
     def serialise(self) -> bytes:
         """Give the contents of a function file; see `worker.invocation`."""
-        return pickle.dumps((sys.path, PYTHON_VERSION, self.sources))
-
-    def _as_assigned(self, text: bytes, names: dict[str, object]) -> bytes:
-        """Add to a module's text what has been assigned to its constants: `config.RATE = 2`."""
-        for name, written in _constants(text).items():
-            self._constants.append((names, name))
-            if type(value := names.get(name, written)) in _PLAIN and repr(value) != repr(written):
-                shown = f"float('{value}')" if type(value) is float else ascii(value)
-                text += f"\nglobals()[{name!a}] = {shown}\n".encode()
-        return text
+        return pickle.dumps((sys.path, sys.argv, PYTHON_VERSION, self.sources, self._pickles))
 
     def _take_stamp(self) -> object:
         specs = [id(getattr(sys.modules.get(name), "__spec__", None)) for name in self.sources]
         times = [os.path.exists(file) and os.path.getmtime(file) for file in self._unimported]
-        values = [one for names, name in self._constants if type(one := names.get(name)) in _PLAIN]
-        return len(sys.modules), sys.path.copy(), specs, times, values
+        cells = len(getattr(sys.modules["__main__"], "_ih", ()))  # a notebook's
+        sizes = [len(getattr(sys.modules.get(name), "__dict__", ())) for name in self.sources]
+        values = self._assignments.stamp()
+        return len(sys.modules), sys.path.copy(), sys.argv[:], specs, times, cells, sizes, values
 
     def _follow(self, names: Iterable[str]) -> set[str]:
         found: set[str] = set()
@@ -128,27 +141,6 @@ def _own_file(spec: ModuleSpec | None) -> str:
     folders = [] if spec.origin else list(spec.submodule_search_locations or ())
     file = f"{folders[0]}/__init__.py" if len(folders) == 1 else spec.origin or ""
     return os.path.abspath(file) if file.endswith(".py") and is_users(file) else ""
-
-
-@cache
-def _constants(text: bytes) -> dict[str, object]:
-    """Find the globals that a module sets to a plain value, and itself never sets again."""
-    try:
-        tree = ast.parse(text)
-    except (SyntaxError, ValueError):
-        return {}
-    names = (one for one in ast.walk(tree) if isinstance(one, ast.Name))
-    stores = Counter(one.id for one in names if isinstance(one.ctx, ast.Store))
-    found = {}
-    for line in tree.body:
-        match line:
-            case (
-                ast.Assign(targets=[ast.Name(id=name)], value=value)
-                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
-            ) if stores[name] == 1:
-                with contextlib.suppress(ValueError, TypeError):
-                    found[name] = ast.literal_eval(value)
-    return {name: one for name, one in found.items() if type(one) in _PLAIN}
 
 
 @cache

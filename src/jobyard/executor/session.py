@@ -1,7 +1,8 @@
 """Keep what lets a script that was cut short find its calls again.
 
-A job's id is a digest of the call and of the session. A script takes over the session of an earlier
-run that has died, and so comes to the same ids. One that ends normally deletes its session.
+A job's id is a digest of the call and of the session. A script takes over the session of a run with
+the same arguments that has died, and borrows calls from those of runs with other arguments. One
+that ends normally deletes only its own session.
 """
 
 from __future__ import annotations
@@ -13,19 +14,23 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Final
 
+from jobyard.control.queue.call_notes import CallNote, EarlierCalls
 from jobyard.model.layout import CALLS
+from jobyard.model.queue import CallFile, session_of
 from jobyard.store.state_folder import make_state_folder
 from jobyard.system import atomic, fresh
-from jobyard.system.claim import heartbeat, read_owner
+from jobyard.system.claim import heartbeat
 from jobyard.system.digests import hash_bytes
 from jobyard.system.files import remove_quietly
-from jobyard.system.observe import measure
 from jobyard.system.process_id import ProcessId, this_process
 
 _OWNER: Final = "owner "  # the name of a session's file goes on with its process
+_BORROWER: Final = "borrower "  # likewise
+_SERVED: Final = "served "  # goes on with the arguments of a borrower that has ended normally
 _HEARTBEAT: Final = 2.0
 _SILENT_BEATS: Final = 8  # after which an owner on another machine counts as dead
 _LONG_DEAD: Final = 600.0  # seconds, far more than clocks differ by
@@ -37,17 +42,20 @@ class ScriptSession:
         make_state_folder()
         os.makedirs(CALLS, exist_ok=True)
         script = hash_bytes(os.fsencode(f"{os.geteuid()} {_script()}"))[:12]
-        earlier = (f"{CALLS}/{name}" for name in fresh.listdir(CALLS) if name.startswith(script))
-        if resumed := next(filter(_take_over, earlier), ""):
+        self._arguments = hash_bytes(os.fsencode(repr(sys.argv[1:] if _file() else [])))[:8]
+        own = f"{script}-{self._arguments}"
+        names = [name for name in sorted(fresh.listdir(CALLS)) if name.startswith(script)]
+        alike = (f"{CALLS}/{name}" for name in names if name.startswith(own))
+        if resumed := next(filter(_take_over, alike), ""):
             logging.getLogger("jobyard").warning(_RESUMED, resumed)
-        self.folder = resumed or _create(script)
+        self.folder = resumed or _create(own)
         self.is_cut_short = False
         self._home = os.getcwd()
         self._equal_calls: Counter[bytes] = Counter()
-        notes = Counter(read_owner(f"{self.folder}/outputs").split())  # each undoes the last
-        self._outputs = {key for key, times in notes.items() if times % 2}
-        self._unwritten: dict[str, str] = {}  # the paths of those that were empty at the last look
-        self._lock = threading.Lock()
+        others = (f"{CALLS}/{name}" for name in names if not name.startswith(own))
+        lenders = [one for one in others if self._may_borrow(one)]
+        self._earlier = {one: EarlierCalls(one, is_cache=False) for one in (self.folder, *lenders)}
+        self._borrowed: list[str] = []
         threading.Thread(target=self._beat, name="session", daemon=True).start()
 
     @cached_property
@@ -63,54 +71,72 @@ class ScriptSession:
         self._equal_calls[identity] += 1
         return self._equal_calls[identity] - 1
 
-    def is_output(self, function: bytes, path: str, *, is_empty: bool) -> bool:
-        """Whether a path had nothing in it when this function was first given it.
-
-        What the calls go on to write there must not make them other calls in the next run.
-        """
-        key = hash_bytes(function + os.fsencode(path))[:20]
-        with self._lock:
-            if is_empty:
-                self._unwritten[key] = os.path.join(self._home, path)
-                if key not in self._outputs:
-                    self._toggle_output(key)
-            return key in self._outputs
-
-    def forget_unwritten(self) -> None:
-        """Take the paths that the ended calls have left empty for inputs, which may yet come."""
-        with self._lock, contextlib.suppress(FileNotFoundError):  # the session may be deleted
-            unwritten, self._unwritten = self._unwritten, {}
-            for key, path in unwritten.items():
-                if not (measure(path, fresh.View()) or (0,))[0]:
-                    self._toggle_output(key)
+    def job_for(
+        self, name: str, call: str, files: Sequence[CallFile], *, cache: bool
+    ) -> tuple[str, str]:
+        """Give the folder and the id of a call's job: an earlier one that serves, or a new one."""
+        own = self.cache_folder if cache else self.folder
+        sources = {own: self._cached} if cache else self._earlier
+        for folder, earlier in sources.items():
+            if (job := earlier.find(call, files)) and (folder == own or self._borrow(folder)):
+                return folder, job
+        version = len(sources[own].by_call.get(call, ())), [file.digest for file in files]
+        job = f"{name}-{session_of(own)}{hash_bytes(f'{call} {own} {version}'.encode())[:18]}"
+        if files or not cache:  # any other has the same id in every run that looks for it
+            CallNote(call, job, files).write(own)
+        return own, job
 
     def end(self) -> None:
-        """Have the script's next run compute anew."""
+        """Have the script's next run with these arguments compute anew."""
+        for folder in self._borrowed:
+            with contextlib.suppress(FileNotFoundError):
+                served = os.path.join(self._home, folder, _SERVED + self._arguments)
+                atomic.rename(_our_file(os.path.join(self._home, folder), _BORROWER), served)
         folder = os.path.join(self._home, self.folder)
         remove_quietly(_our_file(folder))
-        remove_quietly(folder)
+        _remove_unless_borrowed(folder)
 
-    def _toggle_output(self, key: str) -> None:
-        with open(os.path.join(self._home, self.folder, "outputs"), "a") as file:
-            print(key, file=file)
-        self._outputs ^= {key}
+    @cached_property
+    def _cached(self) -> EarlierCalls:
+        return EarlierCalls(self.cache_folder, is_cache=True)
+
+    def _may_borrow(self, folder: str) -> bool:
+        return _SERVED + self._arguments not in fresh.listdir(folder) and bool(_dead_owner(folder))
+
+    def _borrow(self, folder: str) -> bool:
+        """Keep another run's session from being deleted while this one lasts, if it still can."""
+        if folder not in self._borrowed:
+            try:
+                open(_our_file(folder, _BORROWER), "w").close()
+            except FileNotFoundError:
+                return False
+            self._borrowed.append(folder)
+            logging.getLogger("jobyard").warning(_RESUMED, folder)
+        return True
 
     def _beat(self) -> None:
         while True:
             time.sleep(_HEARTBEAT)
-            with contextlib.suppress(OSError):
-                os.utime(_our_file(os.path.join(self._home, self.folder)))
+            borrowed = (_our_file(folder, _BORROWER) for folder in self._borrowed)
+            for file in _our_file(self.folder), *borrowed:
+                with contextlib.suppress(OSError):
+                    os.utime(os.path.join(self._home, file))
+
+
+def _file() -> str:
+    """Give the script's file. A notebook has none, and its arguments differ for each kernel."""
+    return str(getattr(sys.modules["__main__"], "__file__", None) or "")
 
 
 def _script() -> str:
     """Name what is running: a script, a notebook, or else the job that this process is part of."""
-    if file := getattr(sys.modules["__main__"], "__file__", None):
-        return os.path.relpath(os.path.realpath(str(file)))
+    if file := _file():
+        return os.path.relpath(os.path.realpath(file))
     return os.environ.get("JOBYARD_JOB") or os.environ.get("JPY_SESSION_NAME", "")
 
 
-def _our_file(folder: str) -> str:
-    return f"{folder}/{_OWNER}{this_process()}"
+def _our_file(folder: str, part: str = _OWNER) -> str:
+    return f"{folder}/{part}{this_process()}"
 
 
 def _create(script: str) -> str:
@@ -123,11 +149,7 @@ def _create(script: str) -> str:
 
 def _take_over(folder: str) -> bool:
     """Become the owner of a session whose process has died."""
-    owner = next((name for name in fresh.listdir(folder) if name.startswith(_OWNER)), None)
-    if not owner:  # it has ended, and a call that outlived it has left a value
-        remove_quietly(folder)
-        return False
-    if _is_alive(ProcessId.parse(owner.removeprefix(_OWNER)), f"{folder}/{owner}"):
+    if not (owner := _dead_owner(folder)):
         return False
     try:
         atomic.rename(f"{folder}/{owner}", _our_file(folder))
@@ -137,7 +159,22 @@ def _take_over(folder: str) -> bool:
     return True
 
 
-def _is_alive(process: ProcessId | None, file: str) -> bool:
+def _dead_owner(folder: str) -> str:
+    """Name the file of a session's owner, if that has died."""
+    owner = next((name for name in fresh.listdir(folder) if name.startswith(_OWNER)), "")
+    if not owner:  # it has ended, and a borrower or a call has outlived it
+        _remove_unless_borrowed(folder)
+    return "" if not owner or _is_alive(folder, owner) else owner
+
+
+def _remove_unless_borrowed(folder: str) -> None:
+    borrowers = (name for name in fresh.listdir(folder) if name.startswith(_BORROWER))
+    if not any(_is_alive(folder, name) for name in borrowers):
+        remove_quietly(folder)
+
+
+def _is_alive(folder: str, name: str) -> bool:
+    process, file = ProcessId.parse(name.partition(" ")[2]), f"{folder}/{name}"
     last_seen = heartbeat(file)
     if process and (verdict := process.is_alive(last_seen)) is not None:
         return verdict

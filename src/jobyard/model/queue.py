@@ -6,7 +6,8 @@ controller reads all requests again, so taking one twice must do no harm.
 
 from __future__ import annotations
 
-from typing import Any
+from enum import IntEnum
+from typing import Any, Final
 
 from msgspec import Raw, Struct, field
 
@@ -62,6 +63,28 @@ class Bye(Message):
 # From `submit` and `Executor`, whose jobs are durable: they need no client to be there
 
 
+NO_FILE: Final = (0, 0)  # the stamp of a missing file
+
+
+class FileKind(IntEnum):
+    """How a call names a file."""
+
+    PATH = 0  # a `Path` among its arguments
+    NAMED = 1  # a `Path` that its function names
+    TEXT = 2  # a `str` among its arguments
+
+
+class CallFile(Struct, array_like=True, gc=False):
+    """A file that a call names, as it was when the call was submitted."""
+
+    path: str
+    kind: FileKind
+    role: str  # the same in all calls of one function that have this path in this place
+    stamp: tuple[int, int]  # size and time
+    digest: str  # empty if it has no contents that count
+    left: tuple[int, int] | None = None  # its stamp when the call ended, if that was another
+
+
 class NewJob(Struct, omit_defaults=True, gc=False):
     id: str
     rule: str
@@ -72,7 +95,8 @@ class NewJob(Struct, omit_defaults=True, gc=False):
     outputs: tuple[str, ...] = ()
     # Of a call:
     attachments: tuple[str, ...] = ()  # its stored parts, and the value files of those it is after
-    reads: tuple[FileState, ...] = ()  # the paths among its arguments, as it was submitted
+    files: tuple[CallFile, ...] = ()
+    call: str = ""  # see `CallNote`; only if it has files
 
 
 def session_of(name: str) -> str:

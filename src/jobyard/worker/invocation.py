@@ -2,9 +2,10 @@
 
 Uses only the standard library and cloudpickle, so that it also runs where Jobyard is not installed.
 
-An order's function file has what a process must start with: the folders to import from, the version
-of Python, and the user's modules. Its argument is a pickled `Invocation`. If the call comes after
-others, a second pickle follows, with those of their values that are in no file.
+An order's function file has what a process must start with: the folders to import from, `sys.argv`,
+the version of Python, the user's modules and what the script has changed in them. Its argument is a
+pickled `Invocation`. If the call comes after others, a second pickle follows, with those of their
+values that are in no file.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from functools import lru_cache
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
 from types import CodeType, ModuleType
-from typing import Any
+from typing import Any, Final
 
 from jobyard.worker import values
 from jobyard.worker.call import require_python, reseed
@@ -31,9 +32,13 @@ from jobyard.worker.call import require_python, reseed
 Part = bytes | str  # the bytes, or the path of a file that has them
 Packed = tuple[tuple[Part, ...], tuple[str, ...]]  # pickles that share a memo, and their buffers
 # A seed, (function, *generators) and (args, kwargs, *generators), with those that functions name.
-Invocation = tuple[bytes, Packed, Packed]
+# Last come the roles of its files, by path; see `CallFile`.
+Invocation = tuple[bytes, Packed, Packed, dict[str, str]]
 Sources = dict[str, tuple[str, bytes]]  # the path and the text of each module, by its name
-_Around = Callable[[], contextlib.AbstractContextManager[None]]
+Assigned = dict[str, dict[str, bytes]]  # pickles, by module and by `NAME` or `Class.NAME`
+_Around = Callable[[ModuleType], contextlib.AbstractContextManager[None]]
+
+OPENED: Final = "opened-"  # in a session's folder; its lines are `r:ROLE` and `w:ROLE`
 
 _earlier_values: dict[str, bytes] = {}  # for the call that is being loaded, by job
 
@@ -41,13 +46,14 @@ _earlier_values: dict[str, bytes] = {}  # for the call that is being loaded, by 
 class Invoker:
     def __init__(self, function_file: str) -> None:
         with open(function_file, "rb") as file:
-            folders, self._version, self._sources = pickle.load(file)
+            folders, sys.argv[:], self._version, self._sources, self._assigned = pickle.load(file)
         sys.path[:] = dict.fromkeys([*folders, *sys.path])
         sys.meta_path.insert(0, _SourceFinder(self._sources, self._importing))
         self._home = os.getcwd()
         self._load = lru_cache(32)(self._load_function)
         self._of_modules: dict[object, bytes] = {}  # their generators, each with its first state
         self._seed = b""  # of the call that is running
+        self._opens = _OpenWatcher()
         self._imports = 0  # of the user's modules, that are under way
 
     def invoke(self, argument: bytes, value_file: str, room: int) -> tuple[int, str, bytes]:
@@ -55,7 +61,7 @@ class Invoker:
         process = os.getpid()
         try:
             try:
-                code, problem, value = 0, "", values.encode_return(self._call(argument))
+                code, problem, value = 0, "", values.encode_return(self._call(argument, value_file))
             finally:
                 if os.getpid() != process:  # the call has forked, and both have come back
                     os._exit(0)
@@ -78,9 +84,10 @@ class Invoker:
             return 1, f"cannot write its value to {value_file}: {error.strerror}", b""
         return code, problem, b""
 
-    def _call(self, argument: bytes) -> object:
+    def _call(self, argument: bytes, value_file: str) -> object:
         require_python(self._version)
-        seed, packed_function, packed_arguments = pickle.load(stream := io.BytesIO(argument))
+        seed, packed_function, packed_arguments, roles = pickle.load(stream := io.BytesIO(argument))
+        self._opens.watch(roles, value_file)
         self._seed = b""
         _earlier_values.clear()
         if rest := stream.read():
@@ -103,11 +110,17 @@ class Invoker:
             _seed(generator, hashlib.sha256(first_state + self._seed).digest())
 
     @contextlib.contextmanager
-    def _importing(self) -> Iterator[None]:
-        """Take in the generators of the user's modules, once the outermost import has ended."""
+    def _importing(self, module: ModuleType) -> Iterator[None]:
+        """Give a module of the user's what the script has changed in it.
+
+        Once the outermost import has ended, take in the modules' generators.
+        """
         self._imports += 1
         try:
             yield
+            for name, data in self._assigned.get(module.__name__, {}).items():
+                owner, _, key = name.rpartition(".")
+                setattr(getattr(module, owner) if owner else module, key, pickle.loads(data))
         finally:
             self._imports -= 1
         if not self._imports:
@@ -131,6 +144,40 @@ class Invoker:
             # `multiprocessing` looks for helpers there, and would run the file again.
             vars(main).update({name: names[name] for name in names.keys() - {"__file__"}})
         return function, main, {one: _state(one) for one in own}
+
+
+class _OpenWatcher:
+    """Notes whether calls read or write their files, as far as they do so through Python.
+
+    That tells a log which they write from an input which someone edits while they run.
+    """
+
+    def __init__(self) -> None:
+        self._roles: dict[str, str] = {}
+        self._name = OPENED + os.urandom(6).hex()
+        self._file = ""
+        self._noted: set[tuple[str, str]] = set()
+
+    def watch(self, roles: dict[str, str], value_file: str) -> None:
+        self._roles = {os.path.abspath(path): role for path, role in roles.items()}
+        if roles:
+            if not self._file:
+                sys.addaudithook(self._hear)
+            self._file = os.path.abspath(f"{value_file}/../../{self._name}")
+
+    def _hear(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open":
+            self._note(args[0], "w" if args[2] & (os.O_WRONLY | os.O_RDWR) else "r")
+        elif event == "os.rename":
+            self._note(args[1], "w")
+
+    def _note(self, path: Any, use: str) -> None:
+        with contextlib.suppress(OSError, TypeError):  # it may be a descriptor
+            role = self._roles.get(os.path.abspath(os.fsdecode(path)))
+            if role and (key := (self._file, f"{use}:{role}\n")) not in self._noted:
+                self._noted.add(key)
+                with open(self._file, "a") as file:
+                    file.write(key[1])
 
 
 def invoke_once(function_file: str, argument: bytes, value_file: str) -> int:
@@ -213,7 +260,7 @@ class _SourceLoader(SourceFileLoader):
         self._importing = importing
 
     def exec_module(self, module: ModuleType) -> None:
-        with self._importing():
+        with self._importing(module):
             super().exec_module(module)
 
     def get_code(self, name: str) -> CodeType:

@@ -11,17 +11,17 @@ from typing import Final
 
 from msgspec import Struct, structs
 
-from jobyard.model.files import FileState, is_inside
+from jobyard.control.queue.call_notes import note_end
+from jobyard.model.files import is_inside
 from jobyard.model.layout import CALLS
 from jobyard.model.order import Executable, Order
 from jobyard.model.outcome import Cause
 from jobyard.model.policy import Action, Policy
-from jobyard.model.queue import CallNews, NewJob, session_of
+from jobyard.model.queue import CallFile, CallNews, FileKind, NewJob, session_of
 from jobyard.model.records import JobRecord, State
 from jobyard.schedule.task import Task
 from jobyard.store.job_records import JobRecords
 from jobyard.system import fresh
-from jobyard.system.observe import measure
 
 _MOST_WAITING: Final = 20_000
 
@@ -31,11 +31,12 @@ class CallDetails(Struct, gc=False):
 
     argument: bytes
     attachments: tuple[str, ...]
-    reads: tuple[FileState, ...]
+    files: tuple[CallFile, ...]
+    call: str
 
     @classmethod
     def of(cls, job: NewJob) -> CallDetails:
-        return cls(job.argument, _shared(job.attachments), job.reads)
+        return cls(job.argument, _shared(job.attachments), job.files, job.call)
 
     def complete(
         self, order: Order, executable: Executable, records: Mapping[str, JobRecord], copies: bool
@@ -49,15 +50,16 @@ class CallDetails(Struct, gc=False):
                 files.append(path)
         argument += pickle.dumps(values) if values else b""
         order.executable = structs.replace(executable, argument=argument, attachments=tuple(files))
-        if copies and self.reads:
-            own = tuple((one.path, one.digest) for one in self.reads if is_inside(one.path))
+        if copies and self.files:
+            paths = (one for one in self.files if one.digest and one.kind is not FileKind.TEXT)
+            own = tuple((one.path, one.digest) for one in paths if is_inside(one.path))
             order.transfers = structs.replace(order.transfers, own_files=own)
 
-    def changed_path(self) -> str:
-        """Name a path that is no longer as the call's id has it, if there is one."""
-        return next(
-            (one.path for one in self.reads if measure(one.path) != (one.size, one.mtime)), ""
-        )
+    def note_end(self, record: JobRecord, executable: Executable) -> None:
+        """Tell later runs what has become of its files."""
+        if self.files:
+            folder = os.path.dirname(executable.values)
+            note_end(folder, self.call, record.id, self.files, record.run)
 
 
 class Backlog:
@@ -91,8 +93,7 @@ def is_reusable(record: JobRecord, executable: Executable, parents: Iterable[Job
     """Whether the value of a call that is done is still there, and may serve a later run."""
     if any(one.state is not State.DONE or one.token > record.token for one in parents):
         return False  # it was made from a value that is being replaced, or has been
-    is_there = bool(record.value) or fresh.exists(os.path.join(executable.values, record.id))
-    return is_there and not record.forced
+    return bool(record.value) or fresh.exists(os.path.join(executable.values, record.id))
 
 
 def forget_values(records: JobRecords) -> None:

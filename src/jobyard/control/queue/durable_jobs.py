@@ -193,8 +193,9 @@ class DurableJobs:
             return []
         self._unwanted.discard(task := move.task)
         call = task.job.details if type(task.job.details) is CallDetails else None
-        if call and call.reads and state is State.DONE and (path := call.changed_path()):
-            self._records.change(record, forced=f"{path} changed after it was submitted")
+        if call and state in FINAL and isinstance(rule := task.job.rule, ClientRule):
+            assert rule.executable
+            call.note_end(record, rule.executable)
         if call and state is record.state is State.HELD and not is_hold_wanted(record, task.policy):
             self._scheduler.reopen(task)
             self._scheduler.refuse(task, move.reason)
