@@ -388,11 +388,13 @@ class Completion:
             self.archive.add(attempt, receipt, attempts.ran.get(order.token))
         if made is None:
             self.setbacks[order.job] = attempt
+            if not order.outputs:
+                attempts.records.change(task.record, failed_as=order.fingerprint)
         else:
             assert order.fingerprint
             _mark_flags(order, made)
             result = Result(order.fingerprint, made, order.token)
-            attempts.records.change(task.record, result=result, previous=())
+            attempts.records.change(task.record, result=result, previous=(), failed_as=None)
             if order.marks:
                 attempts.note_version(order, result)
             if task.record.checkpoint:

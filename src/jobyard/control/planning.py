@@ -150,8 +150,8 @@ def add_builds(plan: Plan, attempts: AttemptTracker, jobs: Iterable[Job]) -> lis
     return added
 
 
-def _names(job: Job) -> tuple[str, str]:
-    return job.id, job.rule.name
+def _names(job: Job) -> tuple[str, ...]:
+    return job.id, job.rule.name, *job.rule.part_of
 
 
 def _is_stored(listings: dict[str, set[str]], url: str) -> bool:
@@ -367,6 +367,8 @@ def record_jobs(
             rows = tuple([records.get_or_add(one.id, one.rule.name).row for one in job.parents])
             if rows != record.parents:
                 records.change(record, parents=rows)
+        if job.rule.coverage and job not in pending and not (record.result or record.failed_as):
+            records.change(record, failed_as=inventory.fingerprint(job))  # an accepted failure
         if job in memos and memos[job] != record.memos:
             records.change(record, memos=dict(memos[job]))
         if record.state is not State.DONE and job not in pending and job is not growing:

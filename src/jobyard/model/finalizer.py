@@ -11,6 +11,7 @@ from msgspec import Struct
 
 class Finalizer(Struct, frozen=True):
     job: str
+    prefix: str  # of the ids of the jobs that it covers
     accepts_failures: bool = True  # once it is done, so are they
     resumes: bool = False  # its failure is no reason to repeat those that are done
     judges: bool = False  # the failures of the nearest wait for it, even through a crash

@@ -85,6 +85,9 @@ class Rule:
     uses_scratch = False
     buffer: BufferRequest | None = None
     coverage: Coverage | None = None
+    part_of: tuple[str, ...] = ()  # ids of the jobs that stand for it and others; forced with them
+    rivals: tuple[str, ...] = ()  # ids that its work has in other forms; see `plan.results`
+    peers: Sequence[Job] = ()  # the jobs of a list that are named by their place in it
     audience: Audience | None = None
     traces: tuple[str, ...] = ()  # files that it leaves however it ends; it reruns if one is gone
     log_names: Mapping[str, int | slice] = NOTHING  # places among its `logs`
@@ -137,6 +140,10 @@ class Rule:
         Jobs with the same name share an allocation. Asked only if the rule has a `group`.
         """
         return self.group
+
+    def reads_own_place(self) -> bool:
+        """Whether its place among its `peers` may decide its result, though not in its recipe."""
+        return False
 
     def verdict(self, job: Job) -> str:
         """Why the format's own runner would run the job, or nothing if it would not."""

@@ -126,6 +126,7 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     in_series: bool = False
     forgiven: int = 0  # attempts before its last progress or release, which `max_starts` ignores
     withheld: Fingerprint | None = None  # of a success that the scheduler failed to stage out
+    failed_as: Fingerprint | None = None  # of its latest attempt, if that failed with no outputs
     checkpoint: tuple[str, Fingerprint] | None = None  # its latest folder, and the work it is for
     undelivered: bytes = b""  # the `Staging` of a buffer that has its results
     record_file: str = ""  # see `Rule.record_path`

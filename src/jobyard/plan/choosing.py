@@ -18,7 +18,7 @@ T = TypeVar("T")
 def choose(
     words: Iterable[str],
     jobs: Collection[T],
-    names: Callable[[T], tuple[str, str]],
+    names: Callable[[T], tuple[str, ...]],
     outputs: Callable[[T], Collection[str]] | None = None,
     *,
     strict: bool = True,

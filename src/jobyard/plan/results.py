@@ -1,4 +1,4 @@
-"""Find a result by its outputs, whatever job or configuration it was made under."""
+"""Find a result by its outputs or its work, whatever job or configuration it was made under."""
 
 from __future__ import annotations
 
@@ -58,6 +58,18 @@ class OtherResults:
         return max(
             found, key=lambda one: (one.result.is_of(job.outputs), one.result.token), default=None
         )
+
+    def later_rival(self, job: Job, token: int) -> str:
+        """The id under which the job's work has run in another form since this attempt, if any.
+
+        That may have overwritten its files. A step that only joins others has no parameters.
+        """
+        for name in job.rule.rivals:
+            if (record := self._records.get(name)) and record.token > token:
+                work = record.result.fingerprint if record.result else record.failed_as
+                if work and work.params:
+                    return name
+        return ""
 
     @cached_property
     def _in_records(self) -> dict[str, list[OtherResult]]:

@@ -14,13 +14,14 @@ from jobyard.model.files import DIRECTORY, FileState
 from jobyard.model.job import Job
 from jobyard.model.outcome import Cause
 from jobyard.model.question import Topic
-from jobyard.model.records import IN_FLIGHT, JobRecord, Result, State
-from jobyard.plan.finalizers import is_accepted, why_repeated
+from jobyard.model.records import IN_FLIGHT, JobRecord, OtherResult, Result, State
+from jobyard.plan.finalizers import is_accepted, is_blocked, why_repeated
 from jobyard.plan.graph import Graph, mark_of
 from jobyard.plan.inventory import Inventory, never_seen
 from jobyard.plan.lost_sources import LostSources
 from jobyard.plan.pipes import pipes_of
 from jobyard.plan.questions import Questions
+from jobyard.plan.renumbering import moved_results
 from jobyard.plan.results import OtherResults
 from jobyard.plan.touch import take_as_done
 from jobyard.system.observe import exists, measure, observe
@@ -89,6 +90,7 @@ class Assessor:
         self._unrecorded: dict[Job, None] = {}  # whose outputs can be adopted
         self._dormant: set[Job] = set()  # those of them whose outputs, all temporary, are absent
         self._times: dict[str, int] = {}  # of their outputs
+        self._moved: dict[str, dict[str, OtherResult | None]] = {}  # by the first of the peers
 
     def assess(self, jobs: Iterable[Job]) -> list[Job]:
         """Find which of these jobs must run, and return them all.
@@ -103,6 +105,8 @@ class Assessor:
             result = record.result if record else None
             if (not result.is_of(job.outputs) if result else records) and job.outputs:
                 record = self._record_for_outputs(job, record)
+            elif job.rule.peers:
+                record = self._record_among_peers(job, record)
             if given and job.id in given:
                 reason: str | None = given[job.id]
             elif record and record.forced and not self._touch:
@@ -116,7 +120,7 @@ class Assessor:
             elif record and record.result:
                 reason = self._check(job, record.result)
             elif job.rule.coverage and is_accepted(job, records, found.pending):
-                reason = None
+                reason = self._check_accepted(job, record) or None
             else:
                 reason = self._check_unrecorded(job, record)
             if reason is not None:
@@ -161,6 +165,8 @@ class Assessor:
                 result = inventory.unsaved[job] = structs.replace(result, fingerprint=whole)
         if job.rule.coverage and (repeated := why_repeated(job, result.token, self._records)):
             return repeated
+        if job.rule.rivals and (rival := self.others.later_rival(job, result.token)):
+            return f"{rival} has run in its place since"
         for path in job.rule.traces:
             if not exists(path, inventory.view):
                 return f"output {path} is missing"
@@ -168,6 +174,13 @@ class Assessor:
         if not reason and fingerprint.programs != result.fingerprint.programs:
             reason = self._questions.ask_about_programs(job, result, fingerprint)
         return reason or (MAYBE if waits else None)
+
+    def _check_accepted(self, job: Job, record: JobRecord | None) -> str:
+        """Say how a job has changed since the failure that a finalizer has accepted."""
+        if not record or not record.failed_as or is_blocked(job, self._records):
+            return ""
+        new = self._inventory.fingerprint(job)
+        return new.change_since(structs.replace(record.failed_as, after=new.after))
 
     def _check_outputs(self, job: Job, result: Result) -> str:
         recorded, made, view = result.outputs, self._inventory.made, self._inventory.view
@@ -382,6 +395,16 @@ class Assessor:
             other = None
         if not other and not (record and record.result):
             return record
+        return self._take(job, record, other)
+
+    def _record_among_peers(self, job: Job, record: JobRecord | None) -> JobRecord | None:
+        """The job's record as it will be with the result that its work had under another number."""
+        peers = job.rule.peers
+        if (moved := self._moved.get(peers[0].id)) is None:
+            moved = self._moved[peers[0].id] = moved_results(peers, self._records)
+        return self._take(job, record, moved.pop(job.id)) if job.id in moved else record
+
+    def _take(self, job: Job, record: JobRecord | None, other: OtherResult | None) -> JobRecord:
         self.others.taken[job] = other
         if other:
             self._inventory.unsaved[job] = other.result

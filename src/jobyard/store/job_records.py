@@ -31,6 +31,7 @@ class RecordChanges(TypedDict, total=False):
     same_since: tuple[str, int]
     checkpoint: tuple[str, Fingerprint] | None
     withheld: Fingerprint | None
+    failed_as: Fingerprint | None
     undelivered: bytes
     outgrew: bool
     planned: bool

@@ -37,7 +37,7 @@ _HARMLESS_SETTINGS: Final = re.compile(
 
 
 def load(path: str) -> Blueprint:
-    reader = FileReader()
+    reader = FileReader(path)
     reader.limits[SCRIPTS] = MOST_SCRIPTS
     dag = DagJobs(path, ".", reader)
     if twice := [name for name, n in Counter(job.id for job in dag.jobs).items() if n > 1]:
@@ -68,6 +68,7 @@ class DagJobs:
     ) -> None:
         self.reader = reader
         self.prefix: str = f"{outer.id}+" if outer else ""
+        self.part_of: tuple[str, ...] = outer.body_part_of if outer else ()
         self.identity: str = outer.dag.identity if outer else os.path.basename(path)
         file = normal_path(os.path.join(folder, path))
         self.files: tuple[str, ...] = (*(outer.dag.files if outer else ()), file)
@@ -82,7 +83,10 @@ class DagJobs:
         self.end = f"{self.prefix}{os.path.basename(path)}[end]" if has_end else ""
         inner = finalizers
         if has_end:
-            inner = Finalizer(self.end, accepts_failures=False, resumes=True), *finalizers
+            inner = (
+                Finalizer(self.end, self.prefix, accepts_failures=False, resumes=True),
+                *finalizers,
+            )
         self.parent_names: dict[DagNode, list[str]] = {}
         parents = self._link(inner)
         self._nodes = [

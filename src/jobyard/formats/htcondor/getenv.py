@@ -30,23 +30,26 @@ def inherited_names(patterns: list[str]) -> list[str]:
 
 
 def named_variables(program: Program) -> dict[str, str]:
-    """The values of the variables that `getenv` lists, or that it gives and the job's code reads.
-
-    The code is the arguments, and any script that is the executable, an argument or an input.
-    """
+    """The values of the variables that `getenv` lists, or that it gives and the job's code reads."""
     if not program.getenv:
         return {}
     patterns = [] if program.getenv is True else program.getenv
-    names = names_read("\n".join(program.arguments))
-    arguments = (os.path.join(program.initialdir, word) for word in program.arguments)
-    scripts = (path for path in (*arguments, *program.needs()) if path.endswith(_SCRIPTS))
-    for path in filter(os.path.isfile, {*scripts, program.executable * program.is_own}):
-        names |= _names_in(path, os.stat(path).st_ctime_ns)
+    names = names_in_code(program)
     if listed := [pattern for pattern in patterns if pattern != "*" and pattern[0] != "!"]:
         names.update(inherited_names(listed))
     if patterns:
         names.intersection_update(inherited_names(patterns))
     return user_values(names - program.environment.keys())
+
+
+def names_in_code(program: Program) -> set[str]:
+    """The variables read by the arguments, or a script that is the executable, one or an input."""
+    names = names_read("\n".join(program.arguments))
+    arguments = (os.path.join(program.initialdir, word) for word in program.arguments)
+    scripts = (path for path in (*arguments, *program.needs()) if path.endswith(_SCRIPTS))
+    for path in filter(os.path.isfile, {*scripts, program.executable * program.is_own}):
+        names |= _names_in(path, os.stat(path).st_ctime_ns)
+    return names
 
 
 @lru_cache(maxsize=1000)

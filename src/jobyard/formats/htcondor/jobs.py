@@ -17,7 +17,7 @@ import msgspec
 from jobyard.formats.htcondor.classads import Expression, Value
 from jobyard.formats.htcondor.commands import Commands
 from jobyard.formats.htcondor.container import read_container
-from jobyard.formats.htcondor.getenv import inherited_names, named_variables
+from jobyard.formats.htcondor.getenv import inherited_names, named_variables, names_in_code
 from jobyard.formats.htcondor.passed_on import PassedOn
 from jobyard.formats.htcondor.policy import JobPolicy
 from jobyard.formats.htcondor.program import (
@@ -99,7 +99,7 @@ class ProcessRule(Rule):
         self._differs_on_htcondor = commands.differs_on_htcondor
         self._backend = ""  # until the site is known
         self._delegation = Delegation()  # that of the latest command, which `directives` follows
-        self._warned = reader.warned
+        self._warned, self._folder = reader.warned, reader.conditions
         self._library = self.attach("starter.sh", LIBRARY)
         self.site = LOCAL if program.universe in ON_SUBMIT_HOST else None
         macros = commands.macros
@@ -147,7 +147,10 @@ class ProcessRule(Rule):
     def conditions(self, job: Job) -> dict[str, str]:
         """The inherited variables that it names, and its image, even if the pool starts that."""
         image = self._container.described if self._container else {}
-        return image | variable_conditions(named_variables(self.program))
+        return image | variable_conditions(named_variables(self.program)) | self._folder
+
+    def reads_own_place(self) -> bool:
+        return "_CONDOR_JOB_AD" in names_in_code(self.program)  # which has its ProcId
 
     def references(self, job: Job) -> References:
         return () if self.is_noop else self._references

@@ -40,6 +40,7 @@ class EnclosingDag(Protocol):
 
     reader: FileReader
     prefix: str
+    part_of: tuple[str, ...]  # for a SUBDAG, its node and those around that
     identity: str
     files: tuple[str, ...]
     jobs: list[Job]
@@ -95,6 +96,7 @@ class NodeJobs:
         self._pre = f"{self.id}[pre]" if node.pre else ""
         self._members = [self._body]  # the jobs whose exit status is that of the node's job
         self._has_finalizer = self._has_scripts  # its verdict is that of a finalizer
+        self.body_part_of: tuple[str, ...] = (self._body, self.id, *dag.part_of)
         self._stamp: object = None
         self._cluster = 0
         with placed(node.place):
@@ -131,21 +133,22 @@ class NodeJobs:
     def _with_scripts(
         self, parents: tuple[str, ...], finalizers: tuple[Finalizer, ...]
     ) -> list[Job]:
-        node, inner = self.node, (Finalizer(self.id), *finalizers)
+        node, inner = self.node, (Finalizer(self.id, f"{self.id}["), *finalizers)
         jobs = []
         if node.pre:
             rule = DagScriptRule(
                 "pre", node.pre.place, self._code(node.pre), partial(self._run, node.pre)
             )
-            rule.script_references = references_of(node.pre, node.folder)
+            self._fit_script(rule, node.pre)
+            rule.part_of, rule.rivals = self.body_part_of[1:], (self.id,)
             jobs.append(new_job(self._pre, rule, parents, inner))
-        inner = (Finalizer(self.id, judges=bool(node.post)), *finalizers)
+        inner = (Finalizer(self.id, f"{self.id}[", judges=bool(node.post)), *finalizers)
         jobs += self._body_or_placeholder((self._pre,) if node.pre else parents, inner)
         place = node.post.place if node.post else node.place
         rule = DagScriptRule(
             "post" if node.post else "dag", place, self._code(node.post), self._verdict
         )
-        rule.script_references = references_of(node.post, node.folder)
+        self._fit_script(rule, node.post)
         return [
             *jobs,
             self._with_node_policy(new_job(self.id, rule, (*parents, self._body), finalizers)),
@@ -156,10 +159,10 @@ class NodeJobs:
     ) -> list[Job]:
         """The node's jobs, or a placeholder if its file must be read when due, as DAGMan does."""
         if not after or self.node.is_noop:
-            return self._read_body(after, finalizers)
+            return self._as_body(self._read_body(after, finalizers))
         if not self.node.is_subdag and not self.node.pre:
             try:
-                return self._read_body(after, finalizers, is_early=True)
+                return self._as_body(self._read_body(after, finalizers, is_early=True))
             except MissingFile:
                 pass
         read = partial(self._read_when_due, after, finalizers)
@@ -167,19 +170,25 @@ class NodeJobs:
             self._body, _Placeholder(self._name, self.node.place, read), after, finalizers
         )
         job.provisional = True
-        return [job]
+        return self._as_body([job])
+
+    def _as_body(self, jobs: list[Job]) -> list[Job]:
+        """Mark these jobs as parts of this node. A SUBDAG's own may be already."""
+        for job in jobs:
+            job.rule.part_of = job.rule.part_of or self.body_part_of
+        return jobs
 
     def _read_when_due(
         self, after: tuple[str, ...], finalizers: tuple[Finalizer, ...]
     ) -> list[Job]:
         """Read the node's file at last. A bad one fails its node, and the DAG goes on."""
         try:
-            return self._read_body(after, finalizers)
+            return self._as_body(self._read_body(after, finalizers))
         except JobyardError as error:
             words = str(error.at(self.node.place))
         rule = DagScriptRule(self._name, self.node.place, words, lambda _: ending(1, words))
         self._members = [self._body]
-        return [self._as_deciding(new_job(self._body, rule, after, finalizers))]
+        return self._as_body([self._as_deciding(new_job(self._body, rule, after, finalizers))])
 
     def _read_body(
         self, after: tuple[str, ...], finalizers: tuple[Finalizer, ...], *, is_early: bool = False
@@ -201,16 +210,20 @@ class NodeJobs:
         for index, rule in enumerate(rules):
             self._fit(rule, index)
         is_simple = len(rules) == 1 and not (node.retries and rules[0].has_own_exit_rules)
+        forms = self.id, f"{self.id}[job]", f"{self.id}[0]"
         if is_simple or (len(rules) == 1 and self._has_scripts):
             self._members = [self._body]
+            rules[0].rivals = tuple(name for name in forms if name != self._body)
             return [self._as_deciding(_process_job(self._body, rules[0], after, finalizers))]
         self._members = [f"{self.id}[{index}]" for index in range(len(rules))]
         needs_finalizer = bool(node.retries) and not self._has_scripts
         self._has_finalizer |= needs_finalizer
-        inner = (Finalizer(self.id),) * needs_finalizer + finalizers
+        inner = (Finalizer(self.id, f"{self.id}["),) * needs_finalizer + finalizers
         jobs = [
             _process_job(*pair, after, inner) for pair in zip(self._members, rules, strict=True)
         ]
+        for rule in rules:
+            rule.rivals, rule.peers = forms[:2], jobs
         step = DagScriptRule(self._name, node.place, "", self._verdict if needs_finalizer else None)
         join_job = new_job(self._body, step, (*after, *self._members), finalizers)
         for job in [join_job] if needs_finalizer else jobs:
@@ -218,7 +231,8 @@ class NodeJobs:
         return [join_job, *jobs]
 
     def _subdag(self, after: tuple[str, ...], finalizers: tuple[Finalizer, ...]) -> list[Job]:
-        inner = self.dag.subdag(self, after, (Finalizer(self._body, resumes=True), *finalizers))
+        own = Finalizer(self._body, f"{self.id}+", resumes=True)
+        inner = self.dag.subdag(self, after, (own, *finalizers))
 
         def verdict(records: Records) -> str:
             if all(is_done(records, name) for name in inner.last):
@@ -255,6 +269,10 @@ class NodeJobs:
             rule.priority = self.node.priority
         for name in self.dag.limits_on(self.node):
             rule.take_resource(name)
+
+    def _fit_script(self, rule: DagScriptRule, script: Script | None) -> None:
+        rule.script_references = references_of(script, self.node.folder)
+        rule.script_conditions = self.dag.reader.conditions
 
     # The submit description
 

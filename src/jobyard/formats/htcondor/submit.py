@@ -38,7 +38,7 @@ def load(
     if requirements:
         given["requirements"] = f"($(requirements:true)) && ({requirements})"
     after = tuple(Definition(key, text, path) for key, text in given.items())
-    reader = FileReader()
+    reader = FileReader("" if folder else path)
     before = after[: len(macros)]  # for `if`, `include` and `queue`
     description = Description(Context(name, folder, before, after), reader).read_file(path)
     description.variables.update(key.lower() for key in macros)
@@ -46,7 +46,7 @@ def load(
     names = Names()
     for rule in rules_of(name, description, reader, remove_when):
         rule.check_files()
-        rule.traces = _traces(rule)
+        rule.traces, rule.peers = _traces(rule), jobs
         jobs.append(Job(f"{name}[{len(jobs)}]", rule, _inputs(rule, names)))
     if not jobs:
         warn(path, "it queues no jobs")
