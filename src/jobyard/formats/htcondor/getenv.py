@@ -30,7 +30,7 @@ def inherited_names(patterns: list[str]) -> list[str]:
 
 
 def named_variables(program: Program) -> dict[str, str]:
-    """The values of the variables that `getenv` lists, or that it gives and the job's code reads."""
+    """The values of the variables that `getenv` lists, or that it gives and the code reads."""
     if not program.getenv:
         return {}
     patterns = [] if program.getenv is True else program.getenv
