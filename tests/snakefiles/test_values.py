@@ -170,3 +170,42 @@ rule edited:
     assert project.lines("parameter") == project.lines("setting") == ["20"]
     run(project, "--set=qual=20", "--set=word=y")
     assert project.lines("edited") == ["y"]
+
+
+NAMED = """
+import re
+import gzip as codec
+from collections import defaultdict
+PATTERN, TABLE = re.compile("apple"), defaultdict(lambda: "apple")
+rule all:
+    input: "copy", "literal", "filled", "values", "module"
+rule copy:
+    output: "copy"
+    params: f=workflow.source_path("data.txt")
+    shell: "cat {params.f} > {output}"
+rule literal:
+    output: "literal"
+    run: shell("cat data.txt > {output}")
+rule filled:
+    output: "filled"
+    params: f="data.txt"
+    run:
+        command = "cat {params.f} > {output}"
+        shell(command)
+rule values:
+    output: "values"
+    run: open(output[0], "w").write(PATTERN.pattern + TABLE.default_factory())
+rule module_name:
+    output: "module"
+    run: open(output[0], "w").write(codec.__name__)
+"""
+
+
+def test_files_and_values_that_a_rule_only_names_rerun_it(project):
+    for word, module in ("apple", "gzip"), ("pear", "bz2"):
+        project.write("Snakefile", NAMED.replace("apple", word).replace("gzip", module))
+        project.write("data.txt", word)
+        project.run()
+        found = [project.read(name) for name in ("copy", "literal", "filled", "values", "module")]
+        assert found == [word, word, word, word * 2, module]
+    assert "Nothing to do" in project.run().text

@@ -163,6 +163,7 @@ def test_a_result_from_before_variables_were_recorded_takes_them_as_they_are(pro
         usual[0],
         "-c",
         "from jobyard.formats.batch import rule; rule.ScriptRule.conditions = lambda *_: None\n"
+        "rule.ScriptRule.variables_for_scripts = lambda *_: {}\n"
         "from jobyard.cli import main; main()",
     ]
     assert ran(project) == ["0.1"]

@@ -149,7 +149,8 @@ class Claims:
         old, (_, params, conditions) = attempt.order.fingerprint, recipe_of(job)
         assert old
         has_same_params = _without_image(old.params) == _without_image(params)
-        return not has_same_params or old.conditions not in (None, conditions)
+        has_same_conditions = old.conditions is None or old.conditions_of_rule == conditions
+        return not (has_same_params and has_same_conditions)
 
     def _rename(self, old: str, new: str) -> None:
         self._attempts.rename(old, new)
@@ -318,7 +319,7 @@ class Claims:
 
 
 def _definition(work: Fingerprint) -> str:
-    parts = work.code, _without_image(work.params), work.conditions or {}, sorted(work.inputs)
+    parts = work.code, _without_image(work.params), work.conditions_of_rule, sorted(work.inputs)
     return sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:20]
 
 

@@ -23,7 +23,7 @@ from jobyard.executor.own_code import READS_ARGV, OwnCode
 from jobyard.executor.packing import CallPickler, is_seeded_generator
 from jobyard.formats.describe import class_defaults, class_members, is_users_value, outside_values
 from jobyard.formats.function_imports import references_in_body
-from jobyard.formats.variables import names_in_body
+from jobyard.formats.variables import names_in_function
 from jobyard.model.references import Role
 
 _SCALARS: Final = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -137,7 +137,7 @@ class Identity:
             return *parts, value.__bases__, members, class_defaults(value)
         named = references_in_body(value.__code__, value.__globals__.get("__package__") or "")
         imported = [self._code.texts_behind(one.word) for one in named if one.role is Role.IMPORT]
-        variables = [self._code.variables.get(name) for name in names_in_body(value.__code__)]
+        variables = [self._code.variables.get(name) for name in names_in_function(value)]
         if _reads_argv(value.__code__):
             parts.append(sys.argv[1:])
         return *parts, value.__code__, dict(outside_values(value)), vars(value), imported, variables

@@ -6,7 +6,7 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from shlex import join, quote
 
 from jobyard.exercise.records import Sample, Status, Target
@@ -103,6 +103,9 @@ class _Script(ScriptRule):
         self._inherited = {}  # a test looks at the node's variables, not at ours
         self._folder = folder
         self._variables = variables
+
+    def variables_for_scripts(self, inherited: Mapping[str, str]) -> Mapping[str, str]:
+        return {}
 
     def extra_files(self, job: Job, setting: Setting) -> ExtraFiles:
         return ExtraFiles(setting.extras_folder, places=(self._folder,))

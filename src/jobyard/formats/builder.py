@@ -14,7 +14,8 @@ from typing import Any, ClassVar, TypeVar
 from jobyard.config.lists import flatten
 from jobyard.config.policy import read_policy
 from jobyard.formats.config import Config
-from jobyard.formats.describe import describe, outside_values
+from jobyard.formats.describe import describe_fully, outside_values
+from jobyard.formats.module_state import note_imports
 from jobyard.formats.own_modules import imported_modules
 from jobyard.formats.path_list import PathList
 from jobyard.formats.paths import PathLike
@@ -30,6 +31,7 @@ F = TypeVar("F", bound=Callable[..., object])
 H = TypeVar("H", bound=Hook)
 
 note_seeding()  # on import, as a script makes its generators before it makes its workflow
+note_imports()
 
 
 class Loading:
@@ -172,7 +174,7 @@ class Builder:
         for name, now in outside_values(first):
             if then.get(name, now) is now or name == "defaults" or callable(now):
                 continue
-            if describe(then[name]) != describe(now):
+            if describe_fully(then[name]) != describe_fully(now):
                 raise JobyardError(
                     f"every job of this function would see the last value of '{name}'",
                     f"Pass it in params, or bind it with a last parameter, {name}={name}.",

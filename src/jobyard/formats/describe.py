@@ -1,19 +1,24 @@
 """Stable text for Python values and functions, as fingerprints hold them.
 
 It must be the same in every process, and across comments, formatting and Python versions.
+`describe` is for a fingerprint's code and parameters, and is frozen: any change to its text would
+rerun stored results. `describe_fully` tells more values apart, and is for the conditions.
 """
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import linecache
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cache, partial
 from hashlib import sha256
+from struct import Struct
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final
 
@@ -23,12 +28,23 @@ from jobyard.model.errors import JobyardError
 
 _LONGEST: Final = 200  # characters; longer text is replaced by its digest
 _DEEPEST: Final = 100
+_PLAIN: Final = str, int, float, bool, complex, range, type(None)
+_TEXT: Final = str, bytes, bytearray, os.PathLike
+_SEEN_AS_CONTENTS: Final = *_TEXT, list, tuple, set, frozenset, Mapping
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def describe(value: object) -> str:
-    text = _describe(value, [], set())
-    return text if len(text) <= _LONGEST else sha256(text.encode(errors="replace")).hexdigest()[:32]
+    return _shortened(_describe(value, [], set(), fully=False))
+
+
+def describe_fully(value: object) -> str:
+    return _shortened(_describe(value, [], set(), fully=True))
+
+
+def details_of(values: Mapping[str, object]) -> dict[str, str]:
+    """Describe fully those of these values of which `describe` may leave something out."""
+    return {name: describe_fully(one) for name, one in values.items() if type(one) not in _PLAIN}
 
 
 def describe_function(function: object) -> tuple[str, dict[str, str]]:
@@ -56,22 +72,45 @@ def draws_numbers(value: object, seen: set[object]) -> bool:
     )
 
 
-def _describe(value: Any, outer: list[int], seen: set[object]) -> str:
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST else sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
+def _describe(value: Any, outer: list[int], seen: set[object], fully: bool) -> str:
     """Give the stable text of a value.
 
     `outer` has the ids of what contains it; `seen`, the functions and classes so far.
     """
-    if value is None or type(value) in (str, int, float, bool, complex, range):
+    if type(value) in _PLAIN:
         return repr(value)
+    if id(value) in outer:
+        return "..."
+    if len(outer) > _DEEPEST * (1 + fully) and not isinstance(value, _TEXT):
+        raise JobyardError(f"a value is nested over {_DEEPEST} deep", "Pass it in a file.")
+    inner = partial(_describe, outer=[*outer, id(value)], seen=seen, fully=fully)
+    if not fully:
+        return _outline(value, inner, seen)
+    if value is os.environ or shared_module(value):  # variables and seeds count in their own ways
+        return shared_module(value) or "os.environ"
+    if isinstance(value, set | frozenset | Mapping):
+        # A definition is spelled out where it is first met, which must not be left to chance.
+        keys = sorted(value, key=lambda k: repr(k) if type(k) in _PLAIN else inner(k, seen={*seen}))
+        table = value if isinstance(value, Mapping) else None
+        items = (f"{inner(key)}: {inner(table[key])}" if table else inner(key) for key in keys)
+        text = f"{{{', '.join(items)}}}"
+    elif isinstance(value, type | FunctionType) and value in seen:
+        return str(value.__name__)
+    else:
+        text = _outline(value, inner, seen)
+    return " ".join([text, *map(inner, _left_out(value))])
+
+
+def _outline(value: Any, inner: Callable[[object], str], seen: set[object]) -> str:
+    """Give the text that `describe` has for a value, with `inner` for that of its parts."""
     if isinstance(value, bytes | bytearray):
         return sha256(value).hexdigest()
     if isinstance(value, str | os.PathLike):
         return repr(str(os.fspath(value)))
-    if id(value) in outer:
-        return "..."
-    if len(outer) > _DEEPEST:
-        raise JobyardError(f"a value is nested over {_DEEPEST} deep", "Pass it in a file.")
-    inner = partial(_describe, outer=[*outer, id(value)], seen=seen)
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(inner, value))}]"
     if isinstance(value, set | frozenset):
@@ -106,6 +145,53 @@ def _describe(value: Any, outer: list[int], seen: set[object]) -> str:
     return inner([list(part) if isinstance(part, Iterator) else part for part in parts])
 
 
+def _left_out(value: Any) -> Iterator[object]:
+    """Give the parts of a value that its `_outline` lacks."""
+    kind, members = type(value), getattr(value, "__dict__", {})
+    if isinstance(value, type | FunctionType) and is_users_value(value):
+        if isinstance(value, type):
+            fields = members.get("__pydantic_fields__", {})
+            yield kind, class_defaults(value), members.get("__match_args__")
+            yield {name: (field.annotation, field.metadata) for name, field in fields.items()}
+        elif members:
+            yield {name: one for name, one in members.items() if not name.startswith("__")}
+    elif isinstance(value, property):
+        yield value.fset, value.fdel
+    elif isinstance(value, staticmethod | classmethod):
+        yield kind.__name__
+    elif "__wrapped__" in members:
+        yield members.get("registry")  # of `singledispatch`
+    elif isinstance(value, type | FunctionType | BuiltinFunctionType | MethodType):
+        # A library's private modules come and go with its versions.
+        yield str(value.__module__).partition("._")[0], getattr(value, "__self__", None)
+        if isinstance(value, FunctionType) and "<locals>" in value.__qualname__:
+            yield [one for name, one in outside_values(value) if name in value.__code__.co_freevars]
+    elif isinstance(value, _SEEN_AS_CONTENTS):
+        if is_users_value(kind):
+            yield kind, members
+        elif kind not in (list, dict, bytes):
+            yield kind.__name__
+        if isinstance(value, defaultdict):
+            yield value.default_factory
+    elif isinstance(value, Struct):
+        yield value.format
+    elif not isinstance(value, ModuleType | Enum):
+        yield from _parts_if_irreducible(value)
+
+
+def _parts_if_irreducible(value: Any) -> Sequence[object]:
+    """Take apart a value that cannot do so itself, as a job's pickle would."""
+    with contextlib.suppress(Exception):
+        is_named = isinstance(value.__reduce_ex__(4), str)
+        return [type(value)] if is_named else []
+    from cloudpickle import Pickler  # whose table includes that of `copyreg`
+
+    with contextlib.suppress(Exception):
+        parts = Pickler.dispatch_table[type(value)](value)
+        return [parts if isinstance(parts, str) else parts[1:]]
+    return [type(value), getattr(value, "__dict__", {})] if is_users_value(type(value)) else []
+
+
 def is_users_value(value: object) -> bool:
     if isinstance(value, FunctionType):
         return is_users(value.__code__.co_filename)
@@ -137,20 +223,6 @@ def class_defaults(cls: type) -> dict[str, object]:
         if type(default).__module__ != "dataclasses" and default is not members.get(name, field):
             found[name] = default
     return found
-
-
-def describe_defaults(function: object) -> str:
-    """Digest the `class_defaults` of the user's classes that a function uses, if they have any."""
-    seen, texts, done = set[object](), list[str](), set[object]()
-    _describe(function, [], seen)
-    while new := seen - done:
-        done |= new
-        for cls in new:
-            if isinstance(cls, type) and (defaults := class_defaults(cls)):
-                texts.append(cls.__qualname__ + _describe(defaults, [], inner := set[object]()))
-                seen |= inner
-    text = " ".join(sorted(texts))
-    return text and sha256(text.encode(errors="replace")).hexdigest()[:32]
 
 
 def _is_written(member: object) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import PurePath
@@ -30,12 +31,7 @@ def function_references(
     """
     used = Role.LOADED if is_described else Role.IMPORT
     found: set[Reference] = set()
-    seen: dict[int, object] = {}
-    values = [function]
-    while values:
-        if type(value := values.pop()) in _PLAIN or id(value) in seen:
-            continue
-        seen[id(value)] = value
+    for value in reachable(function):
         if isinstance(value, ModuleType):
             found.add(Reference(Role.IMPORT, value.__name__))
         elif isinstance(value, FunctionType) and is_users_value(value):
@@ -43,34 +39,57 @@ def function_references(
             found.update(
                 references_in_body(value.__code__, value.__globals__.get("__package__") or "")
             )
-            values += (named := [one for _, one in outside_values(value)])
-            if any(_starts_programs(code) for code in _nested(value.__code__)):
+            if any(_starts_programs(code) for code in nested_code(value.__code__)):
+                named = (one for _, one in outside_values(value))
                 words = (tuple(one) if type(one) is list else one for one in (*named, *params))
                 found.update(scripts_named_in(" ".join(_texts(words))))
-        elif isinstance(value, type) and is_users_value(value):
-            found.add(Reference(used, value.__module__))
-            values += [*value.__bases__, *vars(value).values()]
         elif isinstance(value, type | FunctionType):
-            found.add(Reference(Role.IMPORT, str(value.__module__)))
-            values.append(vars(value).get("__wrapped__"))
-        else:
-            values += _parts(value)
+            role = used if is_users_value(value) else Role.IMPORT
+            found.add(Reference(role, str(value.__module__)))
     wanted = (one for one in found if one.word not in _WORKFLOWS)
     return tuple(sorted(wanted, key=lambda one: (one.role, one.word)))
 
 
+def reachable(start: object, longest: int = sys.maxsize) -> Iterator[object]:
+    """Give a value and all that it leads to, other than plain ones and the insides of libraries.
+
+    Collections of more than `longest` items are not entered.
+    """
+    seen: dict[int, object] = {}
+    values = [start]
+    while values:
+        if type(value := values.pop()) in _PLAIN or id(value) in seen:
+            continue
+        if isinstance(value, list | tuple | set | frozenset | dict) and len(value) > longest:
+            continue
+        seen[id(value)] = value
+        yield value
+        values += _parts(value)
+
+
 def _parts(value: object) -> Iterable[object]:
-    """The values through which an object that is no function may lead to some."""
+    """The values through which one may lead to code."""
+    if isinstance(value, ModuleType):
+        return ()
+    if isinstance(value, type | FunctionType):
+        if not is_users_value(value):
+            return [vars(value).get("__wrapped__")]
+        if isinstance(value, type):
+            return [*value.__bases__, *vars(value).values()]
+        return [one for _, one in outside_values(value)]
     if isinstance(value, list | tuple | set | frozenset):
         return [type(value), *value]
     if isinstance(value, Mapping):
-        return [type(value), *value.values()]
+        factory = value.default_factory if isinstance(value, defaultdict) else None
+        return [type(value), factory, *value.values()]
     if isinstance(value, partial):
         return value.func, value.args, value.keywords
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
-    if isinstance(value, staticmethod | classmethod | property):
-        return [value.fget if isinstance(value, property) else value.__func__]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return value.fget, value.fset, value.fdel
     members = getattr(value, "__dict__", {})
     if is_users_value(type(value)):
         return type(value), members
@@ -86,7 +105,7 @@ def _own_modules(function: FunctionType) -> Iterator[str]:
         function.__code__.co_filename
     ):
         yield names["__name__"]
-    for code in _nested(function.__code__):
+    for code in nested_code(function.__code__):
         for name in code.co_names:
             if isinstance(module := names.get(name), ModuleType) and is_users_value(module):
                 yield module.__name__
@@ -97,7 +116,7 @@ def _own_modules(function: FunctionType) -> Iterator[str]:
 @cache
 def references_in_body(function: CodeType, package: str) -> list[Reference]:
     found: list[Reference] = []
-    for code in _nested(function):
+    for code in nested_code(function):
         steps = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
@@ -126,8 +145,8 @@ def _texts(values: Iterable[object]) -> Iterator[str]:
             yield str(value)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)

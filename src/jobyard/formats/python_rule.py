@@ -8,9 +8,9 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, Final
 
 from msgspec import structs
@@ -20,11 +20,14 @@ from jobyard.formats import randomness, rule_settings
 from jobyard.formats.deciding import Consultation, NotYetKnown
 from jobyard.formats.describe import (
     describe,
-    describe_defaults,
+    describe_fully,
     describe_function,
+    details_of,
     draws_numbers,
     outside_values,
 )
+from jobyard.formats.function_imports import function_references, reachable
+from jobyard.formats.module_state import Slot, attribute, changed_slots, own_module
 from jobyard.formats.ordering import has_arbitrary_order, key_order
 from jobyard.formats.own_modules import carried
 from jobyard.formats.path_list import PathList
@@ -33,11 +36,11 @@ from jobyard.formats.template import Details, Template, compile_command
 from jobyard.formats.user_code import blame
 from jobyard.formats.variables import conditions_of_code, conditions_of_function
 from jobyard.model.context import JobContext, Paths, ResourceContext, Values
-from jobyard.model.errors import JobyardError
+from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.fingerprint import ORDER_OF, UNDECIDED
 from jobyard.model.job import NO_CONDITIONS, NOTHING, Call, Job, Rule, Setting
 from jobyard.model.pattern import Pattern, escape_braces, fixed_folder
-from jobyard.model.references import References
+from jobyard.model.references import References, Role
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB, parse_size
 from jobyard.plan.references.shell import shell_references
@@ -60,7 +63,8 @@ class PythonRule(Rule):
     _sizes: Mapping[Any, Any] = NOTHING
     _software: Mapping[str, object] = NOTHING
     _modules: Mapping[str, bytes] = NOTHING
-    _functions: dict[frozenset[str], bytes]
+    _functions: dict[tuple[frozenset[str], bytes], bytes]
+    _assignments: dict[tuple[Slot, ...], bytes]
     _variables = NO_CONDITIONS
     _seeds: Mapping[str, object] = NOTHING
     _seed_conditions = NO_CONDITIONS
@@ -119,7 +123,8 @@ class PythonRule(Rule):
             vars(self).pop("_references", None)
             vars(self).pop("_first_imports", None)
             vars(self).pop("_function_conditions", None)
-            self._modules, self._functions = modules(), {}
+            vars(self).pop("_changed_slots", None)
+            self._modules, self._functions, self._assignments = modules(), {}, {}
             self._seeds = randomness.seeded_states()
             counted = self._seeds if self._seeds and draws_numbers(self.function, set()) else {}
             self._seed_conditions = {
@@ -172,7 +177,7 @@ class PythonRule(Rule):
         details = unfolded.details
         facts = unfolded.inputs, dict(details.inputs), dict(details.params), unfolded.provisional
         try:
-            return self._serialise((self._planning_code, *facts), "parameters")
+            return self._serialise((self._planning_code[-1], *facts), "parameters")
         except JobyardError:
             return b""
 
@@ -181,7 +186,7 @@ class PythonRule(Rule):
             code, inputs, names, params, provisional = pickle.loads(memo)
         except Exception:  # a parameter's class may have gone
             return ()
-        if code != self._planning_code:
+        if code not in self._planning_code:
             return ()
         details = Details(names, job.details.outputs, params, _described(params))
         return [structs.replace(job, inputs=inputs, details=details, provisional=provisional)]
@@ -202,7 +207,10 @@ class PythonRule(Rule):
 
     def conditions(self, job: Job) -> dict[str, str]:
         if self.function:
-            return self._function_conditions | self._orders(job.details.params)
+            self._assignments_for(job)  # so that a refusal comes before anything starts
+            if not self._params_vary:
+                return self._function_conditions
+            return self._function_conditions | self._conditions_of(job.details.params)
         if self._params is NOTHING or type(self._shell) is not Template or not self._shell.has_raw:
             return self._variables
         return conditions_of_code(self.recipe(job)[0])
@@ -243,7 +251,7 @@ class PythonRule(Rule):
         )
         from jobyard.formats.pickling import LARGE_VALUE, split_off_large
 
-        function, files = self._function_bytes(setting.watched), dict[str, bytes]()
+        function, files = self._function_bytes(job, setting.watched), dict[str, bytes]()
         if len(argument := self._serialise(context, "parameters")) > LARGE_VALUE:
             params, files = split_off_large(job.details.params)
             argument = self._serialise(dataclasses.replace(context, params=params), "parameters")
@@ -398,11 +406,11 @@ class PythonRule(Rule):
         }
 
     @cached_property
-    def _planning_code(self) -> str:
-        """All that goes into a job's inputs and parameters."""
+    def _planning_code(self) -> tuple[str, str]:
+        """All that goes into a job's inputs and parameters: as older memos have it, and fully."""
         items = self._varying_inputs.outline() if self._varying_inputs else self._inputs
         params = self._params if callable(self._params) else dict(self._params)
-        return describe([items, params])
+        return describe([items, params]), describe_fully([items, params])
 
     def _values(self, job: Job) -> Values:
         return Values(zip(self.wildcards, job.wildcards, strict=True))
@@ -411,8 +419,6 @@ class PythonRule(Rule):
     def _references(self) -> References:
         if self.function is None:
             return shell_references(str(self._shell or ""))
-        from jobyard.formats.function_imports import function_references
-
         params = () if callable(self._params) else dict(self._params).values()
         return function_references(self.function, params, is_described=True)
 
@@ -428,12 +434,57 @@ class PythonRule(Rule):
 
     @cached_property
     def _function_conditions(self) -> dict[str, str]:
-        values = outside_values(self.function) if isinstance(self.function, FunctionType) else ()
-        uses = {f"'{name}' of the function": value for name, value in values}
-        found = self._seed_conditions | conditions_of_function(self.function) | self._orders(uses)
-        if defaults := describe_defaults(self.function):
-            found["a default in a class of the function"] = defaults
-        return found
+        """The conditions that all jobs of the function share."""
+        function, params = self.function, NOTHING if self._params_vary else self._params
+        uses: dict[str, object] = {"its code": function}
+        if isinstance(function, FunctionType):
+            uses = {
+                f"'{name}' of the function": value
+                for name, value in outside_values(function)
+                if not isinstance(value, ModuleType) or value.__name__ != name
+            }
+        assigned = {
+            f"'{owner.__name__}.{name}' of the function": describe_fully(attribute(owner, name))
+            for owner, name in self._changed_slots
+        }
+        found = self._seed_conditions | conditions_of_function(function, params)
+        return found | self._conditions_of({**uses, **params}) | assigned
+
+    def _conditions_of(self, values: Mapping[str, object]) -> dict[str, str]:
+        """The conditions for all that `describe` ignores in these values."""
+        details = details_of(values)
+        return details | self._orders({name: values[name] for name in details})
+
+    @cached_property
+    def _changed_slots(self) -> tuple[Slot, ...]:
+        """What the workflow has changed in the user's modules, of all that the function uses."""
+        names = (one.word for one in self._references if one.role is Role.IMPORT)
+        whole = [*filter(None, map(own_module, names))]  # any part of these may be used
+        members = [v for module in whole for k, v in vars(module).items() if k[:2] != "__"]
+        params = None if self._params_vary else self._params
+        return tuple(changed_slots(reachable([self.function, params, whole, members])))
+
+    def _assignments_for(self, job: Job) -> bytes:
+        """Serialise the call that repeats those changes in a job."""
+        slots = self._changed_slots
+        if self._params_vary:
+            slots += tuple(changed_slots(reachable(job.details.params)))
+        if slots and slots not in self._assignments:
+            from jobyard.formats.pickling import dumps
+
+            values = [attribute(*slot) for slot in slots]
+            try:
+                call: object = partial(list, map(setattr, *zip(*slots, strict=True), values))
+                self._assignments[slots] = dumps(call)
+            except Exception as error:
+                names = abridge(f"{owner.__name__}.{name}" for owner, name in slots)
+                raise JobyardError(
+                    f"the workflow has changed {names}, which '{self.name}' uses, and that cannot "
+                    f"be sent to a worker: {error}",
+                    "Open files, locks and connections inside the function, not outside it.",
+                    self.place,
+                ) from error
+        return self._assignments.get(slots, b"")
 
     def _orders(self, values: Mapping[str, object]) -> dict[str, str]:
         """The conditions for the order of the dicts in these values, which `describe` ignores."""
@@ -449,10 +500,10 @@ class PythonRule(Rule):
         workflow = os.path.abspath(self.place.rpartition(":")[0])
         return has_arbitrary_order("".join(linecache.getlines(workflow)))
 
-    def _function_bytes(self, watched: frozenset[str]) -> bytes:
-        if watched not in self._functions:
-            self._functions[watched] = self._serialise_function(watched)
-        return self._functions[watched]
+    def _function_bytes(self, job: Job, watched: frozenset[str]) -> bytes:
+        if (key := (watched, self._assignments_for(job))) not in self._functions:
+            self._functions[key] = self._serialise_function(watched) + key[1]
+        return self._functions[key]
 
     def _serialise_function(self, watched: frozenset[str]) -> bytes:
         here = os.getcwd()  # where nodes work in a copy of it, its modules are at a relative path

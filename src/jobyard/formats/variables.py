@@ -3,33 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterable, Iterator
-from functools import cache
-from types import CodeType, FunctionType
+from collections.abc import Iterable
+from types import FunctionType
 from typing import Final
 
-from jobyard.formats.describe import outside_values
+from jobyard.formats.describe import is_users_value, outside_values
+from jobyard.formats.function_imports import nested_code, reachable
 from jobyard.formats.user_code import is_users
 from jobyard.model.fingerprint import variable_conditions, variable_digest
 from jobyard.model.job import NO_CONDITIONS
+from jobyard.plan.references.variables import is_users_variable, names_read
 
-COMMENT: Final = re.compile(r"^[ \t]*+#.*+", re.MULTILINE)
-# As in $N, ${#N}, os.environ["N"], $ENV{N}, process.env.N, `printenv N` and [[ -v N ]].
-_READ: Final = re.compile(r"""(?:\$|\$\{[#!]|["'{]|\benv[.:]|\bprintenv |-v )([A-Za-z_]\w*+)""")
-_ARITHMETIC: Final = re.compile(r"\(\(([^\n]{1,500}?)\)\)")
-_ASSIGNMENT: Final = re.compile(
-    r"(?:^|; )(?:export |readonly )?([A-Za-z_]\w*+)=((?:(?!; |&& ).)*+)", re.MULTILINE
-)
-_NAME: Final = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-# What a login, a terminal, a scheduler or Jobyard sets differs by the day and by the node.
-_AMBIENT: Final = re.compile(
-    r"_|HOME|USER|USERNAME|LOGNAME|UID|SHELL|SHLVL|(MAN|INFO)?PATH|(OLD)?PWD|HOST(NAME|TYPE)?|MAIL"
-    r"|TMP(DIR)?|TEMP|(COLOR)?TERM|DISPLAY|LANG(UAGE)?|COLUMNS|LINES|PS\d|STY|TMUX(_PANE)?|IFS"
-    r"|KRB5CCNAME|ENVIRONMENT|LOADEDMODULES|MODULE(PATH|SHOME)|JOB_(ID|NAME)|NSLOTS|\w+_NUM_THREADS"
-    r"|\w+_VISIBLE_DEVICES"
-    r"|(LC|XDG|SSH|DBUS|BASH|LMOD|SLURMD?|SBATCH|SRUN|SALLOC|OAR|PBS|LSB|SGE|_CONDOR|JOBYARD)_\w+"
-)
+_LONGEST_TABLE: Final = 200  # items; a longer one holds data, not the names of variables
 
 
 def conditions_of_code(code: str) -> dict[str, str]:
@@ -39,44 +24,35 @@ def conditions_of_code(code: str) -> dict[str, str]:
     return variable_conditions(user_values(names_read(code))) or NO_CONDITIONS
 
 
-def conditions_of_function(function: object) -> dict[str, str]:
+def conditions_of_function(function: object, params: object) -> dict[str, str]:
     """Do so for the variables that a function and its helpers read, or name in commands."""
-    texts: list[str] = []
-    seen, functions = set(), [function]
-    while functions:
-        one = functions.pop()
-        if isinstance(one, FunctionType) and one not in seen and is_users(one.__code__.co_filename):
-            seen.add(one)
-            functions += (value for _, value in outside_values(one))
-            texts += _texts(one.__code__)
-    return conditions_of_code("\n".join(texts))
+    return variable_conditions(user_values(names_in_function([function, params])))
 
 
-@cache
-def names_in_body(code: CodeType) -> list[str]:
-    """List the variables that one function may read."""
-    return sorted(names_read("\n".join(_texts(code))))
+def names_in_function(function: object) -> list[str]:
+    """List the variables that a function may read, itself or through its helpers.
 
-
-def _texts(code: CodeType) -> Iterator[str]:
-    reads = not {"environ", "getenv"}.isdisjoint(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _texts(constant)
-        elif isinstance(constant, str) and (reads or "$" in constant):
-            yield f"${constant}" if constant.isidentifier() else constant
-
-
-def names_read(code: str) -> set[str]:
-    """List the variables that some code may read before it sets them."""
-    code = COMMENT.sub("", code)
-    first_read: dict[str, int] = {}
-    for position, name in sorted(_reads(code), reverse=True):
-        first_read[name] = position
-    for match in _ASSIGNMENT.finditer(code):
-        if first_read.get(match[1], -1) > match.end():
-            del first_read[match[1]]
-    return set(first_read)
+    Once any of them looks at the environment, each word that they have or name may be the key.
+    """
+    values: list[object] = []
+    reads = False
+    for one in reachable(function, _LONGEST_TABLE):
+        if isinstance(one, FunctionType) and is_users(one.__code__.co_filename):
+            for code in nested_code(one.__code__):
+                reads |= not {"environ", "environb", "getenv"}.isdisjoint(code.co_names)
+                values += code.co_consts
+            values += (value for _, value in outside_values(one) if isinstance(value, str))
+        elif isinstance(one, type) and is_users_value(one):
+            values += (value for value in vars(one).values() if isinstance(value, str))
+        elif one is os.environ or one is os.getenv:
+            reads = True
+        elif isinstance(one, list | tuple | set | frozenset | dict):
+            items = [*one, *(one.values() if isinstance(one, dict) else ())]
+            values += (item for item in items if isinstance(item, str))
+    values += [item for one in values if isinstance(one, tuple | frozenset) for item in one]
+    texts = {one for one in values if isinstance(one, str) and (reads or "$" in one)}
+    names = ([text] if text.isidentifier() else names_read(text) for text in texts)
+    return sorted(set[str]().union(*names))
 
 
 def user_values(names: Iterable[str]) -> dict[str, str]:
@@ -84,7 +60,7 @@ def user_values(names: Iterable[str]) -> dict[str, str]:
     return {
         name: os.environ[name]
         for name in sorted(names)
-        if _NAME.fullmatch(name) and name in os.environ and not _AMBIENT.fullmatch(name)
+        if name in os.environ and is_users_variable(name)
     }
 
 
@@ -92,9 +68,3 @@ def digest_of_environment() -> str:
     """Stand for the variables that a job may depend on, and for where programs are found."""
     values = user_values(os.environ) | {"PATH": os.environ.get("PATH", "")}
     return variable_digest("", repr(values))
-
-
-def _reads(code: str) -> Iterator[tuple[int, str]]:
-    yield from ((match.start(), match[1]) for match in _READ.finditer(code))
-    for match in _ARITHMETIC.finditer(code):
-        yield from ((match.start(), name) for name in _NAME.findall(match[1]))

@@ -14,6 +14,7 @@ UNDECIDED: Final = "?"  # stands for the digest of something that is yet to be r
 ORDER_OF: Final = "the order of "  # starts a condition that goes with the one that it names
 _SYSTEM: Final = ("/bin/", "/sbin/", "/lib/", "/usr/", "/System/")
 _VARIABLE: Final = "$"  # starts the conditions that stand for environment variables
+_IN_SCRIPT: Final = "$$"  # starts those of them that were found in the job's own files
 
 
 class Fingerprint(Struct, array_like=True, gc=False):
@@ -28,6 +29,11 @@ class Fingerprint(Struct, array_like=True, gc=False):
     own_files: dict[str, str] | None = None  # the user's files that it names or imports, to digest
     # Installed programs, and "package NAME", to a digest or a version, a space, and the path.
     programs: dict[str, str] | None = None
+
+    @property
+    def conditions_of_rule(self) -> dict[str, str]:
+        """The conditions that `Rule.conditions` gave, for which no file is read."""
+        return {k: v for k, v in (self.conditions or {}).items() if not k.startswith(_IN_SCRIPT)}
 
     def change_since(self, old: Fingerprint) -> str:
         """Why a result made under `old` is stale, or nothing if it is not known to be."""
@@ -92,9 +98,10 @@ def variable_digest(name: str, value: str) -> str:
     return sha256(f"{name}={value}".encode(errors="surrogateescape")).hexdigest()[:32]
 
 
-def variable_conditions(values: Mapping[str, str]) -> dict[str, str]:
+def variable_conditions(values: Mapping[str, str], *, in_script: bool = False) -> dict[str, str]:
     """The conditions that stand for environment variables. Give those that are set."""
-    return {_VARIABLE + name: variable_digest(name, values[name]) for name in sorted(values)}
+    mark = _IN_SCRIPT if in_script else _VARIABLE
+    return {mark + name: variable_digest(name, values[name]) for name in sorted(values)}
 
 
 def _completed(old: dict[str, str] | None, new: dict[str, str] | None) -> dict[str, str] | None:
@@ -108,7 +115,7 @@ def _conditions_changed(old: Mapping[str, str] | None, new: Mapping[str, str] | 
         if old.get(name) != new.get(name) and not _is_undecided(name, old, new):
             if name.startswith(_VARIABLE):
                 how = "was set" if name not in old else "changed" if name in new else "was unset"
-                return f"variable {name[1:]} {how}"
+                return f"variable {name.lstrip(_VARIABLE)} {how}"
             how = "was added" if name not in old else "changed" if name in new else "was removed"
             return f"{name} {how}"
     return ""

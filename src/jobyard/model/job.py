@@ -168,6 +168,14 @@ class Rule:
         """
         return NO_CONDITIONS
 
+    def variables_for_scripts(self, inherited: Mapping[str, str]) -> Mapping[str, str]:
+        """The variables that decide a result if the job's own files read them.
+
+        `inherited` has the user's, as this process has them. Leave out those that jobs do not get.
+        """
+        own = self.software.variables if self.software else ()
+        return {name: value for name, value in inherited.items() if name not in own}
+
     def references(self, job: Job) -> References:
         """What its code names, which leads to the user's own files and to installed programs.
 

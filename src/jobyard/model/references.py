@@ -10,6 +10,7 @@ from msgspec import Struct
 from jobyard.model.files import FileState
 
 UNKNOWN: Final = "$_"  # in a word, stands for text that only the running shell can know
+ANY_KEY: Final = "*"  # as a variable, says that the code looks variables up
 
 
 def is_pattern(word: str) -> bool:
@@ -28,6 +29,7 @@ class Role(IntEnum):
     LOADED = 5  # a module of which a function's recipe already describes the part that it uses
     IMPORT_FOLDER = 6  # a folder that a script adds to `sys.path`
     BODY = 7  # a script whose own text is in the recipe, so that only what it names is new
+    VARIABLE = 8  # a word that may be the name of an environment variable that a script reads
 
 
 class Reference(Struct, frozen=True, array_like=True, gc=False):
@@ -61,3 +63,4 @@ class OwnFiles(Struct, frozen=True, gc=False):
     digests: dict[str, str] = {}  # of `code` and `data`, by path or by pattern, for a fingerprint
     programs: dict[str, str] = {}  # as `Fingerprint.programs` has them
     watched: frozenset[str] = frozenset()  # the paths of `code`, as `Setting.watched` has them
+    variables: frozenset[str] = frozenset()  # the names that `code` may look up

@@ -193,6 +193,8 @@ class Inventory:
             if is_described and (image := self._source(software.image_file, IMAGE)):
                 params[IMAGE] = image.digest  # which may be a former one
         own = self.finder.look_up(job).files
+        if own.variables and (read := self.finder.variable_conditions(job.rule, own.variables)):
+            conditions = conditions | read
         digests = own.digests
         if digests and job.rule.ancient:
             digests = {path: one for path, one in digests.items() if path not in job.rule.ancient}

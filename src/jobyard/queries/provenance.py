@@ -433,14 +433,14 @@ def _settings(fingerprint: Fingerprint) -> tuple[dict[str, str], list[str], dict
     conditions = fingerprint.conditions or {}
     for name, value in (fingerprint.params | conditions).items():
         if name.startswith(("$", "env ")):
-            variables.append(name.removeprefix("$").removeprefix("env "))
+            variables.append(name.lstrip("$").removeprefix("env "))
         elif name.startswith("software "):
             software[name.removeprefix("software ")] = value
         elif name not in conditions or not name.startswith((ORDER_OF, *_LAYOUT)):
             parameters[name] = without_secret(name, value)
     if any(name.startswith("params.") for name in conditions):
         parameters.pop("params", None)  # the same values, without their names
-    return parameters, variables, software
+    return parameters, list(dict.fromkeys(variables)), software
 
 
 def _add_attempt(step: TracedStep, attempt: Attempt) -> None:

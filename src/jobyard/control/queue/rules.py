@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Mapping
 
 from jobyard.config.policy import read_policy
 from jobyard.config.settings import read_settings
@@ -73,6 +74,9 @@ class ClientRule(Rule):
     def command(self, job: Job, setting: Setting) -> str:
         command = self._command
         return command if isinstance(command, str) else command.render(job, setting)
+
+    def variables_for_scripts(self, inherited: Mapping[str, str]) -> Mapping[str, str]:
+        return {}  # its jobs have their client's variables, not the controller's
 
     def references(self, job: Job) -> References:
         """The scripts that must travel. Elsewhere, editing one is no reason to repeat the job."""

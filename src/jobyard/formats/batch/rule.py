@@ -145,6 +145,12 @@ class ScriptRule(Rule):
     def conditions(self, job: Job) -> dict[str, str]:
         return self._conditions
 
+    def variables_for_scripts(self, inherited: Mapping[str, str]) -> Mapping[str, str]:
+        request = self._request
+        names = inherited.keys() - request.exports.keys() if request.inherits else ()
+        whole_array = Member(request, self._array_id, 0).array_variables()
+        return {name: inherited[name] for name in names} | whole_array
+
     def references(self, job: Job) -> References:
         folder, runner = self._request.folder, "" if self._script.interpreter else "sh"
         scripts = (word for word in self._arguments_of(job) if is_code_name(word))

@@ -10,8 +10,9 @@ from typing import Final
 
 from jobyard.formats.batch.header import BatchScript
 from jobyard.formats.batch.request import ScriptRequest
-from jobyard.formats.variables import COMMENT, names_read, user_values
+from jobyard.formats.variables import user_values
 from jobyard.model.errors import JobyardError
+from jobyard.plan.references.variables import COMMENT, names_read
 
 _LARGEST_HELPER: Final = 1 << 18
 _MOST_HELPERS: Final = 100

@@ -9,8 +9,9 @@ from functools import lru_cache
 from typing import Final
 
 from jobyard.formats.htcondor.program import Program
-from jobyard.formats.variables import names_read, user_values
+from jobyard.formats.variables import user_values
 from jobyard.model.errors import JobyardError
+from jobyard.plan.references.variables import names_read
 from jobyard.system.text import read_opening
 
 _SCRIPTS: Final = (".sh", ".bash", ".py", ".R", ".pl", ".jl")

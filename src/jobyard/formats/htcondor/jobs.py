@@ -152,6 +152,9 @@ class ProcessRule(Rule):
     def reads_own_place(self) -> bool:
         return "_CONDOR_JOB_AD" in names_in_code(self.program)  # which has its ProcId
 
+    def variables_for_scripts(self, inherited: Mapping[str, str]) -> Mapping[str, str]:
+        return {}  # `conditions` has those that `getenv` gives
+
     def references(self, job: Job) -> References:
         return () if self.is_noop else self._references
 

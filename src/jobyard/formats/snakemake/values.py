@@ -5,17 +5,21 @@ from __future__ import annotations
 import ast
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
+from pathlib import Path
 from string import Formatter
 from types import FunctionType, ModuleType
 from typing import Any, Final, TypeGuard
 
-from jobyard.formats.describe import describe
+from jobyard.formats.describe import describe, describe_fully
+from jobyard.formats.function_imports import reachable
 from jobyard.formats.ordering import has_arbitrary_order, key_order
 from jobyard.formats.user_code import is_users
-from jobyard.formats.variables import conditions_of_code
+from jobyard.formats.variables import conditions_of_code, conditions_of_function
 from jobyard.model.fingerprint import ORDER_OF, UNDECIDED
+from jobyard.system.digests import hash_bytes
 
 Scope = Mapping[str, Any]
 # What Snakemake gives a body, other than the Snakefile's global names.
@@ -34,7 +38,11 @@ class NamedValues:
     """Describes values for the fingerprints of one Snakefile's jobs."""
 
     def __init__(self, code: Mapping[str, str], folders: list[str]) -> None:
-        """`code` has each file as Python. The `folders` may differ without changing a result."""
+        """`code` has each file as Python. The `folders` may differ without changing a result.
+
+        The first is where `workflow.source_path` puts its copies, which count by their contents.
+        """
+        self._copies = re.compile(re.escape(folders[0]) + r"(?:(?! /)[^'\"\n,;])*")
         self._code = code
         self._folders = folders
         self.has_fixed_order = not any(
@@ -46,7 +54,7 @@ class NamedValues:
         """Give the conditions for one value."""
         try:
             ordered, unordered = self._portable(value, list), self._portable(value, _sorted)
-            found = {name: describe(unordered)}
+            found = {name: describe_fully(unordered)}
             if isinstance(value, Mapping | list | tuple) and len(value) > 1:
                 is_fixed = self.has_fixed_order or name.lstrip("{").startswith("config")
                 order = describe([ordered, key_order(ordered)]) if is_fixed else UNDECIDED
@@ -77,11 +85,18 @@ class NamedValues:
         if body not in self._bodies:
             self._bodies[body] = {}, {}
             self._survey(body, *self._bodies[body], is_body=True)
+            self._bodies[body][0].update(conditions_of_function(body, ()))
         fixed, picked = self._bodies[body]
         found = dict(fixed)
         for name, pick in picked.items():
             found |= self._looked_up(name, partial(pick, dict(keys)))
         return found
+
+    def commands_in(self, body: FunctionType) -> Iterator[str]:
+        """Give the texts that a `run` body and its helpers pass to `shell`."""
+        for code in (one.__code__ for one in reachable(body) if self._is_helper(one)):
+            for tree in _definitions(self._code[code.co_filename]).get(code.co_firstlineno, ()):
+                yield from _commands(tree)
 
     def _survey(
         self,
@@ -95,10 +110,14 @@ class NamedValues:
         for tree in _definitions(self._code[code.co_filename]).get(code.co_firstlineno, ()):
             text = "\n".join(map(ast.unparse, _statements(tree)))
             if not is_body:
-                fixed[f"the function {function.__name__}"] = describe([text, function.__defaults__])
+                defaults = function.__defaults__, function.__kwdefaults__
+                fixed[f"the function {function.__name__}"] = describe_fully([text, defaults])
             fixed |= conditions_of_code(text)
             own = _local_names(tree)
             scope = {name: names[name] for name in names.keys() - own if _counts(names[name])}
+            for name in (names.keys() - own - scope.keys()).intersection(_names_in(tree)):
+                if _is_imported(names[name]):
+                    fixed[name] = describe_fully(names[name])
             for command in _commands(tree):
                 fixed |= self.in_command(command, scope)
             for node in _statements(tree):
@@ -125,11 +144,18 @@ class NamedValues:
     def _portable(self, value: Any, arrange: Callable[[Iterator[Any]], list[Any]]) -> Any:
         if isinstance(value, str | os.PathLike):
             text = str(os.fspath(value))
+            if self._folders[0] in text and not hasattr(value, "rule"):  # an input counts as one
+                text = self._copies.sub(lambda path: path[0] + _contents(path[0]), text)
             for folder in self._folders:
                 text = text.replace(folder, "")
             return text
         if isinstance(value, Mapping):
-            return {key: self._portable(value[key], arrange) for key in value}
+            table = {key: self._portable(value[key], arrange) for key in value}
+            if isinstance(value, defaultdict):
+                return defaultdict(value.default_factory, table)
+            return table
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return self._portable(value._asdict(), arrange)
         if isinstance(value, list | tuple):
             return arrange(self._portable(item, arrange) for item in value)
         return value
@@ -156,8 +182,16 @@ def could_have_given(command: str, filled_in: str, fill: Callable[[str], str | N
     return bool(re.fullmatch(f"{first}{middle}{'.*'.join(['', *others[-1:]])}", filled_in, re.S))
 
 
+@cache
+def _contents(text: str) -> str:
+    """Digest the copy whose path starts a text. Other words may follow the path."""
+    while text and not os.path.isfile(text):
+        text = text.rpartition(" ")[0]
+    return text and f" ({hash_bytes(Path(text).read_bytes())[:32]})"
+
+
 def _sorted(items: Iterator[Any]) -> list[Any]:
-    return sorted(items, key=describe)
+    return sorted(items, key=describe_fully)
 
 
 @cache
@@ -196,6 +230,17 @@ def _local_names(tree: ast.AST) -> set[str]:
     return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
+def _names_in(tree: ast.AST) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def _is_imported(value: object) -> bool:
+    """Whether a value that is not the user's is a module or a function, other than Snakemake's."""
+    if isinstance(value, ModuleType):
+        return not value.__name__.startswith("snakemake")
+    return isinstance(value, FunctionType) and not value.__module__.startswith("snakemake")
+
+
 def _counts(value: object) -> bool:
     """Whether a global value is the user's, rather than a part of Snakemake or of a library."""
     if isinstance(value, ModuleType):
@@ -208,11 +253,20 @@ def _counts(value: object) -> bool:
 
 
 def _commands(tree: ast.AST) -> Iterator[str]:
-    for node in ast.walk(tree):
+    """Give the texts in the calls of `shell`, and in the local variables that those are given."""
+    nodes, commands = list(ast.walk(tree)), list[ast.AST]()
+    for node in nodes:
         match node:
             case ast.Call(ast.Name("shell"), [command, *_]):
-                texts = (one.value for one in ast.walk(command) if isinstance(one, ast.Constant))
-                yield from (text for text in texts if isinstance(text, str))
+                commands.append(command)
+    given = {one.id for one in commands if isinstance(one, ast.Name)}
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Name(name)], value) | ast.AugAssign(ast.Name(name), _, value):
+                commands += [value] * (name in given)
+    for part in commands:
+        texts = (one.value for one in ast.walk(part) if isinstance(one, ast.Constant))
+        yield from (text for text in texts if isinstance(text, str))
 
 
 def _reads(node: ast.AST, scope: Scope, keys: frozenset[str]) -> Iterator[ast.AST]:

@@ -11,12 +11,14 @@ from typing import Final, Protocol
 from msgspec import Struct, structs
 
 from jobyard.model.files import STATE_FOLDER, FileState, folders_above, normal_path
-from jobyard.model.job import Job
-from jobyard.model.references import UNKNOWN, OwnFiles, Reference, References, Role, Scan
+from jobyard.model.fingerprint import variable_conditions
+from jobyard.model.job import Job, Rule
+from jobyard.model.references import ANY_KEY, UNKNOWN, OwnFiles, Reference, References, Role, Scan
 from jobyard.model.software import Software
 from jobyard.plan.graph import Graph
 from jobyard.plan.references.probe import FileProbe
 from jobyard.plan.references.shell import conda_path
+from jobyard.plan.references.variables import is_users_variable
 from jobyard.plan.references.walk import Closure, Walker
 from jobyard.plan.results import OtherResults
 from jobyard.system.digests import hash_listing
@@ -65,6 +67,8 @@ class OwnFileFinder:
         self._walker = Walker(probe, self._is_written)
         self._followed: dict[tuple[Reference, str | None], Closure] = {}
         self._merged: dict[tuple[Closure, ...], OwnFiles] = {}
+        self._inherited: dict[frozenset[str], dict[str, str]] = {}
+        self._latest_variables: tuple[object, dict[str, str]] = None, {}
         self._checked: set[Closure] = set()  # those that are known to hold since `look_again`
         self._latest = _NOTHING_YET  # a rule's jobs come in a row, and most name the same
 
@@ -88,11 +92,22 @@ class OwnFileFinder:
             return latest
         path = _path_of(software) if software else None
         every = [self._follow(one, path) for one in references if one.role is not Role.WRITTEN]
-        key = tuple([one for one in every if one.code or one.data or one.programs or one.matches])
+        key = tuple([one for one in every if not one.is_empty])
         if (files := self._merged.get(key)) is None:
             files = self._merged[key] = self._merge(key)
         self._latest = Lookup(references, software, files, [one for one in every if one.watched])
         return self._latest
+
+    def variable_conditions(self, rule: Rule, names: frozenset[str]) -> dict[str, str]:
+        """Give the conditions for the variables that a job's own files may look up."""
+        if names not in self._inherited:
+            values = {name: self.probe.variable(name) for name in names if is_users_variable(name)}
+            self._inherited[names] = {k: value for k, value in values.items() if value is not None}
+        if (rule, names) != self._latest_variables[0]:
+            given = rule.variables_for_scripts(self._inherited[names])
+            read = {name: value for name, value in given.items() if name in names}
+            self._latest_variables = (rule, names), variable_conditions(read, in_script=True)
+        return self._latest_variables[1]
 
     def _follow(self, reference: Reference, path: str | None) -> Closure:
         found = self._followed.get((reference, path))
@@ -128,12 +143,13 @@ class OwnFileFinder:
         return match not in self._written_by_commands and not self._others.of_path(match)
 
     def _merge(self, every: Iterable[Closure]) -> OwnFiles:
-        files = OwnFiles()
+        files, names = OwnFiles(), set[str]()
         for found in every:
             files.programs.update(found.programs)
             (files.code if found.is_counted else files.loaded).update(found.code)
             if found.is_counted:
                 files.digests.update(_digests(found))
+                names |= found.variables
             for path, state in found.data.items():
                 if path not in self._written_by_commands:
                     files.data[path], files.digests[path] = state, state.contents
@@ -145,7 +161,9 @@ class OwnFileFinder:
                     files.digests[pattern] = hash_listing("", contents)
         for path in files.code:
             files.data.pop(path, None)
-        return structs.replace(files, watched=frozenset(map(os.path.relpath, files.code)))
+        watched = frozenset(map(os.path.relpath, files.code))
+        variables = frozenset(names if ANY_KEY in names else ())
+        return structs.replace(files, watched=watched, variables=variables)
 
 
 def _digests(found: Closure) -> dict[str, str]:

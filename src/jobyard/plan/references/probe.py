@@ -14,13 +14,14 @@ from typing import Final
 from msgspec import Struct
 
 from jobyard.model.files import FileState
+from jobyard.model.fingerprint import variable_digest
 from jobyard.model.references import References, Scan
 from jobyard.system import fresh
 from jobyard.system.fresh import View
 
 Stamp = tuple[int, int, int]
 
-_READING: Final = 1  # raise it whenever a reader changes, so that stored scans are made again
+_READING: Final = 2  # raise it whenever a reader changes, so that stored scans are made again
 ABSENT: Final = (-1, 0, 0)
 _FOLDER: Final = (-2, 0, 0)
 
@@ -29,7 +30,7 @@ class Evidence(Struct):
     """All that a search went by. While it holds, another would find the same."""
 
     stamps: dict[str, Stamp] = {}  # a folder that was listed has a slash at its end
-    variables: dict[str, str | None] = {}
+    variables: dict[str, str] = {}  # to digests, since a value may be a secret
     import_path: list[str] = []
 
     def holds(self) -> bool:
@@ -37,7 +38,7 @@ class Evidence(Struct):
         view.prefetch([path for path in self.stamps if path[-1] != "/"], opens=True)
         return (
             self.import_path in ([], sys.path)
-            and all(os.environ.get(name) == value for name, value in self.variables.items())
+            and all(_digest(name) == digest for name, digest in self.variables.items())
             and all(_stamp(view, path) == stamp for path, stamp in self.stamps.items())
         )
 
@@ -100,8 +101,9 @@ class FileProbe:
         return fnmatch.filter(names, pattern) if names else []
 
     def variable(self, name: str) -> str | None:
-        value = self.evidence.variables[name] = os.environ.get(name)
-        return value
+        if name not in self.evidence.variables:
+            self.evidence.variables[name] = _digest(name)
+        return os.environ.get(name)
 
     def import_path(self) -> list[str]:
         self.evidence.import_path = list(sys.path)
@@ -117,6 +119,10 @@ class FileProbe:
                 return Scan(path, version, "", ())
             self._save_scan(scan)
         return scan
+
+
+def _digest(name: str) -> str:
+    return variable_digest(name, os.environ[name]) if name in os.environ else ""
 
 
 def _stamp(view: View, path: str) -> Stamp:

@@ -20,6 +20,7 @@ from jobyard.plan.references.languages import OTHER, PYTHON, SHELL, R, language_
 from jobyard.plan.references.packages import SITE_FOLDERS, PackageFolder, package_folders
 from jobyard.plan.references.probe import ABSENT, FileProbe, Stamp
 from jobyard.plan.references.shell import is_log, shell_references
+from jobyard.plan.references.variables import variable_references
 
 _LONGEST_SCRIPT: Final = 4 << 20  # what follows is data
 _VARIABLE: Final = re.compile(r"\$\{(\w+)\}|\$(\w+)|\$\{[^}]*\}|\$.")
@@ -36,7 +37,12 @@ class Closure(Struct, eq=False, gc=False):
     matches: dict[str, dict[str, FileState]] = {}  # by pattern
     programs: dict[str, str] = {}
     watched: dict[str, Stamp] = {}  # it holds for as long as these do
+    variables: set[str] = set()
     is_counted: bool = True  # see `Role.LOADED`
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.code or self.data or self.programs or self.matches or self.variables)
 
     @property
     def missing(self) -> list[str]:
@@ -80,6 +86,9 @@ class Walker:
         return found
 
     def _step(self, reference: Reference, outer: _Place) -> None:
+        if reference.role is Role.VARIABLE:
+            self._found.variables.add(reference.word)
+            return
         role, place = reference.role, self._place_of(reference, outer)
         word = self._expand(reference.word, outer)
         if role is Role.IMPORT or role is Role.LOADED:
@@ -323,7 +332,8 @@ def _scan(path: str, hint: str) -> tuple[str, References]:
     language = hint or language_of_runner(os.path.basename(interpreter))
     language = language or languages.language_of_name(path) or OTHER
     first = [Reference(Role.COMMAND, interpreter, _FIRST_LINE)] if interpreter else []
-    return language, (*first, *_script_references(text, language))
+    variables = variable_references(text, is_shell=language == SHELL)
+    return language, (*first, *_script_references(text, language), *variables)
 
 
 def _join(folder: str, word: str) -> str:

@@ -121,7 +121,7 @@ class SnakefileResults(SnakefileGraph):
                 with contextlib.suppress(exceptions.RuleException, exceptions.WorkflowError):
                     source = job._path_to_source_file(rule.script)
                     path = self._workdir.outside(source.get_path_or_uri(secret_free=True))
-            found = job_references(job, folder, path)
+            found = job_references(job, folder, path, self._values)
         is_seen = not self._has_software(job)
         return found if is_seen else tuple(structs.replace(one, path=UNKNOWN) for one in found)
 
