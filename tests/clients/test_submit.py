@@ -262,3 +262,14 @@ def test_a_job_has_the_umask_of_its_own_submission(project, gates):
     gates.open("a")
     project.jobyard("wait")
     assert [(project / name).stat().st_mode & 0o004 for name in ("usual", "private")] == [4, 0]
+
+
+def test_a_protected_output_is_replaced_by_no_submission_or_other_rule(project):
+    project.workflow('wf.rule("x", output=protected("d/p"), shell="echo precious >{output}")')
+    project.run()
+    for output in "d/p", "d/":
+        reply = project.jobyard("submit", "--output", output, "echo new >d/p", expect=2)
+        assert "d/p is protected" in reply.stderr
+    project.workflow('wf.rule("y", output="d/p", shell="echo new >{output}")')
+    assert "d/p is protected" in project.run(expect=2).stderr
+    assert project.lines("d/p") == ["precious"]

@@ -1,3 +1,4 @@
+import pytest
 from support.endings import GATED, column, outcomes
 from support.project import until
 
@@ -86,3 +87,19 @@ def test_a_job_that_dies_of_its_warning_has_run_out_of_time(project):
     """)
     project.run()
     assert column(project.history(), "cause", "time") == [("out_of_time", 1), ("success", 2)]
+
+
+@pytest.mark.parametrize("keywords", ['output=name + "/out"', 'output="out", params={"n": name}'])
+def test_each_configuration_keeps_its_own_folder(project, keywords):
+    project.workflow(f"""
+        name = wf.config["name"]
+        wf.job("train", {keywords}, shell='''
+            echo step >> {{checkpoint}}/steps; test -e go
+            wc -l < {{checkpoint}}/steps | tee {{output}} >> counts''')
+    """)
+    project.run("--set", "name=A", expect=1)
+    project.write("go")
+    project.run("--set", "name=B")
+    project.run("--set", "name=A")
+    assert project.read("counts").split() == ["1", "2"]
+    assert not list((project / ".jobyard/checkpoints").iterdir())

@@ -18,7 +18,7 @@ class ToSandbox(Route):
     def start(self, project):
         run = super().start(project)
         until((project / CONTACT).exists)
-        (elsewhere := project.path.with_name("elsewhere")).mkdir()
+        (elsewhere := project.path.with_name("elsewhere")).mkdir(exist_ok=True)
         shutil.copy(project / CONTACT, elsewhere)
         project.start("-C", elsewhere, "--contact", "contact.json", command="worker")
         return run

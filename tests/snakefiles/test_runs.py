@@ -253,3 +253,29 @@ def test_a_mistyped_setting_and_a_lock_are_refused(project):
     project.write(".snakemake/locks/0.output.lock", "b\n")
     assert "Snakemake has locked b" in said() and not project.lines("bodies")
     assert "Ran 2" in said("--snakemake=--nolock")
+
+
+def test_a_log_may_be_read_later_but_not_be_an_earlier_jobs_file(project):
+    rules = """
+rule last:
+    input: lambda w: checkpoints.plot.get() and "%s"
+    output: "last"
+    shell: "cp {input} last"
+checkpoint plot:
+    input: "count"
+    output: "plot"
+    log: "%s"
+    shell: "touch plot; echo said >{log}"
+rule count:
+    input: "raw"
+    output: "count", "extra"
+    shell: "touch {output}"
+"""
+    project.write("raw", "data")
+    for log in "raw", "extra":
+        project.write("Snakefile", rules % ("plot", log))
+        project.run(expect=2)
+    assert project.read("raw") == "data" and not (project / "count").exists()
+    project.write("Snakefile", rules % ("plot.log", "plot.log"))
+    project.run()
+    assert project.lines("last") == ["said"]

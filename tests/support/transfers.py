@@ -134,6 +134,21 @@ class TransferContract:
         assert not drafts(project)
         assert "Nothing to do" in project.run(*route.site).stdout
 
+    def test_a_log_may_lie_in_an_output_folder(self, project, route):
+        if route.prefix:
+            return  # a log cannot be a URL
+        for word, code in ("bad", 1), ("good", 0):
+            command = f"mkdir -p {{output}}; touch {{output}}/x; echo {word} >{{log}}; exit {code}"
+            project.workflow(f"""
+                wf.job("only", output=directory("out"), log="out/log", shell={command!r},
+                       {route.keywords})
+            """)
+            route.start(project).finish(expect=code, seconds=PATIENCE)
+            assert project.read("out/log") == f"{word}\n"
+            assert (project / "out/x").exists() == (code == 0)
+        assert not list(project.path.glob("out.*"))
+        assert "Nothing to do" in project.run(*route.site).stdout
+
     def test_a_controller_killed_as_the_files_arrive_costs_no_work(self, project, route):
         run = start_gated_job(project, route)
         project.write("only.go")

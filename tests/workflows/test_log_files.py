@@ -61,3 +61,57 @@ def test_a_bad_log_is_refused_by_a_dry_run(project, settings, message):
     project.workflow(f'wf.rule("r", output="{{s}}.out", {settings})')
     said = project.run("-nq", "a.out", expect=2).stderr
     assert "workflow.py:2" in said and message in said
+
+
+SIMULATE = """
+    wf.rule("sim", input="raw", output=["result", directory("d")],
+            shell="mkdir d; echo made | tee result >d/x")
+    wf.rule("plot", input="result", output="plot", log=%r, shell="touch plot; : >{log}")
+"""
+
+
+@pytest.mark.parametrize("log", ["real", "raw", "result", "d/x", "here/result", "sub/../real"])
+def test_a_log_cannot_be_another_jobs_file_under_any_name(project, log):
+    project.write("real", "data")
+    project.write("sub/file")
+    (project / "raw").symlink_to("real")
+    (project / "here").symlink_to(".")
+    project.workflow(SIMULATE % log)
+    said = project.run(expect=2).stderr
+    assert f"the log {log} " in said and "of sim" in said
+    assert project.read("raw") == "data" and not (project / "result").exists()
+
+
+@pytest.mark.parametrize("log, why", [("1.out", "an output of old[n=1]"), ("raw", "protected")])
+def test_a_log_cannot_be_a_file_from_outside_the_run(project, log, why):
+    project.write("raw", "data\n")
+    (project / "raw").chmod(0o444)
+    project.workflow(f"""
+        wf.rule("old", output="{{n}}.out", shell="echo data >{{output}}")
+        wf.rule("new", output="new", log={log!r}, shell="touch new")
+    """)
+    project.run("1.out")
+    assert why in project.run("new", expect=2).stderr
+    assert project.read(log) == "data\n"
+
+
+def test_a_log_of_a_job_that_is_found_in_mid_run_is_checked(project):
+    project.write("1.raw", "data")
+    project.workflow("""
+        wf.rule("choose", input="1.raw", output="n", decides=True, shell="printf 1 >n")
+        wf.rule("each", output="{n}.out", log="{n}.raw", shell="touch {output}")
+        wf.rule("all", input=lambda _: open(wf.outputs_of("choose")[0]).read() + ".out",
+                output="all", shell="touch all")
+    """)
+    assert "the log 1.raw is an input too" in project.run("all", expect=1).text
+    assert project.read("1.raw") == "data"
+
+
+def test_a_later_job_reads_a_log_that_is_an_output_too(project):
+    for word in "one", "two":
+        project.workflow(f"""
+            wf.rule("a", output=["a", "a.log"], log="a.log", shell="touch a; echo {word} >{{log}}")
+            wf.rule("b", input="a.log", output="b", shell="cp a.log b")
+        """)
+        assert "Ran 2 jobs" in project.run().stdout
+        assert project.lines("b") == [word]

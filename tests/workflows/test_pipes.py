@@ -6,6 +6,7 @@ import textwrap
 import pytest
 from support import together
 from support.project import until
+from support.transfers import without_scheduler
 
 PAIR = """
 wf.rule("write", input="a", output=pipe("stream"), shell=logged({write!r}), {options})
@@ -112,3 +113,23 @@ def test_what_could_never_run_together_is_refused(project, rules, words):
     """)
     assert words in project.run("-j", 2, expect=2).text
     assert not (project / "ran").exists()
+
+
+@pytest.mark.parametrize("options", ["", "success_codes=[141]"])
+@pytest.mark.parametrize("worker", ["python", "sh"])
+def test_a_writer_that_replaces_its_pipe_fails(project, worker, options):
+    site = without_scheduler(python="none") if worker == "sh" else ("-j", 2)
+    write = "until [ -e reading ]; do sleep 0.05; done; sleep 0.2; cp a new; mv new stream"
+    pair(project, write, "touch reading; cat stream >out", options)
+    assert "stream is a pipe, but a file was put in its place" in project.run(*site, expect=1).text
+    assert project.states() == {"write": "failed", "read": "waiting"}
+    until(lambda: not project.processes())
+    pair(project, read="cat stream >out; rm stream")
+    project.run(*site)
+    assert project.read("out") == "1\n" and not list(project.path.glob("stream*"))
+
+
+def test_a_deleted_pipe_leaves_no_reader_waiting(project):
+    write = "until [ -e reading ]; do sleep 0.05; done; sleep 0.2; rm stream"
+    pair(project, write, "touch reading; cat stream >out || true")
+    project.run("-j", 2)

@@ -138,7 +138,7 @@ class JournalReceiver:
         """Clear away earlier outputs, so that none passes for one that the job did not make."""
         paths = outermost(Manifest(self._spool, [order]).outputs)
         in_the_way = filterfalse(self._came_before, filter(os.path.lexists, paths))
-        for path, name in outputs.clear_outputs(in_the_way, order.replaces, self._gate):
+        for path, name in outputs.clear_outputs(in_the_way, order.replaces, self._gate, order.logs):
             self._events.post("problems", kept_notice(path, name))
 
     def _came_before(self, path: str) -> bool:

@@ -3,36 +3,56 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
 from hashlib import sha256
 
 import msgspec
 
 from jobyard.model.errors import abridge
-from jobyard.model.fingerprint import Fingerprint
+from jobyard.model.fingerprint import UNDECIDED, Fingerprint
 from jobyard.model.job import Job
 from jobyard.model.layout import CHECKPOINTS
 from jobyard.model.records import IN_FLIGHT, JobRecord
 from jobyard.plan.inventory import Inventory
 from jobyard.system import fresh
 from jobyard.system.digests import EMPTY
+from jobyard.system.files import remove
 from jobyard.system.former_digests import former_digest
 
 
-def checkpoint_folder(record: JobRecord, work: Fingerprint) -> str:
-    """The folder that the job last used, if that was for the same work, or else another."""
+def checkpoint_folder(job: Job, record: JobRecord, work: Fingerprint) -> str:
+    """The folder that the job last used, if that was for the same work, or else another.
+
+    It is JOB/OUTPUTS-WORK, by digests, so that each configuration finds its own again.
+    """
     top = f"{CHECKPOINTS}/{_name(record.id.encode())}"
     if record.checkpoint:
         folder, saved = record.checkpoint
         is_same = (work.inputs, work.after) == (saved.inputs, saved.after)
-        if is_same and not work.change_since(saved):
+        if is_same and _is_for(job, folder) and not work.change_since(saved):
             return folder
     elif record.token:  # format 1 named the folder after the parts that fingerprints had then
         for inputs in _as_in_format_1(work.inputs) if fresh.exists(top) else ():
             parts = work.code, work.params, inputs, work.after
             if fresh.exists(folder := f"{top}/{_name(msgspec.json.encode(parts))}"):
                 return folder
-    return f"{top}/{_name(msgspec.json.encode(work))}"
+    is_open = UNDECIDED in (*work.inputs.values(), *work.after.values())
+    return f"{top}/{_outputs_name(job)}-{'open-' * is_open}{_name(msgspec.json.encode(work))}"
+
+
+def drop_checkpoint(folder: str, gated: Callable[[str], str]) -> None:
+    """Delete the state of a job that is done. That of other work stays.
+
+    State that was saved before the inputs were known goes too, or it would pass for later ones'.
+    """
+    top, _, name = folder.rpartition("/")
+    for one in fresh.listdir(top):
+        if one.startswith(f"{name.partition('-')[0]}-open-"):
+            remove(gated(f"{top}/{one}"))
+    remove(gated(folder))
+    with contextlib.suppress(OSError):
+        os.rmdir(gated(top))
 
 
 def checkpoint_notices(
@@ -46,7 +66,7 @@ def checkpoint_notices(
         if not record or record.state in IN_FLIGHT or (name := _name(job.id.encode())) not in names:
             continue
         folders = (f"{CHECKPOINTS}/{name}/{one}" for one in fresh.listdir(f"{CHECKPOINTS}/{name}"))
-        saved = [folder for folder in folders if fresh.listdir(folder)]
+        saved = [folder for folder in folders if _is_for(job, folder) and fresh.listdir(folder)]
         if saved and (why := _why_dropped(job, record, saved, pending, inventory)):
             dropped.setdefault(why, []).append(job.id)
     for why, jobs in dropped.items():
@@ -59,7 +79,7 @@ def _why_dropped(
     if record.checkpoint and record.checkpoint[0] not in saved:
         return ""
     work = None if job.provisional else inventory.fingerprint(job, pending)
-    if work and checkpoint_folder(record, work) in saved:
+    if work and checkpoint_folder(job, record, work) in saved:
         return ""
     if work and record.checkpoint and (change := work.change_since(record.checkpoint[1])):
         return f"because {change}"
@@ -76,6 +96,16 @@ def _as_in_format_1(inputs: dict[str, str]) -> Iterator[dict[str, str]]:
     yield inputs
     with contextlib.suppress(OSError):
         yield {p: former_digest(p) if len(d) == len(EMPTY) else d for p, d in inputs.items()}
+
+
+def _is_for(job: Job, folder: str) -> bool:
+    """Whether a folder is for these outputs. Format 1 did not say."""
+    outputs, dash, _ = folder.rpartition("/")[2].partition("-")
+    return not dash or outputs == _outputs_name(job)
+
+
+def _outputs_name(job: Job) -> str:
+    return _name(ascii(sorted(job.outputs)).encode())
 
 
 def _name(data: bytes) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from jobyard.control.checkpoints import drop_checkpoint
 from jobyard.model.accounting import Account, account
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import TEMP, is_url, mirrored
@@ -45,7 +46,7 @@ def clean_up_attempt(attempt: Attempt, gated: Callable[[str], str], drops_tempor
     if order.on_exit.record_file and attempt.verdict in FINAL:
         _write_record(order.on_exit.record_file, account(attempt), gated)
     if order.conditions.checkpoint_folder and attempt.verdict is State.DONE:
-        remove(gated(os.path.dirname(order.conditions.checkpoint_folder)))
+        drop_checkpoint(order.conditions.checkpoint_folder, gated)
 
 
 def delete_temporary(path: str, store: Store, notice: Callable[[str], None]) -> bool:
@@ -98,7 +99,7 @@ def _set_aside(attempt: Attempt, gated: Callable[[str], str]) -> None:
     is_used = os.path.isdir(folder)
     for path in attempt.order.pipes:
         outputs.remove_pipe(gated(path))
-    for path in attempt.order.files:
+    for path in *attempt.order.files, *attempt.order.pipes:  # a file may have replaced a pipe
         if not os.path.lexists(path) or lies_behind_link(path, attempt.order.outputs):
             continue
         if outputs.is_only_logs(path, attempt.order.logs):

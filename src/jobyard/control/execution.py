@@ -177,6 +177,8 @@ class Execution:
                     return
             if task.record.undelivered and self._buffers().repeats_copy(task, inventory):
                 return
+            if job.rule.has_logs:
+                planning.check_old_logs(self.plan, job)
             if task.uses_cache or task.cache_hit:
                 self._look_in_cache(task)
             needs_inputs = (inventory.absent or task.group) and not task.cache_hit

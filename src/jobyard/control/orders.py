@@ -65,7 +65,7 @@ class OrderBuilder:
         fingerprint = self._plan.inventory.fingerprint(job, undecided)
         folder = ""
         if policy.checkpoint:
-            folder = checkpoint_folder(record, fingerprint)
+            folder = checkpoint_folder(job, record, fingerprint)
             self._attempts.records.change(record, checkpoint=(folder, fingerprint))
         scratch = f"{layout.SCRATCH}/{token}" if rule.uses_scratch else ""
         alone = task.site != LOCAL and not (may_share or isinstance(task.holder, Pilot))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 
 from msgspec import Struct
 
@@ -22,15 +23,16 @@ from jobyard.plan.choosing import choose
 from jobyard.plan.graph import Graph
 from jobyard.plan.growth import Growth
 from jobyard.plan.inventory import Inventory
+from jobyard.plan.logs import separate_logs
 from jobyard.plan.questions import Questions
 from jobyard.plan.results import OtherResults
 from jobyard.plan.staleness import FORCED, Assessment, Assessor
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.task import Task
 from jobyard.system import machine
+from jobyard.system.files import is_protected
 from jobyard.system.hasher import Hasher
-from jobyard.system.observe import forget_urls
-from jobyard.worker import outputs
+from jobyard.system.observe import forget_urls, is_unchanged
 
 _REMEDIES = {"cores": "-j", "memory": "--memory"}
 
@@ -232,19 +234,23 @@ def check_plan(plan: Plan, options: Options) -> None:
     """Refuse, before anything starts, what could only fail later."""
     capacity, sites = capacity_for(options), options.sites
     checked: dict[Rule, object] = {}
+    taken = plan.assessor.others.taken
     for job, reason in plan.assessment.pending.items():
         rule = job.rule
-        if rule.marks and reason and (problem := protection_problem(job)):
+        is_taken = bool(taken and taken.get(job))
+        problem = (rule.marks or is_taken) and protection_problem(job, is_taken=is_taken)
+        if reason and problem:
             remedy = "To let it be replaced, make it writable (chmod u+w) or move it away."
             raise JobyardError(f"{job.id} must run ({reason}), but {problem}", remedy, rule.place)
         if job.provisional:
             continue
+        if rule.has_logs:
+            check_old_logs(plan, job)
         if rule in checked and not rule.resources_vary and not rule.inputs_vary:
             continue
         resources = foreseen_resources(plan, job)
         if rule not in checked or rule.inputs_vary:
             rule.command(job, Setting(resources))
-            rule.logs(job)
         if rule not in checked:
             rule.call(job, Setting(resources))
         if rule not in checked and any(map(is_url, job.outputs)):
@@ -305,11 +311,28 @@ def _foreseen_options(plan: Plan, job: Job, resources: Resources) -> Mapping[str
         raise
 
 
-def protection_problem(job: Job) -> str:
-    for path, mark in zip(job.outputs, job.rule.marks, strict=False):
-        if mark & PROTECTED and outputs.is_protected(path):
+def protection_problem(job: Job, *, is_taken: bool = False) -> str:
+    """Name an output that is protected: by this job, or by another whose result `is_taken`."""
+    for path, mark in zip(job.outputs, job.rule.marks or repeat(0), strict=False):
+        if (mark & PROTECTED or is_taken) and is_protected(path):
             return f"its output {path} is protected"
     return ""
+
+
+def check_old_logs(plan: Plan, job: Job) -> None:
+    """Refuse to delete, as an old log, a protected file or the result of a job outside the run."""
+    for log in separate_logs(job):
+        problem = "is protected" if is_protected(log) else ""
+        for other in plan.assessor.others.of_path(log):
+            made = {state.path: state for state in other.result.outputs}
+            is_own = other.job == job.id or not made.keys().isdisjoint(job.outputs)
+            if not is_own and is_unchanged(made[log]):
+                problem = f"is an output of {other.job}"
+        if problem:
+            remedy = "Give the log another name, or move that file away."
+            raise JobyardError(
+                f"the log {log} of {job.id} {problem}", remedy, job.rule.place_of(job)
+            )
 
 
 def notices_of(plan: Plan) -> list[str]:

@@ -298,10 +298,7 @@ class PythonRule(Rule):
     def logs(self, job: Job) -> tuple[str, ...]:
         if not self._logs:
             return ()
-        paths = tuple(path.format(*job.wildcards) if job.wildcards else path for path in self._logs)
-        for path in set(paths).intersection(job.inputs):
-            raise JobyardError(f"the log {path} is an input too", "Rename it.", self.place)
-        return paths
+        return tuple(path.format(*job.wildcards) if job.wildcards else path for path in self._logs)
 
     def group_of(self, job: Job) -> str:
         return self.group.format(*job.wildcards)
@@ -359,6 +356,7 @@ class PythonRule(Rule):
         if (log := settings.pop("log", None)) is not None:
             logs = rule_settings.read_logs(log, self.wildcards)
             self._logs, self.log_names = logs.formats(self.wildcards), logs.names
+            self.has_logs = True
         if (record := settings.pop("record", None)) is not None:
             self._record = Pattern(as_text(record)).format_string(self.wildcards)
         given = {key: settings.pop(key) for key in rule_settings.BUFFER_KEYWORDS & settings.keys()}

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Final
 
@@ -15,6 +15,7 @@ from jobyard.config.resources import whole_number
 from jobyard.model.errors import JobyardError, suggest
 from jobyard.model.files import DIRECTORY, STATE_FOLDER, folders_above, is_url, normal_path
 from jobyard.model.queue import NewJob
+from jobyard.system.files import is_protected
 from jobyard.system.names import Names
 from jobyard.system.text import check_name, read_text
 
@@ -128,6 +129,9 @@ def _check_outputs(job: NewJob, marks: Sequence[int], names: Names) -> None:
             problem = "is both an input and an output" if real in read else "holds an input"
         elif real in written:
             problem, remedy = "is given twice as an output", "Give it once."
+        elif protected := next(filter(is_protected, _members(path) if mark else [path]), ""):
+            path, problem = protected, "is protected"
+            remedy = "To let it be replaced, make it writable (chmod u+w) or move it away."
         elif not mark and not is_url(path) and names.is_folder(path):
             problem = "is a folder"
             remedy = f"Name the files that the job makes, or write {path}/ to have all replaced."
@@ -135,6 +139,13 @@ def _check_outputs(job: NewJob, marks: Sequence[int], names: Names) -> None:
             written.add(real)
             continue
         raise JobyardError(f"{path} {problem}", remedy)
+
+
+def _members(folder: str) -> Iterator[str]:
+    """Yield a folder and all that would be cleared away with it."""
+    yield folder
+    for top, *names in () if os.path.islink(folder) else os.walk(folder):
+        yield from (f"{top}/{name}" for name in itertools.chain(*names))
 
 
 def _values(text: str) -> Sequence[str]:

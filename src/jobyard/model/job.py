@@ -90,6 +90,7 @@ class Rule:
     peers: Sequence[Job] = ()  # the jobs of a list that are named by their place in it
     audience: Audience | None = None
     traces: tuple[str, ...] = ()  # files that it leaves however it ends; it reruns if one is gone
+    has_logs = False  # else `logs` gives none
     log_names: Mapping[str, int | slice] = NOTHING  # places among its `logs`
     uses_checkpoint = False  # it wants the folder, whatever its policy says
     priority: int | None = None

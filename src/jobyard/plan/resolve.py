@@ -18,6 +18,7 @@ from jobyard.model.files import PIPE, TEMP, normal_path
 from jobyard.model.job import NOTHING, Blueprint, Job, Rule
 from jobyard.plan.folder_inputs import FolderInputs
 from jobyard.plan.graph import Graph, parents_first
+from jobyard.plan.logs import LogCheck
 from jobyard.plan.pipes import link_pipes
 from jobyard.plan.prerequisites import can_wait_for_growth, found_too_late, link_prerequisites
 from jobyard.plan.search import Finder
@@ -43,6 +44,7 @@ class Resolver:
         self._finder = Finder(blueprint, hints)
         self._hints = hints
         self._folders = FolderInputs(self._finder, blueprint.rules, self._default_outputs)
+        self._logs = LogCheck(self._finder, blueprint.jobs)
         self._fixed = {job.id: job for job in blueprint.jobs}
         self._rules = {rule.name: rule for rule in blueprint.rules}
         self._roots: list[Job | None] = []
@@ -72,6 +74,7 @@ class Resolver:
         jobs = parents_first(jobs) if has_folders else jobs
         graph = Graph(link_prerequisites(jobs) if has_after else jobs, producers, set())
         graph.aliases, graph.folders = finder.aliases, self._folders.by_reader
+        self._logs.add(graph.jobs)
         self._complete(graph, graph.jobs)
         link_pipes(graph, graph.jobs)
         if any(job.provisional for job in jobs):
@@ -116,6 +119,7 @@ class Resolver:
                 if maker := finder.known.get(path):
                     graph.producers[path] = maker
         finder.names.check_outputs(finder.known)
+        self._logs.add([*new, successor])
         self._complete(graph, new)
         graph.temporary -= self._folders.read_unawares(new)
         self._members.update(new)

@@ -12,9 +12,9 @@ from jobyard.model import layout
 from jobyard.model.files import folders_above, is_url
 from jobyard.model.layout import Spool
 from jobyard.model.records import AllocationRecord, JobRecord
+from jobyard.system.files import is_protected
 from jobyard.system.names import lies_behind_link
 from jobyard.system.observe import is_unchanged
-from jobyard.worker import outputs
 
 
 def leftovers() -> list[str]:
@@ -75,9 +75,7 @@ def outputs_of(records: Iterable[JobRecord]) -> tuple[list[str], list[str]]:
         for state in states:
             if os.path.lexists(state.path) and not lies_behind_link(state.path, paths):
                 made = record.result and record.result.token and is_unchanged(state)
-                (ours if made and not outputs.is_protected(state.path) else spared).append(
-                    state.path
-                )
+                (ours if made and not is_protected(state.path) else spared).append(state.path)
     left = set(spared) - set(ours)
     holders = {folder for path in left for folder in folders_above(path)} & set(ours)
     return sorted(set(ours) - holders), sorted(left | holders)

@@ -16,6 +16,7 @@ from jobyard.model.order import Order
 from jobyard.sites.runtime import CALL, INVOKE, PYTHON, RUNTIME
 from jobyard.worker.leftovers import PATIENCE, written_places
 from jobyard.worker.outputs import is_as_made, is_only_logs
+from jobyard.worker.pipes import REPLACED
 from jobyard.worker.spawn import size_variables
 
 _GRACE: Final = 5.0  # where jobs share an allocation, no system keeps the time limit of each
@@ -165,21 +166,25 @@ see_out() {
     : >"$stem.ended$slot"
     for mate in $mates; do
         until [ -e "$stem.ended$mate" ]; do
-            for pipe do true <>"$pipe"; done
-            case ${status:-0} in 0 | 141) ;; *)
-                [ -n "$contested" ] || { : >"$stem.stop$mate"; kill "$(cat "$stem.pid$mate")"; } ;;
+            for pipe do [ ! -p "$pipe" ] || true <>"$pipe"; done
+            case ${status:-0}$replaced in 0 | 141) ;; *)
+                [ -n "$contested" ] && [ -z "$replaced" ] ||
+                    { : >"$stem.stop$mate"; kill "$(cat "$stem.pid$mate")"; } ;;
             esac
             sleep 1
         done
     done 2>/dev/null
 }
+check_pipe() {
+    [ -p "$1" ] || [ ! -e "$1" ] || { cause=missing_output replaced=1; echo "$2" >>"$capture"; }
+}
 gather() {
     for one in $parts; do while wait "$one"; kill -0 "$one" 2>/dev/null; do :; done; done
     parts=
-    rm -f -- "$@"
+    rm -f -- "$@" "$stem".pipe*
     [ -z "$evicted" ] || leave
 }
-parts= evicted=
+parts= evicted= replaced=
 trap 'evicted=1; kill $parts 2>/dev/null' TERM
 : >"$stem.log"
 """
@@ -213,15 +218,19 @@ def _shared_steps(orders: list[Order], sandbox: bool, grace: float | None) -> li
     for _, members in groupby(orders, lambda order: order.peers.stage):
         stage = list(members)
         pipes = [path for order in stage for path in order.pipes]
-        for path in map(quote, pipes):
+        # A second name reaches whoever waits at a pipe that has been deleted or replaced.
+        links = {path: f'"$stem.pipe{index}"' for index, path in enumerate(pipes)}
+        for path, link in zip(map(quote, links), links.values(), strict=True):
             steps.append(f"[ ! -p {path} ] || rm -- {path}; make_room {path} -; mkfifo -- {path}")
+            steps.append(f"ln -- {path} {link} 2>/dev/null")
         for order in stage:
             steps.append(f"( part=$(exec sh -c 'echo $PPID') slot={slots[order.token]}")
             if order.peers.mates:
                 named = {*order.outputs, *(order.fingerprint.inputs if order.fingerprint else ())}
                 mates = " ".join(str(slots[token]) for token in order.peers.mates)
                 steps.append(f"mates='{mates}' contested={'1' * order.on_exit.contested}")
-                steps.append(f"trap {quote(join(['see_out', *named.intersection(pipes)]))} EXIT")
+                own = (f"{quote(path)} {links[path]}" for path in named.intersection(pipes))
+                steps.append(f"trap {quote(' '.join(['see_out', *own]))} EXIT")
             steps += *_steps(order, sandbox, grace or _GRACE), ') & parts="$parts $!"'
         steps.append(join(["gather", *pipes]))
     return steps
@@ -266,7 +275,9 @@ def _steps(order: Order, sandbox: bool, grace: float | None) -> list[str]:
     written = () if order.transfers.on_node else written_places(order)
     tests = " && ".join(f"[ -e {quote(path)} ]" for path in made) or "true"
     codes = "any" if order.on_exit.contested else join(map(str, order.on_exit.success_codes))
-    steps.append(f"excused='{codes}'; await_outputs() {{ {join(['await_writers', *written])}; }}")
+    checks = [join(["await_writers", *written])]
+    checks += (join(["check_pipe", path, f"{path} {REPLACED}"]) for path in order.pipes)
+    steps.append(f"excused='{codes}'; await_outputs() {{ {'; '.join(checks)}; }}")
     steps.append(f"has_outputs() {{ {_refresh(made)}; {tests}; }}")
     if order.transfers.on_node or order.transfers.urls:
         needy = "a URL" if order.transfers.urls else "a node-local buffer"

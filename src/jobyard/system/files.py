@@ -33,6 +33,14 @@ def write_whole(path: str, content: bytes, mode: int = 0o666) -> None:
     atomic.rename(draft, path)  # only now, since NFS reports a full disk at close
 
 
+def is_protected(path: str) -> bool:
+    """Whether no one may write to a file or folder, as `protected()` leaves it."""
+    try:
+        return not os.lstat(path).st_mode & 0o222
+    except OSError:
+        return False
+
+
 def remove(path: str) -> None:
     """Delete a file, a link or a folder, if there is one."""
     if not os.path.isdir(path) or os.path.islink(path):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Final
 
 from jobyard.model import messages
 from jobyard.model.errors import JobyardError
+from jobyard.model.files import DIRECTORY
 from jobyard.model.layout import Spool
 from jobyard.model.messages import Finishing, Offer, Receipt, Returned, Started, WorkerSettings
 from jobyard.model.order import Order
@@ -32,7 +33,7 @@ from jobyard.system.processes import Orphans
 from jobyard.worker import outputs
 from jobyard.worker.capture import Capture
 from jobyard.worker.neighbours import Neighbours, narrow_slurm_variables
-from jobyard.worker.pipes import PipedJobs
+from jobyard.worker.pipes import PipedJobs, fail_if_replaced
 from jobyard.worker.preconditions import Preconditions, share_gpus
 from jobyard.worker.running import Running
 from jobyard.worker.spawn import Spawner
@@ -331,13 +332,13 @@ class Worker:
         if self._urgent:
             self._refill_at = 0
         if order.peers.mates:
-            self._pipelines.setdefault(order.peers.mates, PipedJobs(len(order.peers.mates))).add(
-                order
-            )
+            self._pipelines.setdefault(order.peers.mates, PipedJobs(len(order.peers.mates)))
         try:
             for path in order.outputs if self._settings.sandbox else ():
                 remove(path)
             kept = outputs.make_room(order)
+            if order.peers.mates:
+                self._pipelines[order.peers.mates].add(order)
             self._journal.add(Started(order.token, round(time.time(), 3), slot, kept, order.job))
             self._journal.flush()  # nothing runs unless it is known to have started
             if order.transfers.on_node or order.transfers.urls:
@@ -403,21 +404,21 @@ class Worker:
             outcome.cause, outcome.detail = Cause.OUT_OF_MEMORY, "the kernel killed a process"
         delivered = self._delivered.pop(order.token, ())
         stored = {state.path: state for state in delivered} if delivered else None
-        made = outputs.collect(order, stored) if outcome.cause is Cause.SUCCESS else None
+        if pipeline := self._pipelines.get(order.peers.mates):
+            fail_if_replaced(order, outcome)
+        succeeded = outcome.cause is Cause.SUCCESS
+        awaits_copy = succeeded and bool(order.transfers.buffer) and not order.transfers.on_node
+        # A folder may be there before the copy has filled it, as when it holds a log.
+        is_partial = awaits_copy and (order.logs or any(mark & DIRECTORY for mark in order.marks))
+        made = outputs.collect(order, stored) if succeeded and not is_partial else None
         if made is not None and self._settings.direct:
             self._succeeded.add(order.token)
         elif order.on_exit.fails_allocation:
             self.exit_status = 1
-        pipeline = self._pipelines.get(order.peers.mates)
         if pipeline and pipeline.end(order, outcome, self._last_busy, self._settings.grace):
             del self._pipelines[order.peers.mates]
         log = self._capture.release(slot, order.token)
         self._urgent |= not self._queue or made is None
-        awaits_copy = (
-            bool(order.transfers.buffer)
-            and outcome.cause is Cause.SUCCESS
-            and not order.transfers.on_node
-        )
         if made is None and not awaits_copy and self._settings.halt_on_failure:
             # The controller decides whether the run goes on; until it has heard, nothing starts.
             self._flush()

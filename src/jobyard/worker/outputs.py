@@ -166,13 +166,6 @@ def faults(order: Order) -> list[str]:
     return found
 
 
-def is_protected(path: str) -> bool:
-    try:
-        return not os.lstat(path).st_mode & 0o222
-    except OSError:
-        return False
-
-
 def remove_pipe(path: str) -> None:
     with contextlib.suppress(OSError):
         if stat.S_ISFIFO(os.lstat(path).st_mode):

@@ -109,7 +109,7 @@ class _Declared(Rule):
 class _Rule(Rule):
     """Those jobs of a Snakemake rule that agree in all that Jobyard keeps for each rule."""
 
-    has_verdicts = True
+    has_verdicts = has_logs = True
 
     def __init__(self, pipeline: Pipeline, step: JobFacts) -> None:
         super().__init__(step.rule, step.place)
