@@ -207,6 +207,20 @@ def test_configuration_that_is_edited_under_a_job_still_counts(project):
     assert reasons(project) == ["settings changed"]
 
 
+def test_a_named_file_that_is_edited_and_put_back_under_a_job(project):
+    project.write("settings", "1")
+    gate = "touch {0}; until [ -e {0}.go ]; do sleep 0.02; done".format
+    command = f"{gate('began')}; cat settings > out; {gate('read')}"
+    project.workflow(f"wf.job('a', output='out', shell='{command}')")
+    run = project.start()
+    for moment, text in ("began", "22"), ("read", "1"):
+        until((project / moment).exists)
+        project.write("settings", text)
+        project.write(f"{moment}.go")
+    run.finish()
+    assert project.read("out") == "1"
+
+
 def test_a_script_that_is_edited_after_its_job_but_within_the_run(project):
     project.write("a.sh", "echo 1")
     project.workflow("""
@@ -325,6 +339,36 @@ def test_a_changed_program_is_asked_about(project, tmp_path):
     assert project.read("1.bam") == project.read("2.bam") == "3.0.0\n"
     shutil.rmtree(tmp_path / "b")
     assert "Nothing to do" in project.run("1.bam", "2.bam").text
+
+
+@pytest.mark.parametrize("what", ["program tool", "package fit"])
+def test_software_that_is_replaced_under_a_job_is_asked_about_and_not_cached(
+    project, environment, what
+):
+    def install_version(version):
+        shutil.rmtree(environment / f"fit-{3 - version}.dist-info", ignore_errors=True)
+        if what == "package fit":
+            (environment / f"fit-{version}.dist-info").mkdir()
+            (environment / f"fit-{version}.dist-info/METADATA").write_text("")
+        text = f"#!{environment.parents[2]}/bin/python\nimport fit\n"
+        (tool := environment.parents[2] / "bin/tool").write_text(text + f"# {version}" * is_program)
+        tool.chmod(0o755)
+
+    is_program = what == "program tool"
+    (environment / "fit.py").write_text("")
+    install_version(1)
+    wait = "touch began; until [ -e go ]; do sleep 0.02; done"
+    project.workflow(f"wf.job('a', output='a', shell='{wait}; tool > a', cache=True)")
+    run = project.start("--cache", "cache")
+    until((project / "began").exists)
+    install_version(2)
+    project.write("go")
+    assert f"{what} changed" in run.finish(expect=2)
+    assert not list(project.path.glob("cache/entries/*/*"))
+    install_version(1)
+    assert f"{what} changed" in project.run(expect=2).text
+    project.run("--keep")
+    assert "Nothing to do" in project.run().text and len(project.history()) == 1
 
 
 def test_an_upgraded_package_is_asked_about(project, environment):

@@ -70,7 +70,7 @@ class CacheLookup:
             order.cache = structs.replace(hit, key=key)
             order.executable = Executable(hit.origin.command, step="cache")
             order.conditions, order.transfers, order.may_write = Conditions(), Transfers(), ()
-            order.on_exit = ExitHandling(record_file=order.on_exit.record_file)
+            order.on_exit, order.programs = ExitHandling(record_file=order.on_exit.record_file), {}
             order.sources = tuple(filter(self._is_present, order.sources))
         elif key:
             origin = Origin(os.getcwd(), this_user(), job.id, order.executable.shown)

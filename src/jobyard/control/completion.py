@@ -159,6 +159,8 @@ class Completion:
                 continue
             if not self._check_sources(judgement, this_round):
                 continue
+            if ending.attempt.order.programs:
+                self._check_programs(ending.attempt.order, this_round)
             if ending.attempt.order.cache and not self._store_in_cache(judgement, this_round):
                 continue
             if ending.attempt.order.may_write:
@@ -319,6 +321,14 @@ class Completion:
             if this_round.execution:
                 this_round.execution.plan.inventory.note_change(state)
         return True
+
+    def _check_programs(self, order: Order, this_round: _Round) -> None:
+        """Have a run ask about a result whose programs were replaced under it, and cache none."""
+        if order.fingerprint and (
+            names := self._source_check.replaced_programs(order, this_round.view)
+        ):
+            order.fingerprint.doubt_programs(names)
+            order.cache = None
 
     def _store_in_cache(self, judgement: _Judgement, this_round: _Round) -> bool:
         """Copy a new result to the cache. False while that is under way."""

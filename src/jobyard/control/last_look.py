@@ -57,6 +57,7 @@ def find_changes(plan: Plan, records: Mapping[str, JobRecord], earlier: Changes 
                         doubted[job] = result
         for job, result in doubted.items():
             changed |= dict.fromkeys(_changed_files(plan, job, result))
+        changed |= dict.fromkeys(inventory.finder.replaced_programs())
         changed |= dict.fromkeys(_folders_lacking(set(gone), graph) if gone else ())
         missing = _targets_among(gone, graph) if gone else []
         missing += [p for p in earlier.missing if not exists(p, inventory.view)] if earlier else ()

@@ -136,6 +136,7 @@ class OrderBuilder:
             Peers(parents),
             self._sources(job, fingerprint, own),
             may_write=named.may_write(job) if named.watching else (),
+            programs=own.installed,
         )
         if logs := rule.logs(job):
             order.logs = tuple(path for path in logs if not path.startswith("/dev/"))

@@ -9,6 +9,7 @@ from typing import Final
 
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import FileState, is_url
+from jobyard.model.order import Order
 from jobyard.model.records import Attempt, State
 from jobyard.model.references import is_pattern
 from jobyard.schedule.exit_policy import Verdict, has_starts_left
@@ -59,7 +60,7 @@ class SourceCheck:
             if new.mtime != old.mtime and new.mtime >= began:
                 first = self._written.setdefault(order.job, {}).setdefault(old.path, order.token)
                 if first == order.token:
-                    differs |= not is_named  # it may have held something else in between
+                    differs = True  # it may have held something else in between
                 elif is_named:
                     self._jobs_write.add(old.path)
                     self.unsaved.append((old.path, True))
@@ -80,6 +81,14 @@ class SourceCheck:
                 "itself, keep its result with `jobyard run --touch`",
             )
         return Verdict(State.WAITING, f"{abridge(changed)} changed while it was queued or ran")
+
+    def replaced_programs(self, order: Order, view: View) -> list[str]:
+        """Name the installed programs and packages that are no longer as the order has them."""
+        return [
+            name
+            for name, old in order.programs.items()
+            if self._look(old, view).digest != old.digest or not view.exists(old.path)
+        ]
 
     def changed(self, sources: Sequence[FileState]) -> list[FileState]:
         """The new states of those that `judge` has found with another stamp."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Final
 
 from msgspec import Struct, structs
@@ -71,6 +71,13 @@ class Fingerprint(Struct, array_like=True, gc=False):
             if version != earlier and not (is_system_path(path) and is_system_path(was_at)):
                 changed[name] = version
         return changed
+
+    def doubt_programs(self, names: Container[str]) -> None:
+        """Note that the job may have met other versions of these. No later one then matches."""
+        self.programs = {
+            name: UNDECIDED + one.lstrip(UNDECIDED) if name in names else one
+            for name, one in (self.programs or {}).items()
+        }
 
     def completed_from(self, new: Fingerprint) -> Fingerprint:
         """This one, with whatever it did not record taken from `new`.

@@ -116,6 +116,7 @@ class Order(Struct, omit_defaults=True, gc=False):
     restores: bool = False  # it only brings back deleted outputs of a result that is up to date
     previous: tuple[FileState, ...] = ()  # earlier outputs that were adopted, or are gone
     may_write: tuple[str, ...] = ()  # undeclared files that its command names, there or not
+    programs: dict[str, FileState] = {}  # see `OwnFiles.installed`
     cache: CacheUse | None = None
     logs: tuple[str, ...] = ()  # see `Rule.logs`
     origins: dict[str, str] = {}  # by resource, where an amount is from that its rule does not give
@@ -124,7 +125,7 @@ class Order(Struct, omit_defaults=True, gc=False):
         """Drop what only an open attempt needs, so that the history stays small."""
         self.fingerprint, self.replaces, self.executable.argument = None, (), b""
         self.sources = self.previous = self.may_write = self.executable.imports = ()
-        self.cache = None
+        self.cache, self.programs = None, {}
         if (moved := self.transfers).buffer or moved.extra_files or moved.own_files:
             self.transfers = structs.replace(moved, buffer=b"", extra_files=None, own_files=())
 

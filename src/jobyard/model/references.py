@@ -62,5 +62,6 @@ class OwnFiles(Struct, frozen=True, gc=False):
     loaded: dict[str, FileState] = {}  # modules that must be there; see `Role.LOADED`
     digests: dict[str, str] = {}  # of `code` and `data`, by path or by pattern, for a fingerprint
     programs: dict[str, str] = {}  # as `Fingerprint.programs` has them
+    installed: dict[str, FileState] = {}  # for each but the system's, a file that shows a change
     watched: frozenset[str] = frozenset()  # the paths of `code`, as `Setting.watched` has them
     variables: frozenset[str] = frozenset()  # the names that `code` may look up

@@ -85,6 +85,15 @@ class OwnFileFinder:
         self.written.add(path)
         self._latest = _NOTHING_YET
 
+    def replaced_programs(self) -> list[str]:
+        """Name the installed programs and packages that have changed since they were first seen."""
+        first: dict[str, tuple[str, FileState]] = {}
+        for files in self._merged.values():
+            for name, state in files.installed.items():
+                first.setdefault(state.path, (name, state))
+        now = ((name, old, self.probe.file(path)) for path, (name, old) in first.items())
+        return [name for name, old, new in now if not new or new.contents != old.contents]
+
     def look_up(self, job: Job) -> Lookup:
         """Find the user's files and the programs that a job uses without declaring them."""
         references, software, latest = job.rule.references(job), job.rule.software, self._latest
@@ -146,6 +155,7 @@ class OwnFileFinder:
         files, names = OwnFiles(), set[str]()
         for found in every:
             files.programs.update(found.programs)
+            files.installed.update(found.installed)
             (files.code if found.is_counted else files.loaded).update(found.code)
             if found.is_counted:
                 files.digests.update(_digests(found))

@@ -16,6 +16,7 @@ from jobyard.plan.references.probe import FileProbe
 
 SITE_FOLDERS: Final = ("site-packages", "dist-packages")
 _METADATA: Final = re.compile(r"([^-]+)-([^-]+).*\.(?:dist|egg)-info")
+_METADATA_FILES: Final = ("/METADATA", "/PKG-INFO", "/RECORD", "")
 _MAPPING: Final = re.compile(r"^MAPPING\b.*", re.MULTILINE)
 
 
@@ -28,15 +29,17 @@ class PackageFolder:
         self._names = probe.names_in(path)
         self._modules = {name.partition(".")[0] for name in self._names}
 
-    def version_of(self, module: str) -> str:
-        """The version of the package that has this top-level module; nothing if it is not here."""
+    def version_of(self, module: str) -> tuple[str, str] | None:
+        """Give the version of the package with this top-level module, and a file that shows it."""
         if module not in self._modules:
-            return ""
-        if version := self._versions.get(module.lower()) or self._versions_by_module.get(module):
-            return version
+            return None
+        own = self._metadata.get(module.lower())
+        if matches := [own] if own else self._metadata_by_module.get(module):
+            files = (f"{self.path}/{matches[0][0]}{name}" for name in _METADATA_FILES)
+            return "+".join(one[2] for one in matches), next(filter(self._probe.is_file, files), "")
         file = self._probe.file
         state = file(f"{self.path}/{module}/__init__.py") or file(f"{self.path}/{module}.py")
-        return state.contents if state else ""
+        return state and (state.contents, state.path)
 
     @cached_property
     def editable(self) -> list[Reference]:
@@ -52,26 +55,26 @@ class PackageFolder:
         return found
 
     @cached_property
-    def _versions(self) -> dict[str, str]:
+    def _metadata(self) -> dict[str, re.Match[str]]:
         matches = filter(None, map(_METADATA.fullmatch, self._names))
-        return {match[1].lower(): match[2] for match in matches}
+        return {match[1].lower(): match for match in matches}
 
     @cached_property
-    def _versions_by_module(self) -> dict[str, str]:
-        """The packages' versions by module, whose name may differ, as `yaml` is in PyYAML."""
+    def _metadata_by_module(self) -> dict[str, list[re.Match[str]]]:
+        """The packages' metadata by module, whose name may differ, as `yaml` is in PyYAML."""
         listing = str(zlib.crc32(ascii(self._names).encode()))
         scan = self._probe.scan(self.path, listing, lambda: ("", tuple(self._read_records())))
-        versions: dict[str, str] = {}
+        found: dict[str, list[re.Match[str]]] = {}
         for one in scan.references:  # several packages may share a module
-            versions[one.word] = f"{versions.get(one.word, '')}+{one.runner}".lstrip("+")
-        return versions
+            found.setdefault(one.word, []).append(self._metadata[one.runner])
+        return found
 
     def _read_records(self) -> Iterator[Reference]:
-        for match in filter(None, map(_METADATA.fullmatch, self._names)):
+        for package, match in self._metadata.items():
             with contextlib.suppress(OSError):
                 text = Path(self.path, match[0], "RECORD").read_text(errors="replace")
                 for module in sorted(set(re.findall(r"^(\w+)[/.]", text, re.MULTILINE))):
-                    yield Reference(Role.IMPORT, module, match[2])
+                    yield Reference(Role.IMPORT, module, package)
 
 
 def package_folders(prefix: str, probe: FileProbe) -> list[str]:

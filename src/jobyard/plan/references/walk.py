@@ -36,6 +36,7 @@ class Closure(Struct, eq=False, gc=False):
     data: dict[str, FileState] = {}
     matches: dict[str, dict[str, FileState]] = {}  # by pattern
     programs: dict[str, str] = {}
+    installed: dict[str, FileState] = {}
     watched: dict[str, Stamp] = {}  # it holds for as long as these do
     variables: set[str] = set()
     is_counted: bool = True  # see `Role.LOADED`
@@ -66,7 +67,7 @@ class Walker:
         """`is_written` tells the files that jobs write."""
         self._probe = probe
         self._is_written = is_written
-        self._packages = cache(partial(PackageFolder, probe=probe))
+        self._packages = cache(lambda folder, _stamp: PackageFolder(folder, probe))
         self._real = cache(os.path.realpath)
         self._which = cache(self._look_on_path)
         self._found = Closure()
@@ -203,7 +204,9 @@ class Walker:
         is_system = is_system_path(real)
         if state := self._probe.file(path) if is_system else self._watch(path):
             self._found.programs[name] = f"{state.contents} {real}"
-            if not is_system:  # what pip puts in `bin` stays the same from version to version
+            if not is_system:
+                self._found.installed[name] = state
+                # What pip puts in `bin` stays the same from version to version.
                 references, inner = self._references_of(state, place, runner)
                 self._queue += [(one, inner) for one in references if one.role is Role.IMPORT]
 
@@ -274,15 +277,23 @@ class Walker:
         for folder in folders if top != "jobyard" else ():
             if not folder.endswith(SITE_FOLDERS):
                 files = list(self._files_of(folder, parts))
-            elif version := (packages := self._packages(folder)).version_of(top):
+            elif found := (packages := self._packages_in(folder)).version_of(top):
                 if not is_ours or place.path is None:  # or it runs in its rule's own software
-                    self._found.programs[f"package {top}"] = f"{version} {self._real(folder)}"
+                    self._take_package(f"package {top}", self._real(folder), *found)
                 return
             else:
                 files = self._editable_files(packages, parts)
             if files:
                 self._take_modules(files, place)
                 return
+
+    def _packages_in(self, folder: str) -> PackageFolder:
+        return self._packages(folder, self._probe.stamp(folder + "/"))
+
+    def _take_package(self, name: str, folder: str, version: str, metadata: str) -> None:
+        self._found.programs[name] = f"{version} {folder}"
+        if not is_system_path(folder) and (state := self._watch(metadata)):
+            self._found.installed[name] = state
 
     def _editable_files(self, packages: PackageFolder, parts: list[str]) -> list[str]:
         for one in packages.editable:
