@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import signal
 import sys
@@ -36,6 +37,7 @@ def main(allocation: str, settings: PilotSettings) -> int:
         with open(f"{JOINING}/{spool.token}@{this_user()}", "w"):
             pass
     adopt_orphans()
+    faulthandler.enable()  # the controller reads its report
     Worker(spool, offer, ProcessId.of(relay), settings.patience).run()
     try:
         if not settings.sandboxed:  # all that it could deliver is in the shared folder

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
 import sys
 
@@ -16,6 +17,7 @@ def main(allocation: str) -> None:
     spool = Spool(allocation)
     if claim(spool, this_process()):
         adopt_orphans()
+        faulthandler.enable()  # the controller reads its report
         worker = Worker(spool)
         worker.run()
         os._exit(worker.exit_status)  # all is written, and the controller is waiting for the end

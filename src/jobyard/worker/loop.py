@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
 import math
 import os
 import select
@@ -100,11 +99,7 @@ class Worker:
         self._oom_kills = kernel.oom_kills()
 
     def run(self) -> None:
-        """Work until there is no more to do.
-
-        An exception is noted in the journal, and raised. A fatal signal is told on standard error.
-        """
-        faulthandler.enable()
+        """Work until there is no more to do. A crash is noted in the journal, and raised."""
         try:
             self._loop()
         except Exception as error:
