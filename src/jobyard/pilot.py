@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import signal
 import sys
@@ -37,7 +36,6 @@ def main(allocation: str, settings: PilotSettings) -> int:
         with open(f"{JOINING}/{spool.token}@{this_user()}", "w"):
             pass
     adopt_orphans()
-    faulthandler.enable()  # the controller reads its report
     Worker(spool, offer, ProcessId.of(relay), settings.patience).run()
     try:
         if not settings.sandboxed:  # all that it could deliver is in the shared folder

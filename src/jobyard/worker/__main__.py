@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import sys
 
@@ -17,7 +16,6 @@ def main(allocation: str) -> None:
     spool = Spool(allocation)
     if claim(spool, this_process()):
         adopt_orphans()
-        faulthandler.enable()  # the controller reads its report
         worker = Worker(spool)
         worker.run()
         os._exit(worker.exit_status)  # all is written, and the controller is waiting for the end

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import math
 import os
 import select
@@ -99,7 +100,11 @@ class Worker:
         self._oom_kills = kernel.oom_kills()
 
     def run(self) -> None:
-        """Work until there is no more to do. A crash is noted in the journal, and raised."""
+        """Work until there is no more to do.
+
+        An exception is noted in the journal, and raised. A fatal signal is told on standard error.
+        """
+        faulthandler.enable(2)
         try:
             self._loop()
         except Exception as error:
