@@ -122,12 +122,9 @@ def test_a_job_that_reads_its_ad_keeps_no_other_number(project, ran):
     [
         ("job.sub", "n = x\n" + NOTE + "queue", "x"),
         ("f.dag", node("x") + PRE, "pre x"),
-        ("list.txt", "echo x >> notes", "x"),
-        ("job.sh", "#!/bin/sh\necho x >> notes", "x"),
     ],
-    ids=["submit", "dag", "list", "script"],
+    ids=["submit", "dag"],
 )
-def test_files_of_one_name_are_not_taken_for_each_other(project, ran, name, text, notes):
-    for folder in "p", "q", ".":
-        assert ran(f"{folder}/{name}", text) == notes
-    assert ran(str(project / name), text) == ""
+def test_a_file_that_is_moved_reruns_nothing(ran, name, text, notes):
+    assert ran(f"p/{name}", text) == notes
+    assert ran(f"q/{name}", text) == ""

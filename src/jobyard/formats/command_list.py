@@ -9,7 +9,6 @@ from hashlib import sha256
 from itertools import islice
 from typing import Final
 
-from jobyard.formats.file_folder import folder_condition
 from jobyard.formats.foreign_directives import refuse_foreign_directives
 from jobyard.formats.shell_syntax import outline
 from jobyard.formats.variables import conditions_of_code
@@ -52,10 +51,6 @@ _SHELL_WORDS: Final = frozenset(
 
 
 class _Line(Rule):
-    def __init__(self, name: str, path: str) -> None:
-        super().__init__(name, "standard input" if path == STDIN else path)
-        self._folder = {} if path == STDIN else folder_condition(path)
-
     def command(self, job: Job, setting: Setting) -> str:
         command: str = job.details[0]
         return command
@@ -64,7 +59,7 @@ class _Line(Rule):
         return job.details[0], {}
 
     def conditions(self, job: Job) -> dict[str, str]:
-        return conditions_of_code(job.details[0]) | self._folder
+        return conditions_of_code(job.details[0])
 
     def references(self, job: Job) -> References:
         return shell_references(job.details[0], code_only=True)
@@ -80,7 +75,7 @@ def load(path: str) -> Blueprint:
 def parse(text: str, path: str) -> Blueprint:
     """Make a job of each line. It is named by its text, so lines can be added and moved."""
     name = _NOT_FOR_NAMES.sub("_", os.path.splitext(os.path.basename(path))[0])
-    rule = _Line(name, path)
+    rule = _Line(name, "standard input" if path == STDIN else path)
     refuse_foreign_directives(text, rule.place)
     jobs: list[Job] = []
     copies: dict[str, int] = {}

@@ -37,7 +37,7 @@ _HARMLESS_SETTINGS: Final = re.compile(
 
 
 def load(path: str) -> Blueprint:
-    reader = FileReader(path)
+    reader = FileReader()
     reader.limits[SCRIPTS] = MOST_SCRIPTS
     dag = DagJobs(path, ".", reader)
     if twice := [name for name, n in Counter(job.id for job in dag.jobs).items() if n > 1]:

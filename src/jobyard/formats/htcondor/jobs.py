@@ -99,7 +99,7 @@ class ProcessRule(Rule):
         self._differs_on_htcondor = commands.differs_on_htcondor
         self._backend = ""  # until the site is known
         self._delegation = Delegation()  # that of the latest command, which `directives` follows
-        self._warned, self._folder = reader.warned, reader.conditions
+        self._warned = reader.warned
         self._library = self.attach("starter.sh", LIBRARY)
         self.site = LOCAL if program.universe in ON_SUBMIT_HOST else None
         macros = commands.macros
@@ -147,7 +147,7 @@ class ProcessRule(Rule):
     def conditions(self, job: Job) -> dict[str, str]:
         """The inherited variables that it names, and its image, even if the pool starts that."""
         image = self._container.described if self._container else {}
-        return image | variable_conditions(named_variables(self.program)) | self._folder
+        return image | variable_conditions(named_variables(self.program))
 
     def reads_own_place(self) -> bool:
         return "_CONDOR_JOB_AD" in names_in_code(self.program)  # which has its ProcId

@@ -139,7 +139,7 @@ class NodeJobs:
             rule = DagScriptRule(
                 "pre", node.pre.place, self._code(node.pre), partial(self._run, node.pre)
             )
-            self._fit_script(rule, node.pre)
+            rule.script_references = references_of(node.pre, node.folder)
             rule.part_of, rule.rivals = self.body_part_of[1:], (self.id,)
             jobs.append(new_job(self._pre, rule, parents, inner))
         inner = (Finalizer(self.id, f"{self.id}[", judges=bool(node.post)), *finalizers)
@@ -148,7 +148,7 @@ class NodeJobs:
         rule = DagScriptRule(
             "post" if node.post else "dag", place, self._code(node.post), self._verdict
         )
-        self._fit_script(rule, node.post)
+        rule.script_references = references_of(node.post, node.folder)
         return [
             *jobs,
             self._with_node_policy(new_job(self.id, rule, (*parents, self._body), finalizers)),
@@ -269,10 +269,6 @@ class NodeJobs:
             rule.priority = self.node.priority
         for name in self.dag.limits_on(self.node):
             rule.take_resource(name)
-
-    def _fit_script(self, rule: DagScriptRule, script: Script | None) -> None:
-        rule.script_references = references_of(script, self.node.folder)
-        rule.script_conditions = self.dag.reader.conditions
 
     # The submit description
 

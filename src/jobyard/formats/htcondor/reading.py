@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterator
 from typing import Final
 
-from jobyard.formats.file_folder import folder_condition
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import normal_path
 from jobyard.model.units import MIB
@@ -38,8 +37,7 @@ class MissingFile(JobyardError):
 class FileReader:
     """Reads all the files of one load, and counts their cost against the limits."""
 
-    def __init__(self, main: str = "") -> None:
-        self.conditions = folder_condition(main) if main else {}  # of all the jobs
+    def __init__(self) -> None:
         self.limits: dict[str, int] = {}  # the named resources that the files have set
         self.warned: set[str] = set()
         self.variants: dict[str, dict[object, int]] = {}  # see `rules_of`

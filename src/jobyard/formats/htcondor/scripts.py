@@ -8,7 +8,7 @@ from shlex import join, quote
 from typing import Final
 
 from jobyard.formats.htcondor.dag_file import Script
-from jobyard.model.job import LOCAL, NO_CONDITIONS, Job, Rule, Setting
+from jobyard.model.job import LOCAL, Job, Rule, Setting
 from jobyard.model.records import JobRecord, State
 from jobyard.model.references import References
 from jobyard.model.resources import Resources
@@ -28,7 +28,6 @@ class DagScriptRule(Rule):
 
     site = LOCAL
     script_references: References = ()
-    script_conditions = NO_CONDITIONS
     resources = Resources(cores=0, named=((SCRIPTS, 1),))
 
     def __init__(
@@ -41,9 +40,6 @@ class DagScriptRule(Rule):
 
     def recipe(self, job: Job) -> tuple[str, dict[str, str]]:
         return self._code, {}
-
-    def conditions(self, job: Job) -> dict[str, str]:
-        return self.script_conditions
 
     def references(self, job: Job) -> References:
         return self.script_references
