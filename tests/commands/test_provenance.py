@@ -5,11 +5,15 @@ import json
 import os
 import shutil
 
+import msgspec
 import pytest
 from blake3 import blake3
 from rocrate.rocrate import ROCrate
 from support.pages import Dashboard, words_of
 from support.project import until
+
+from jobyard.model.order import Executable, Order
+from jobyard.model.resources import Resources
 
 WORKFLOW = """
 wf.config.setdefault("least", 1)
@@ -192,3 +196,28 @@ def test_a_crate_holds_the_result_and_its_code_and_meets_its_profile(done):
     done.write("count.sh", "edited")
     assert "count.sh" in done.jobyard("provenance", "total", "--ro-crate", "second").stderr
     assert not (done / "second/count.sh").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "is_shown"),
+    [
+        ("params", "'hunter1', 1 to 'hunter2', 1", False),
+        ("api_key", "'a to b' to 'c'", False),
+        ("env KEY", "hunter1 to hunter2", False),
+        ("db", "'x' to 'postgres://me:hunter2@db'", False),
+        ("login", "{'password': 'hunter2'} to None", False),
+        ("max_tokens", "5 to 9", True),
+    ],
+)
+def test_a_stored_reason_is_read_without_its_secrets(name, values, is_shown):
+    order = Order(1, "job", "rule", 1, Executable(), Resources())
+    order.reason = f"parameter {name} changed from {values}"
+    read = msgspec.json.decode(msgspec.json.encode(order), type=Order)
+    assert read.reason == (order.reason if is_shown else f"parameter {name} changed")
+
+
+def test_an_output_of_another_configuration_is_no_source(project):
+    project.workflow('wf.job("x", output=wf.config["to"], shell="touch {output}")')
+    for name in "ABA":
+        project.run("--set", f"to={name}")
+    assert "B is an output of x, from run 2" in project.jobyard("why", "B").stdout

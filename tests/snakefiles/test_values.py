@@ -1,6 +1,7 @@
 """A Snakefile's job is recorded with the values that it was given, and runs as it was planned."""
 
 import json
+import re
 
 from support.project import until
 from support.snakefiles import forked
@@ -209,3 +210,129 @@ def test_files_and_values_that_a_rule_only_names_rerun_it(project):
         found = [project.read(name) for name in ("copy", "literal", "filled", "values", "module")]
         assert found == [word, word, word, word * 2, module]
     assert "Nothing to do" in project.run().text
+
+
+def say(project, *arguments):
+    reply = forked("jobyard", project.path, *arguments, env=project.env)
+    assert reply.status == 0, reply.text
+    return reply.text
+
+
+def test_a_changed_secret_is_in_no_reason(project):
+    rule = 'rule a:\n output: "a"\n params: api_token="{}", n={}\n shell: "touch a"\n'
+    project.write("Snakefile", rule.format("hunter1", 1))
+    run(project)
+    project.write("Snakefile", rule.format("hunter1", 2))
+    assert "parameter n changed from 1 to 2" in run(project, "-n").text
+    project.write("Snakefile", rule.format("hunter2", 1))
+    run(project)
+    project.write("Snakefile", rule.format("hunter3", 1))
+    run(project, "--touch")
+    say(project, "report", "-o", "report.html")
+    shown = project.read("report.html"), say(project, "provenance", "a"), say(project, "why", "a")
+    assert all("parameter api_token changed" in one and "hunter" not in one for one in shown)
+    project.write("Snakefile", rule.format("hunter4", 1))
+    verdict = run(project, "-n", "--snakemake=--rerun-triggers params").text
+    assert "Params have changed" in verdict and "hunter" not in verdict
+
+
+def test_an_updated_file_is_known_by_its_name_and_its_edits_count(project):
+    project.write(
+        "Snakefile",
+        """
+rule read:
+    input: "db"
+    output: "copy"
+    shell: "cp db copy; if [ -e meddle ]; then rm meddle; sleep 0.1; echo late >> db; fi"
+rule append:
+    output: update("db")
+    shell: "echo one >> db"
+""",
+    )
+    run(project)
+    project.write("db", "edited\n")
+    project.write("meddle")
+    run(project)
+    assert project.lines("copy")[0] == "edited"
+    run(project)
+    assert project.lines("copy") == ["edited", "late"]
+    assert say(project, "why", "db").startswith("append: it is up to date")
+    for command in ("provenance", "db"), ("provenance", "copy"), ("clean", "append"):
+        text = say(project, *command)
+        assert " db" in text and ".snakemake" not in text
+    assert "Nothing to do" in run(project).text
+
+
+def test_files_in_storage_are_known_by_their_names(project):
+    project.write(
+        "Snakefile",
+        """
+storage:
+    provider="fs"
+rule middle:
+    input: storage("far/source")
+    output: storage("far/middle")
+    shell: "cp {input} {output}"
+""",
+    )
+    project.write("far/source", "text")
+    run(project)
+    traced = json.loads(say(project, "provenance", "far/middle", "--json"))
+    assert [one["path"] for one in traced["files"] + traced["sources"]] == [
+        "far/middle",
+        "far/source",
+    ]
+    assert say(project, "why", "far/middle").startswith("middle: ")
+    assert "read by middle" in say(project, "why", "far/source")
+
+
+def test_wildcards_count_by_what_they_fill_in(project):
+    rules = """
+rule all:
+    input: "A_B.shell", "A_B.body"
+rule command:
+    output: "{tumor}_{normal}.shell"
+    shell: "echo {wildcards.tumor} > {output}"
+rule body:
+    output: "{case}_{control}.body"
+    run:
+        shell("echo {wildcards.case} > {output}")
+"""
+    project.write("Snakefile", rules)
+    run(project)
+    project.write("Snakefile", rules.replace("tumor", "sample"))
+    assert "Nothing to do" in run(project).text
+    project.write("Snakefile", re.sub(r"(\{\w+\})_(\{\w+\})", r"\2_\1", rules))
+    run(project)
+    assert project.lines("A_B.shell") == project.lines("A_B.body") == ["B"]
+
+
+def test_what_snakemake_made_with_another_global_value_is_not_adopted(project):
+    project.write(
+        "Snakefile",
+        """
+REF = config.get("ref", "hg38")
+rule all:
+    input: "global", "derived", "same"
+rule plain:
+    output: "global"
+    shell: "echo {REF} > {output}"
+rule derived:
+    output: "derived"
+    params: lambda wildcards, output: REF
+    shell: "echo {params} > {output}"
+rule same:
+    output: "same"
+    params: lambda wildcards, threads: threads
+    threads: 2
+    shell: "sh tool.sh {params} > {output}"
+""",
+    )
+    project.write("tool.sh", "echo $1")
+    words = "-c1", "--scheduler=greedy", "--config", "ref=mm10"
+    assert forked("snakemake", project.path, *words).status == 0
+    run(project)
+    assert project.lines("global") == project.lines("derived") == ["hg38"]
+    (step,) = json.loads(say(project, "provenance", "same", "--json"))["steps"]
+    assert "adopted" in step["note"]
+    assert not any(step[key] for key in ("recipe", "parameters", "own_files", "programs"))

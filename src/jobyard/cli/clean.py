@@ -69,6 +69,8 @@ def clean(
                 _note_cleaned(lease, {*made, *stored})
             if spared:
                 console.warn(f"Kept as adopted, edited or protected: {abridge(spared)}.")
+            if unseen := find.behind_stand_ins(records):
+                console.warn(f"Kept, as updated in place or in storage: {abridge(unseen)}.")
             if urls := find.urls_of(records):
                 console.warn(f"Kept, as clean deletes no URL: {abridge(urls)}.")
         if paths or stored:

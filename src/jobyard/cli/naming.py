@@ -47,7 +47,11 @@ def _as_ids(view: StateView, words: Sequence[str]) -> list[str]:
 
 def among(graph: Graph, words: Iterable[str], *, strict: bool = True) -> list[Job]:
     return choose(
-        words, graph.jobs, lambda job: (job.id, job.rule.name), lambda j: j.outputs, strict=strict
+        words,
+        graph.jobs,
+        lambda job: (job.id, job.rule.name),
+        lambda j: j.real_outputs,
+        strict=strict,
     )
 
 

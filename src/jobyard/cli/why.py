@@ -11,12 +11,14 @@ from jobyard.control.claims import is_alias
 from jobyard.control.planning import Plan
 from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.files import normal_path
+from jobyard.model.fingerprint import UNSEEN_SOURCE, real_names
 from jobyard.model.job import Blueprint, Job
 from jobyard.model.records import JobRecord, Source
 from jobyard.plan.choosing import choose, choose_records
 from jobyard.plan.resolve import resolve
 from jobyard.queries.explain import Explainer, Explanation, explain_stored
 from jobyard.queries.one_job import explain_alone
+from jobyard.queries.provenance import Tracer
 from jobyard.queries.view import StateView
 from jobyard.system.observe import exists
 
@@ -42,14 +44,21 @@ def why(name: str, settings: tuple[str, ...], config_files: tuple[str, ...], as_
             found, readers = _explain(name, source, blueprint, view)
             ids = {record.id for record in records}
             explanations += (one for one in found if one.id in ids or not ids)
+        maker = None if explanations else Tracer(view.store).last_maker(name)
     if as_json:
         console.print_json({"jobs": explanations, "read_by": readers})
     elif explanations:
         console.say("\n".join(map(_in_words, explanations)))
     else:
-        console.say(
-            f"{name} is a source: no job makes it. It is read by {abridge(readers) or 'no job'}."
-        )
+        console.say(f"{name} {_origin(maker)}. It is read by {abridge(readers) or 'no job'}.")
+
+
+def _origin(maker: tuple[str, int | None] | None) -> str:
+    if not maker:
+        return "is a source: no job makes it"
+    job, run = maker
+    when = f", from run {run}" if run else ""
+    return f"is an output of {job}{when}. With this workflow and configuration, no job makes it"
 
 
 def _by_run(name: str, view: StateView) -> dict[int | None, list[JobRecord]]:
@@ -82,7 +91,12 @@ def _explain(
     plan, jobs = _find(name, blueprint, view, view.plan(resolve(blueprint, source.targets)))
     if jobs:
         return Explainer(view, plan).explain_all(jobs), []
-    return [], [job.id for job in plan.graph.jobs if normal_path(name) in job.inputs]
+    return [], [job.id for job in plan.graph.jobs if _reads(job, normal_path(name))]
+
+
+def _reads(job: Job, path: str) -> bool:
+    unseen = real_names(UNSEEN_SOURCE, job.rule.conditions(job)) if job.rule.defers else ()
+    return path in job.inputs or path in unseen
 
 
 def _in_words(one: Explanation) -> str:
@@ -96,7 +110,7 @@ def _find(name: str, blueprint: Blueprint, view: StateView, plan: Plan) -> tuple
     def among(plan: Plan) -> list[Job]:
         jobs = dict.fromkeys([*plan.graph.jobs, *plan.questions.open])  # some cannot be run
         try:
-            return choose([name], jobs, lambda j: (j.id, j.rule.name), lambda j: j.outputs)
+            return choose([name], jobs, lambda j: (j.id, j.rule.name), lambda j: j.real_outputs)
         except JobyardError:
             if maker := plan.graph.producers.get(normal_path(name)):  # of the folder that it is in
                 return [maker]

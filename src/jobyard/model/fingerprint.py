@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Container, Mapping
 from typing import Final
@@ -9,9 +10,16 @@ from typing import Final
 from msgspec import Struct, structs
 
 from jobyard.model.errors import abridge
+from jobyard.model.provenance import without_secret_change
 
 UNDECIDED: Final = "?"  # stands for the digest of something that is yet to be rebuilt
 ORDER_OF: Final = "the order of "  # starts a condition that goes with the one that it names
+# A job has a stand-in for the files that Jobyard must not move or cannot see. A condition that
+# starts with `NAME_OF` lists them, one on each line.
+STAND_INS: Final = ".snakemake/jobyard"
+NAME_OF: Final = "the name of "
+UNSEEN_SOURCE: Final = "a source"  # in place of a stand-in, for such files that no job makes
+WILDCARDS: Final = "a wildcard's value"  # the condition that has those which the code uses
 _SYSTEM: Final = ("/bin/", "/sbin/", "/lib/", "/usr/", "/System/")
 _VARIABLE: Final = "$"  # starts the conditions that stand for environment variables
 _IN_SCRIPT: Final = "$$"  # starts those of them that were found in the job's own files
@@ -39,17 +47,29 @@ class Fingerprint(Struct, array_like=True, gc=False):
         """Why a result made under `old` is stale, or nothing if it is not known to be."""
         if self == old:
             return ""
-        return (
+        change = (
             _names_changed("input", old.inputs, self.inputs)
             or _names_changed("parameter", old.params, self.params)
+            or _parameter_changed(_named_params(old), _named_params(self))
             or _parameter_changed(old.params, self.params)
-            or ("its code changed" if old.code != self.code else "")
+            or ("its code changed" if self._has_other_code(old) else "")
             or _conditions_changed(old.conditions, self.conditions)
             or _values_changed("input {} changed", old.inputs, self.inputs)
             or _values_changed("{} changed", old.own_files or {}, self.own_files or {})
             or _prerequisites_replaced(old.after, self.after)
             or _values_changed("prerequisite {} has a new result", old.after, self.after)
         )
+        if STAND_INS in change:
+            for name, files in ((old.conditions or {}) | (self.conditions or {})).items():
+                if name.startswith(NAME_OF) and is_stand_in(path := name.removeprefix(NAME_OF)):
+                    change = change.replace(path, abridge(files.split("\n")))
+        return change
+
+    def _has_other_code(self, old: Fingerprint) -> bool:
+        """Whether the code differs in more than the names of wildcards whose values are known."""
+        if self.code != old.code and WILDCARDS in (old.conditions or ()):
+            return _without_wildcard_names(self.code) != _without_wildcard_names(old.code)
+        return self.code != old.code
 
     def inputs_changed_since(self, old: Fingerprint) -> list[str]:
         """List the inputs that both fingerprints have, and that are known to differ."""
@@ -91,6 +111,15 @@ class Fingerprint(Struct, array_like=True, gc=False):
             own_files=_completed(self.own_files, new.own_files),
             programs=_completed(self.programs, new.programs),
         )
+
+
+def is_stand_in(path: str) -> bool:
+    return f"{STAND_INS}/" in path
+
+
+def real_names(path: str, conditions: Mapping[str, str] | None) -> list[str]:
+    """The files that a job's input or output stands for. Most stand for themselves."""
+    return (conditions or {}).get(NAME_OF + path, "").splitlines() or [path]
 
 
 def is_system_path(path: str) -> bool:
@@ -150,11 +179,24 @@ def _prerequisites_replaced(old: Mapping[str, str], new: Mapping[str, str]) -> s
     return "" if len(old) == len(new) and come <= gone else _names_changed("prerequisite", old, new)
 
 
+def _without_wildcard_names(code: str) -> str:
+    return re.sub(r"(\{\{)|(\{wildcards)(?:\.\w+|\[\w+\])", r"\1\2", code)
+
+
+def _named_params(fingerprint: Fingerprint) -> dict[str, str]:
+    """A Snakefile's parameters, of which only the conditions have the names."""
+    return {
+        name.removeprefix("params."): value
+        for name, value in (fingerprint.conditions or {}).items()
+        if name.startswith("params.") and value != UNDECIDED
+    }
+
+
 def _parameter_changed(old: Mapping[str, str], new: Mapping[str, str]) -> str:
     for name, value in new.items():
-        if value != old[name]:
-            readable = max(len(value), len(old[name])) <= 60
-            return f"parameter {name} changed" + (f" from {old[name]} to {value}" * readable)
+        if value != old.get(name, value):
+            values = f" from {old[name]} to {value}" * (max(len(value), len(old[name])) <= 60)
+            return without_secret_change(f"parameter {name} changed{values}")
     return ""
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 from msgspec import Struct
 
+from jobyard.model.fingerprint import is_stand_in, real_names
 from jobyard.model.layout import FUNCTIONS
 from jobyard.model.resources import Resources
 
@@ -43,6 +44,14 @@ class Job(Struct, eq=False, gc=False):
         if not self.provisional:
             return self.parents
         return tuple([parent for parent in self.parents if parent.rule.decides]) or self.parents
+
+    @property
+    def real_outputs(self) -> Sequence[str]:
+        """Its outputs as the user knows them, with no stand-in."""
+        if not any(map(is_stand_in, self.outputs)):
+            return self.outputs
+        conditions = self.rule.conditions(self)
+        return [name for path in self.outputs for name in real_names(path, conditions)]
 
 
 class Setting(Struct, frozen=True, gc=False):

@@ -11,6 +11,7 @@ from jobyard.model.extra_files import ExtraFiles
 from jobyard.model.files import MADE_BY, PIPE, FileState, is_url
 from jobyard.model.fingerprint import UNDECIDED, Fingerprint
 from jobyard.model.policy import Checkpoint
+from jobyard.model.provenance import without_secret_change
 from jobyard.model.resources import Resources
 
 ORDER_LOST: Final = "its order was lost"  # the reason in one that stands in for it
@@ -120,6 +121,9 @@ class Order(Struct, omit_defaults=True, gc=False):
     cache: CacheUse | None = None
     logs: tuple[str, ...] = ()  # see `Rule.logs`
     origins: dict[str, str] = {}  # by resource, where an amount is from that its rule does not give
+
+    def __post_init__(self) -> None:
+        self.reason = without_secret_change(self.reason)  # an old record may have one
 
     def shrink(self) -> None:
         """Drop what only an open attempt needs, so that the history stays small."""

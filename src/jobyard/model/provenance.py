@@ -8,6 +8,8 @@ from typing import Final
 from msgspec import Struct
 
 HIDDEN: Final = "(hidden)"
+ALL_PARAMS: Final = "params"  # a Snakefile's, in one text that lacks their names
+VARIABLES: Final = ("$", "env ")  # start the names under which a fingerprint has those
 _SECRET: Final = (
     r"(?i)(?:pass(?:word|wd|phrase)|secret|token|credential"
     r"|(?:api|access|private|secret)[_-]?key|authorization|(?:db|smtp|ftp|user)[_.-]?(?:pass|pwd))s?"
@@ -32,6 +34,19 @@ def without_secret(name: str, described: str) -> str:
     is_named = is_secret(name.removesuffix(" of the function"), 0 if described.isdecimal() else "")
     has_one = re.search(_SECRET + r"""['"]: *['"]""", described)
     return HIDDEN if has_one or is_named else without_passwords(described)
+
+
+def without_secret_change(reason: str) -> str:
+    """Drop a parameter's old and new values from a reason, if either may be a secret."""
+    if " changed " not in reason:
+        return reason
+    reason = reason.partition(": Union of exclusive params")[0]  # Snakemake lists them unnamed
+    if match := re.search(r"(?s)parameter (.+?) changed( from (.*?) to (.*))", reason):
+        name, values = match[1], match.group(3, 4)
+        is_hidden = any(without_secret(name, value) != value for value in values)
+        if is_hidden or name == ALL_PARAMS or name.startswith(VARIABLES):
+            return reason[: match.start(2)]
+    return reason
 
 
 class WorkflowVersion(Struct, omit_defaults=True):

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from jobyard.model.files import FileState
-from jobyard.model.fingerprint import Fingerprint
+from jobyard.model.fingerprint import Fingerprint, real_names
 from jobyard.model.messages import LogSpan
 from jobyard.model.order import Order
 from jobyard.model.outcome import Cause, Outcome
@@ -46,6 +46,12 @@ class Result(Struct, array_like=True, omit_defaults=True, gc=False):
         if len(paths) == 1:
             return len(outputs) == 1 and outputs[0].path == paths[0]
         return {state.path for state in outputs} == set(paths)
+
+    @property
+    def real_outputs(self) -> list[str]:
+        """The paths of its outputs as the user knows them, with no stand-in."""
+        conditions = self.fingerprint.conditions
+        return [name for state in self.outputs for name in real_names(state.path, conditions)]
 
     @property
     def version(self) -> str:

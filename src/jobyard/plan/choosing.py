@@ -73,7 +73,7 @@ def choose_records(
     def outputs(record: JobRecord) -> Collection[str]:
         if record.id in running:
             return running[record.id].order.outputs
-        return [state.path for state in record.result.outputs] if record.result else ()
+        return record.result.real_outputs if record.result else ()
 
     try:
         planned = [record for record in records if record.planned]

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 
 from jobyard.model.errors import abridge
 from jobyard.model.files import DIRECTORY, FileState
+from jobyard.model.fingerprint import is_stand_in
 from jobyard.model.job import Job
 from jobyard.model.outcome import Cause
 from jobyard.model.question import Topic
@@ -230,7 +231,8 @@ class Assessor:
         own = self._records.get(job.id)
         if own and own.state is not State.DONE and not self._may_adopt:
             return f"output {new.path} changed during a run that was cut short"
-        self.found.edited.append(new.path)
+        if not is_stand_in(new.path):
+            self.found.edited.append(new.path)
         return ""
 
     def _check_unrecorded(self, job: Job, record: JobRecord | None) -> str | None:
@@ -344,7 +346,8 @@ class Assessor:
         return None
 
     def _ask_to_adopt(self, job: Job) -> str:
-        return self._questions.ask(job, Topic.NO_RECORD, f"{abridge(job.outputs)} has no record")
+        detail = f"{abridge(job.real_outputs)} has no record"
+        return self._questions.ask(job, Topic.NO_RECORD, detail)
 
     def _revive(self, jobs: Sequence[Job]) -> None:
         """Bring back the makers of deleted temporary files that are needed again."""

@@ -10,6 +10,7 @@ from itertools import islice
 
 from jobyard.model import layout
 from jobyard.model.files import folders_above, is_url
+from jobyard.model.fingerprint import is_stand_in, real_names
 from jobyard.model.layout import Spool
 from jobyard.model.records import AllocationRecord, JobRecord
 from jobyard.system.files import is_protected
@@ -65,6 +66,16 @@ def urls_of(records: Iterable[JobRecord]) -> list[str]:
     return sorted(state.path for state in states if is_url(state.path))
 
 
+def behind_stand_ins(records: Iterable[JobRecord]) -> list[str]:
+    return sorted(
+        name
+        for result in filter(None, (record.result for record in records))
+        for state in result.outputs
+        if is_stand_in(state.path)
+        for name in real_names(state.path, result.fingerprint.conditions)
+    )
+
+
 def outputs_of(records: Iterable[JobRecord]) -> tuple[list[str], list[str]]:
     """Outputs that are as their jobs made them; and the adopted, edited or protected rest."""
     ours: list[str] = []
@@ -72,7 +83,7 @@ def outputs_of(records: Iterable[JobRecord]) -> tuple[list[str], list[str]]:
     for record in records:
         states = record.result.outputs if record.result else ()
         paths = {state.path for state in states}
-        for state in states:
+        for state in (one for one in states if not is_stand_in(one.path)):
             if os.path.lexists(state.path) and not lies_behind_link(state.path, paths):
                 made = record.result and record.result.token and is_unchanged(state)
                 (ours if made and not is_protected(state.path) else spared).append(state.path)

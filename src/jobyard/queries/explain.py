@@ -12,7 +12,7 @@ from jobyard.control.planning import Plan, foreseen_resources
 from jobyard.control.tracker import AttemptTracker
 from jobyard.model.errors import abridge
 from jobyard.model.job import LOCAL, Job
-from jobyard.model.provenance import Origin
+from jobyard.model.provenance import Origin, without_secret_change
 from jobyard.model.question import Question
 from jobyard.model.records import FINAL, IN_FLIGHT, JobRecord, State
 from jobyard.queries.amounts import Amounts
@@ -144,7 +144,8 @@ class Explainer:
                     f"; its outputs are from the cache, made by {origin.user} in {origin.project}"
                 )
             elif attempt.started:
-                because = f", because {attempt.order.reason}" if attempt.order.reason else ""
+                reason = without_secret_change(attempt.order.reason)
+                because = f", because {reason}" if reason else ""
                 text += f"; it last ran at {moment(attempt.started)}{because}".replace(
                     "it has never run", "it had never run"
                 )

@@ -13,12 +13,20 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Final, TypeVar
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, structs
 
 from jobyard.model.errors import JobyardError, closest
 from jobyard.model.files import MADE_BY, PIPE, TEMP, FileState, folders_above, is_url, normal_path
-from jobyard.model.fingerprint import ORDER_OF, Fingerprint
-from jobyard.model.provenance import Origin, without_secret
+from jobyard.model.fingerprint import (
+    NAME_OF,
+    ORDER_OF,
+    UNSEEN_SOURCE,
+    WILDCARDS,
+    Fingerprint,
+    is_stand_in,
+    real_names,
+)
+from jobyard.model.provenance import ALL_PARAMS, HIDDEN, VARIABLES, Origin, without_secret
 from jobyard.model.records import Attempt, OtherResult, Result, Run
 from jobyard.model.resources import Resources
 from jobyard.plan.choosing import choose, spellings
@@ -30,7 +38,9 @@ from jobyard.system.observe import observe
 T = TypeVar("T")
 
 _UNKNOWN: Final = ("ancient", "missing", "unproven", "never seen")  # stand in place of digests
-_LAYOUT: Final = ("input", "output", "{input", "{output")  # Snakemake's conditions on paths
+# Snakemake's conditions on paths
+_LAYOUT: Final = ("input", "output", "{input", "{output", NAME_OF, WILDCARDS)
+_UNSEEN: Final = "contents not recorded"
 
 
 class TracedFile(Struct, gc=False):
@@ -62,7 +72,7 @@ class TracedStep(Struct, eq=False, gc=False):
     outputs: list[TracedFile]
     after: list[int]
     note: str = ""
-    # A step whose outputs were adopted has none of these.
+    # A step whose outputs were adopted has none of these, and no code, settings or software.
     command: str = ""
     resources: Resources | None = None
     node: str | None = None
@@ -145,7 +155,8 @@ class Tracer:
                 continue
             for one in self._results_of_jobs(word):
                 roots.append(one)
-                files += [_as_it_is(state.path, [one]) for state in one.result.outputs]
+                for state in one.result.outputs:
+                    files += _as_it_is(state.path, [one])
         walk = _Walk(self)
         for file, maker in files:
             file.steps = (walk.add(maker),)
@@ -160,6 +171,14 @@ class Tracer:
         walk = _Walk(self, most)
         walk.add(self._current(self._jobs[job][0]))
         return walk.finish([])
+
+    def last_maker(self, word: str) -> tuple[str, int | None] | None:
+        """The job that last had this output, and the run in which it made it."""
+        makers = (one for path in spellings(word) for one in self._makers_of_file(path))
+        if not (maker := max(makers, key=lambda one: one.result.token, default=None)):
+            return None
+        attempt = self.attempt(maker.result.token)
+        return maker.job, attempt.run if attempt else None
 
     def text(self, digest: str) -> bytes | None:
         """A workflow's file, as a run read it."""
@@ -231,12 +250,26 @@ class Tracer:
     def _file(self, word: str) -> list[tuple[TracedFile, OtherResult]]:
         """The output that a word names or lies in; or the outputs in the folder that it names."""
         for path in spellings(word):
-            if makers := self.makers(path):
-                return [_as_it_is(path, makers)]
+            if makers := self._makers_of_file(path):
+                found = _as_it_is(self._stand_ins.get(path, path), makers)
+                return [one for one in found if one[0].path == path]
         if word in self._jobs or not os.path.isdir(word) or word in self._rules:
             return []
         inside = filter(fresh.View().exists, self.outputs_in(normal_path(word)))
-        return [_as_it_is(path, self.makers(path)) for path in inside]
+        return [one for path in inside for one in _as_it_is(path, self.makers(path))]
+
+    def _makers_of_file(self, path: str) -> list[OtherResult]:
+        return self.makers(self._stand_ins.get(path, path))
+
+    @cached_property
+    def _stand_ins(self) -> dict[str, str]:
+        """For each file that has one, its stand-in."""
+        return {
+            name: path
+            for path in filter(is_stand_in, self._rows)
+            for row in self._rows[path]
+            for name in real_names(path, self._record(row).result.fingerprint.conditions)
+        }
 
     @cached_property
     def _rules(self) -> set[str]:
@@ -310,7 +343,17 @@ class _Walk:
         for path, version in fingerprint.inputs.items():
             if not self._has_room():
                 break
-            inputs.append(self._input(path, version, made))
+            inputs += _real_files(self._input(path, version, made), result)
+        if NAME_OF + UNSEEN_SOURCE in (fingerprint.conditions or ()):
+            for path in real_names(UNSEEN_SOURCE, fingerprint.conditions):
+                file = TracedFile(path, "", note=_UNSEEN)
+                inputs.append(self._sources.setdefault((path, ""), file))
+        outputs = [_output(state, marks.get(state.path, 0)) for state in result.outputs]
+        if not result.token:  # it has the code and settings of the day of its adoption
+            fingerprint = Fingerprint("", {}, {}, {})
+        elif attempt and (run := self._tracer.run(attempt.run)) and run.file and not run.version:
+            # 0.1.0 recorded none of these, and the upgrade filled in those of its own day.
+            fingerprint = structs.replace(fingerprint, conditions=None, own_files={}, programs={})
         step = TracedStep(
             number,
             made.job,
@@ -323,13 +366,13 @@ class _Walk:
                 for name, found in (fingerprint.programs or {}).items()
             },
             inputs,
-            [_output(state, marks.get(state.path, 0)) for state in result.outputs],
+            [file for one in outputs for file in _real_files(one, result)],
             list(self._prerequisites(result)),
         )
         if attempt:
             _add_attempt(step, attempt)
         if not result.token:
-            step.note = "its outputs were adopted: Jobyard did not see them made"
+            step.note = "its outputs were adopted, with these inputs: Jobyard did not see them made"
         elif not attempt:
             step.note = "the record of its attempt is lost"
         elif change := self._tracer.as_accepted(made).fingerprint.change_since(fingerprint):
@@ -409,7 +452,7 @@ def _latest(results: Sequence[OtherResult], before: int) -> OtherResult | None:
     return max(results, key=lambda one: (_ran_before(one, before), one.result.token), default=None)
 
 
-def _as_it_is(path: str, makers: Sequence[OtherResult]) -> tuple[TracedFile, OtherResult]:
+def _as_it_is(path: str, makers: Sequence[OtherResult]) -> list[tuple[TracedFile, OtherResult]]:
     """An output with the latest result that gave it its present contents, or else the latest."""
     makers = sorted(makers, key=lambda one: -one.result.token)
     known = _state(makers[0], path)
@@ -418,7 +461,15 @@ def _as_it_is(path: str, makers: Sequence[OtherResult]) -> tuple[TracedFile, Oth
     maker = (same or makers)[0]
     file = _output(_state(maker, path), 0)
     file.note = "" if same else "changed since it was made" if now else "deleted since it was made"
-    return file, maker
+    return [(one, maker) for one in _real_files(file, maker.result)]
+
+
+def _real_files(file: TracedFile, result: Result) -> list[TracedFile]:
+    """Replace a stand-in with the files that it stands for."""
+    if not is_stand_in(file.path):
+        return [file]
+    names = real_names(file.path, result.fingerprint.conditions)
+    return [TracedFile(name, "", None, file.steps, _UNSEEN) for name in names]
 
 
 def _output(state: FileState, mark: int) -> TracedFile:
@@ -432,14 +483,16 @@ def _settings(fingerprint: Fingerprint) -> tuple[dict[str, str], list[str], dict
     parameters, variables, software = {}, [], {}
     conditions = fingerprint.conditions or {}
     for name, value in (fingerprint.params | conditions).items():
-        if name.startswith(("$", "env ")):
+        if name.startswith(VARIABLES):
             variables.append(name.lstrip("$").removeprefix("env "))
         elif name.startswith("software "):
             software[name.removeprefix("software ")] = value
         elif name not in conditions or not name.startswith((ORDER_OF, *_LAYOUT)):
             parameters[name] = without_secret(name, value)
     if any(name.startswith("params.") for name in conditions):
-        parameters.pop("params", None)  # the same values, without their names
+        parameters.pop(ALL_PARAMS, None)  # the same values, without their names
+    elif fingerprint.conditions is None and ALL_PARAMS in parameters:
+        parameters[ALL_PARAMS] = HIDDEN  # no name tells which of them are secrets
     return parameters, list(dict.fromkeys(variables)), software
 
 

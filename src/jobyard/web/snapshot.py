@@ -107,7 +107,7 @@ class Snapshot:
     def outputs(self, record: JobRecord) -> Sequence[str]:
         """Its outputs, if it has started or has a result."""
         if result := self._results.get(record.id):
-            return [state.path for state in result.outputs]
+            return result.real_outputs
         attempt = self.last_attempt(record)
         return attempt.order.outputs if attempt else ()
 

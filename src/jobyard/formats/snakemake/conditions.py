@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from functools import cache
+from string import Formatter
 from types import SimpleNamespace
 from typing import Any
 
-from jobyard.formats.snakemake.values import OF_THE_JOB, NamedValues
+from jobyard.formats.snakemake.values import OF_THE_JOB, NamedValues, root_of, value_of
 from jobyard.formats.variables import conditions_of_code
-from jobyard.model.fingerprint import UNDECIDED
+from jobyard.model.fingerprint import UNDECIDED, WILDCARDS
 
 
 class _AnyResources:
@@ -31,11 +33,14 @@ def conditions_of(job: Any, values: NamedValues, script: str, around: str) -> di
     if command:
         given = {name: scope[name] for name in scope.keys() - OF_THE_JOB if name in command}
         given |= {"input": job.input, "output": job.output}
+        given |= dict.fromkeys(("rule", "rulename", "name"), rule.name)
         found |= values.in_command(command, given) | conditions_of_code(command)
     elif rule.is_run:
         found |= values.in_function(rule.run_func, {"wildcards": job.wildcards, "params": params})
     else:
         found |= values.in_script(script, scope["config"]) | conditions_of_code(script)
+    if job.wildcards_dict and (used := _wildcards_used(job, script)):
+        found[WILDCARDS] = repr(used)
     for kind, paths in ("input", job.input), ("output", job.output):
         if not command:
             found |= values.of(kind, paths)
@@ -45,6 +50,25 @@ def conditions_of(job: Any, values: NamedValues, script: str, around: str) -> di
     if around and (command or rule.is_run):
         found |= values.of("the shell's prefix or suffix", around)
     return found
+
+
+def _wildcards_used(job: Any, script: str) -> list[object]:
+    """Give the values that fill a command, in order; or all by name, for code that may read any."""
+    rule = job.rule
+    if rule.shellcmd:
+        try:
+            fields = _wildcard_fields(rule.shellcmd)
+            return [str(value_of(field, {"wildcards": job.wildcards})) for field in fields]
+        except (AttributeError, LookupError, TypeError, ValueError):  # the job will report it
+            return [None]
+    code = rule.run_func_src if rule.is_run else script
+    return sorted(job.wildcards_dict.items()) if not code or "wildcards" in code else []
+
+
+@cache
+def _wildcard_fields(command: str) -> list[str]:
+    fields = (field for _, field, _, _ in Formatter().parse(command) if field)
+    return [field for field in fields if root_of(field) == "wildcards"]
 
 
 def _parameters(job: Any, values: NamedValues) -> tuple[Any, dict[str, str]]:

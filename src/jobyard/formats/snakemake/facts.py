@@ -43,6 +43,7 @@ class JobFacts(Struct, eq=False):
     provisional: bool
     native: Any
     cache: bool = False
+    hidden: tuple[tuple[str, str], ...] = ()  # each a stand-in, and a file that it stands for
 
 
 class Shell(Struct):

@@ -31,6 +31,8 @@ from jobyard.formats.snakemake.facts import JobFacts
 from jobyard.formats.snakemake.resources import threads_of
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, TEMP
+from jobyard.model.fingerprint import UNSEEN_SOURCE
+from jobyard.model.provenance import without_passwords
 
 _MARKS: Final = {"temp": TEMP, "directory": DIRECTORY, "protected": PROTECTED, "pipe": PIPE}
 
@@ -157,12 +159,13 @@ class SnakefileGraph(ParsedSnakefile):
         if job.is_service:
             remedy = "Start and stop the service in the rule that uses it."
             raise JobyardError("Jobyard cannot honour service()", remedy, self._place(rule))
-        inputs = self._inputs(job)
+        inputs, hidden = self._inputs(job)
         outputs = {}
         read = {path for paths in dag.depending[job].values() for path in paths} if job.log else ()
         for path in chain(job.products(include_logfiles=False), job.log):
             if is_hidden(path):
-                outputs[outside(self._stand_in(job))] = 0
+                outputs[name := outside(self._stand_in(job))] = 0
+                hidden.append((name, self._real_name(path)))
             elif path not in job.log or path in read or path in dag.targetfiles:
                 outputs[outside(path)] = self._marks(job, path)
         readers = [one for path in job.output for one in early_readers.get(path, ()) if one != job]
@@ -187,33 +190,41 @@ class SnakefileGraph(ParsedSnakefile):
             rule.norun,
             (not outputs and not rule.norun)
             or workflow.rerun_triggers != RerunTrigger.all()
-            or any(map(is_hidden, chain(job.input, job.output))),
+            or bool(hidden),
             rule.is_checkpoint,
             bool(awaited_files(job)),
             job,
             bool(rule.cache and rule.cache.output),
+            tuple(hidden),
         )
 
-    def _inputs(self, job: Any) -> dict[str, bool]:
-        """A job's inputs, each with whether it is ancient."""
+    def _inputs(self, job: Any) -> tuple[dict[str, bool], list[tuple[str, str]]]:
+        """A job's inputs, each with whether it is ancient; and its part of `JobFacts.hidden`."""
         made = {
             path: (maker, path)
             for maker, paths in self._dag.dependencies[job].items()
             for path in maker.products()  # only the maker's spelling has the flags
             if path in paths
         }
-        inputs = {}
+        inputs, hidden = {}, []
         for path in job.input:
             maker, output = made.get(path, (None, path))
             if is_hidden(output):
                 name = maker and self._stand_in(maker)
+                stand_in = self._workdir.outside(name) if name else UNSEEN_SOURCE
+                hidden.append((stand_in, self._real_name(output)))
             elif original := get_flag_value(path, "sourcecache_entry"):
                 name = os.path.exists(original) and original
             else:  # a file that Snakemake takes as it is must not tie this job to its maker
                 name = (maker or path not in self._dag._seen_outputs) and path
             if name and (maker or os.path.exists(name)):
                 inputs[self._workdir.outside(name)] = path.is_ancient
-        return inputs
+        return inputs, hidden
+
+    def _real_name(self, path: Any) -> str:
+        if path.is_storage:
+            return without_passwords(path.storage_object.print_query)
+        return self._workdir.outside(path)
 
     def _marks(self, job: Any, path: Any) -> int:
         marks = sum(mark for flag, mark in _MARKS.items() if is_flagged(path, flag))

@@ -6,11 +6,11 @@ import hashlib
 import os
 import time
 from functools import cache
-from typing import Any, Final
+from typing import Any
 
 from snakemake.io import is_flagged
 
-STAND_INS: Final = ".snakemake/jobyard"
+from jobyard.model.fingerprint import STAND_INS
 
 
 def job_id(job: Any) -> str:

@@ -7,11 +7,13 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
+from inspect import signature
 from typing import Any
 
 from msgspec import structs
 from snakemake import exceptions, utils
+from snakemake.io import is_flagged
 from snakemake.settings.types import RerunTrigger
 
 from jobyard.formats.snakemake.conditions import conditions_of
@@ -20,12 +22,15 @@ from jobyard.formats.snakemake.engine.patching import SHELL
 from jobyard.formats.snakemake.facts import TIMESTAMP, JobFacts
 from jobyard.formats.snakemake.references import job_references
 from jobyard.formats.snakemake.values import (
+    OF_THE_JOB,
     NamedValues,
     could_have_given,
     root_of,
     value_of,
 )
 from jobyard.model.files import TEMP
+from jobyard.model.fingerprint import NAME_OF
+from jobyard.model.provenance import ALL_PARAMS, without_secret_change
 from jobyard.model.references import UNKNOWN, References
 
 
@@ -40,7 +45,8 @@ class SnakefileResults(SnakefileGraph):
         reason = self._dag.reason(job)
         if reason.missing_output or reason.updated_input_run:
             return "it has never run" if not step.defers else "Snakemake would run it"
-        return f"Snakemake would run it: {str(reason).rstrip('.') or 'its inputs change'}"
+        words = without_secret_change(str(reason)).rstrip(".")
+        return f"Snakemake would run it: {words or 'its inputs change'}"
 
     def has_metadata(self, step: JobFacts) -> bool:
         """Whether Snakemake has recorded each output that is there, and none has changed since."""
@@ -63,25 +69,42 @@ class SnakefileResults(SnakefileGraph):
         return record
 
     def _had_other_command(self, step: JobFacts) -> bool:
-        """Compare settings and inputs with the command that Snakemake recorded, as it does not."""
+        """Compare values and inputs with the command that Snakemake recorded, as it does not."""
         job = self._current(step)
         if not job.rule.shellcmd or self._workflow.rerun_triggers != RerunTrigger.all():
             return False
 
-        def fill(field: str) -> str | None:
-            is_one_input = root_of(field) == "input" and isinstance(
-                value_of(field.partition(":")[0], {"input": job.input}), str
-            )
-            if not (is_one_input or root_of(field) == "config"):
-                return None
-            text: str = utils.format(f"{{{field}}}", input=job.input, config=scope["config"])
-            return None if any(folder in text for folder in self._moving_folders) else text
-
-        scope = job.rule.run_func.__globals__
         with self._inside(step.place):
             if not (record := self._own_record(job)) or not record.shellcmd:
                 return False
-            return not could_have_given(job.rule.shellcmd, record.shellcmd, fill)
+            return not could_have_given(
+                job.rule.shellcmd, record.shellcmd, partial(self._fill, job)
+            )
+
+    def _fill(self, job: Any, field: str) -> str | None:
+        """Fill in a placeholder, unless it may differ between runs that give the same result."""
+        root, is_ordered = root_of(field), self._values.has_fixed_order
+        try:
+            if root in ("input", "wildcards") or (root == "params" and self._has_fixed_params(job)):
+                scope = {root: getattr(job, root)}
+            elif root not in OF_THE_JOB:
+                scope = {root: job.rule.run_func.__globals__[root]}
+            else:
+                return None
+            value = value_of(field.partition(":")[0], scope)
+            text: str = utils.format(f"{{{field}}}", **scope)
+        except Exception:  # the job will report it
+            return None
+        is_fixed = isinstance(value, str | int | float | os.PathLike | None) or root == "config"
+        is_fixed |= is_ordered and root != "input" and isinstance(value, list | tuple | dict)
+        return text if is_fixed and not any(one in text for one in self._moving_folders) else None
+
+    def _has_fixed_params(self, job: Any) -> bool:
+        """Whether its parameters can be worked out as they were, whatever the run's resources."""
+        functions = filter(callable, job.rule.params)
+        if any({"threads", "resources"} & set(signature(one).parameters) for one in functions):
+            return False
+        return self._values.has_fixed_order and all(map(os.path.exists, job.input))
 
     def is_forced(self, step: JobFacts) -> bool:
         asked = self.given.keys() & {"force", "forceall", "forcerun"}
@@ -99,13 +122,13 @@ class SnakefileResults(SnakefileGraph):
                 if rule.params:
                     job._params = job._non_derived_params = None
                     values = ", ".join(type(persistence)._params.__wrapped__(persistence, job))
-                    params["params"] = values.replace(self._source_cache, "")
+                    params[ALL_PARAMS] = values.replace(self._source_cache, "")
                 if rule.script or rule.notebook:
                     name = self._script(job)
                     text = self._snapshot.read(name)
                     code = name if text is None else hashlib.sha256(text).hexdigest()
             except (exceptions.RuleException, exceptions.WorkflowError):
-                params["params"] = "unknown"  # its inputs may be yet to come
+                params[ALL_PARAMS] = "unknown"  # its inputs may be yet to come
             if self._has_software(job):
                 self._settle()
                 params["software"] = persistence._software_stack_hash(job)
@@ -126,14 +149,18 @@ class SnakefileResults(SnakefileGraph):
         return found if is_seen else tuple(structs.replace(one, path=UNKNOWN) for one in found)
 
     def conditions(self, step: JobFacts) -> dict[str, str]:
+        names: dict[str, list[str]] = {}
+        for stand_in, name in sorted(set(step.hidden)):
+            names.setdefault(NAME_OF + stand_in, []).append(name)
+        found = {key: "\n".join(files) for key, files in names.items()}
         if step.idle:
-            return {}
+            return found
         job, shell, text = step.native, SHELL.shell, b""
         with self._inside(step.place):
             with contextlib.suppress(exceptions.RuleException, exceptions.WorkflowError):
                 text = self._snapshot.read(self._script(job) or ".") or b""
             around = f"{shell._process_prefix or ''} {shell._process_suffix}".strip()
-            return conditions_of(job, self._values, text.decode(errors="replace"), around)
+            return found | conditions_of(job, self._values, text.decode(errors="replace"), around)
 
     @cached_property
     def _values(self) -> NamedValues:
@@ -152,7 +179,9 @@ class SnakefileResults(SnakefileGraph):
             self._settle()
             self._workflow.persistence.deactivate_cache()
             ordered = [job for level in dag.toposorted() for job in level if job in jobs]
-            run(self._record([*jobs.difference(ordered), *ordered]))
+            stale = set(filter(self._is_behind_update, jobs)) if self._has_updates else ()
+            ordered = [job for job in (*jobs.difference(ordered), *ordered) if job not in stale]
+            run(self._record(ordered))
             if self._started and "keep_incomplete" in self.given:
                 run(self._mark_incomplete(set(dag.jobs) - jobs))
             if jobs.issuperset(dag.jobs) and "keep_storage_local_copies" not in self.given:
@@ -160,6 +189,15 @@ class SnakefileResults(SnakefileGraph):
             if self._started:
                 with contextlib.suppress(OSError):
                     dag.cleanup_workdir()
+
+    def _is_behind_update(self, job: Any) -> bool:
+        """Whether an `update` file is newer than this reader's outputs. Only times show that."""
+        makers = self._dag.dependencies.get(job, ())
+        updated = {path for one in makers for path in one.output if is_flagged(path, "update")}
+        read = (path for path in job.input if path in updated and not path.is_ancient)
+        newest = max(map(_modified, read), default=0.0)
+        written = (_modified(path) for path in job.output if not is_flagged(path, "update"))
+        return any(0 < moment < newest for moment in written)
 
     async def _record(self, jobs: list[Any]) -> None:
         dag, persistence, done = self._dag, self._workflow.persistence, set(jobs)

@@ -26,15 +26,12 @@ from snakemake.io import is_flagged
 from snakemake.logging import logger
 from snakemake.settings.types import DeploymentMethod
 
-from jobyard.formats.snakemake.engine.jobs import (
-    STAND_INS,
-    is_hidden,
-    write_stand_in,
-)
+from jobyard.formats.snakemake.engine.jobs import is_hidden, write_stand_in
 from jobyard.formats.snakemake.engine.patching import SHELL, Intercepted, intercept, replaced
 from jobyard.formats.snakemake.engine.results import SnakefileResults
 from jobyard.formats.snakemake.facts import TIMESTAMP, JobFacts, JobRequest, Shell
 from jobyard.formats.snakemake.workdir import exclusively
+from jobyard.model.fingerprint import STAND_INS
 
 _MOMENTS: Final = {"start": "_onstart", "success": "_onsuccess", "failure": "_onerror"}
 
