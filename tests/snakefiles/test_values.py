@@ -260,6 +260,8 @@ rule append:
     for command in ("provenance", "db"), ("provenance", "copy"), ("clean", "append"):
         text = say(project, *command)
         assert " db" in text and ".snakemake" not in text
+    say(project, "report", "-o", "report.html")
+    assert ".snakemake" not in project.read("report.html")
     assert "Nothing to do" in run(project).text
 
 

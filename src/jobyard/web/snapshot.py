@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from jobyard.model.accounting import Account, RuleAccount, account, summarise
+from jobyard.model.fingerprint import is_stand_in
 from jobyard.model.records import Attempt, JobRecord, State
 from jobyard.queries.attempts import attempts_of
 from jobyard.queries.view import RecordWithoutResult, StateView
@@ -25,8 +26,10 @@ class Snapshot:
             self.allocations = view.allocations()
             has_others = any(attempt.order.job not in self.jobs for attempt in attempts)
             has_adopted = any(j.state is State.DONE and not j.token for j in self.jobs.values())
-            # Only the whole records know adopted outputs, and attempts under a rule's old name.
-            whole = view.planned(JobRecord) if has_others or has_adopted else []
+            has_stand_ins = any(is_stand_in(path) for one in attempts for path in one.order.outputs)
+            # Only the whole records know adopted outputs, what a stand-in is for, and attempts
+            # under a rule's old name.
+            whole = view.planned(JobRecord) if has_others or has_adopted or has_stand_ins else []
             self.histories = attempts_of(whole, attempts)
         self._results = {record.id: record.result for record in whole}
         self.taken = time.time()
