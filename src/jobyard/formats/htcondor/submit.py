@@ -38,7 +38,7 @@ def load(
     if requirements:
         given["requirements"] = f"($(requirements:true)) && ({requirements})"
     after = tuple(Definition(key, text, path) for key, text in given.items())
-    reader = FileReader("" if folder else path)
+    reader = FileReader()
     before = after[: len(macros)]  # for `if`, `include` and `queue`
     description = Description(Context(name, folder, before, after), reader).read_file(path)
     description.variables.update(key.lower() for key in macros)

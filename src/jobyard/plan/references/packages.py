@@ -39,7 +39,7 @@ class PackageFolder:
             return "+".join(one[2] for one in matches), next(filter(self._probe.is_file, files), "")
         file = self._probe.file
         state = file(f"{self.path}/{module}/__init__.py") or file(f"{self.path}/{module}.py")
-        return state and (state.contents, state.path)
+        return (state.contents, state.path) if state else None
 
     @cached_property
     def editable(self) -> list[Reference]:
