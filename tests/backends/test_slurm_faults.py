@@ -219,8 +219,8 @@ def test_a_partition_is_chosen_by_its_qos_its_groups_and_its_gpus(wanted, option
         sh="Name = me\nGroups = biology",
         partition="\n".join(f"PartitionName={name} {rest}" for name, rest in partitions.items()),
         sinfo="\n".join(f"{p}|9|128|512000|{gres.get(p, '(null)')}|(null)" for p in partitions),
-        user="lab|lab|||normal||||||",
-        qos="normal||low||||||||\nlow||||||||||\nweek|||||7-00:00:00|||cpu=32,mem=1.50T||",
+        user="lab|lab|||normal||||||||",
+        qos="normal||low|||||||||||\nlow|||||||||||||\nweek||||||7-00:00:00|||||cpu=32,mem=1.50T||",
     )
     found = choose(backend.partitions(SlurmOptions(**options)), wanted)
     assert (found and found.name) == chosen

@@ -61,6 +61,12 @@ def test_without_an_account_the_run_says_which_to_give_and_holds_nothing(project
     project.run(*site, seconds=PATIENCE)
 
 
+def test_a_submission_under_a_barred_account_is_held(project):
+    project.jobyard("submit", "--on", "slurm", "-o", "account=unfunded", "true")
+    assert "no jobs under the account 'unfunded'" in project.jobyard("wait", expect=1).text
+    assert project.states() == {"true-1": "held"}
+
+
 def test_a_job_goes_to_a_partition_that_holds_it_but_never_to_a_costly_one_unasked(project, site):
     project.workflow(f"""
         wf.job("brief", output="brief", shell={SAY_PARTITION!r})

@@ -112,9 +112,26 @@ def test_the_chain_ends_when_no_controller_can_start(project):
     assert log(project).count("has failed") == 3 and "gives up" in log(project)
 
 
-def test_an_account_with_no_room_beside_the_controller_is_refused(project):
+@pytest.mark.parametrize("account", ["tiny", "serial"])
+def test_an_account_with_no_room_beside_the_controller_is_refused(project, account):
     project.workflow("wf.job('only', shell='true')")
-    assert "none for the work" in project.run(*CONTROLLER, "-o", "account=tiny", expect=2).stderr
+    refused = project.run(*CONTROLLER, "-o", f"account={account}", expect=2)
+    assert "none for the work" in refused.stderr
+
+
+def test_wait_outlasts_a_controller_that_has_a_serial_account_to_itself(project):
+    project.workflow("wf.job('only', shell='true')")
+    project.write("jobyard.toml", '[sites.own]\nbackend = "slurm"\naccount = "serial"')
+    project.run("--controller", "own", "--on", "slurm", "--pilots", "off")
+    project.jobyard("wait", seconds=PATIENCE)
+    await_end(project)
+
+
+def test_wait_ends_when_slurm_has_cancelled_a_handed_over_job(project):
+    project.workflow("wf.job('only', shell='true')")
+    project.run("--on", "slurm", "--submit-all", "-o", "extra=--begin=now+600")
+    subprocess.run(["scancel", project.jobs()["only"]["native_id"]], check=True)
+    assert "it has ended on slurm: CANCELLED" in project.jobyard("wait", expect=1).stderr
 
 
 def test_a_handed_over_job_goes_on_from_its_checkpoint(project):

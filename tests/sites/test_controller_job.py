@@ -2,6 +2,7 @@
 
 import pytest
 from support.project import until
+from support.site_runs import calls
 
 
 @pytest.mark.parametrize(
@@ -41,3 +42,17 @@ def test_a_saved_checkpoint_is_no_failure_where_no_controller_can_be_queued(proj
     assert "will wait for the next run" in started.text
     job = until(lambda: (job := project.jobs()["saves"])["cause"] and job, pause=0.2)
     assert (job["state"], job["reason"]) == ("waiting", "it saved a checkpoint")
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_wait_lasts_as_long_as_the_controllers_job_is_queued(project, queue, is_cancelled):
+    project.workflow("wf.job('only', shell='true')")
+    (queue / "paused").touch()
+    project.run("--controller", "fake", "--pilots", "off")
+    asked = calls(project, "fake-status")
+    waiting = project.start(command="wait")
+    until(lambda: calls(project, "fake-status") > asked + 1)
+    if is_cancelled:
+        (queue / "101.verdict").write_text("cancelled")
+    (queue / "paused").unlink()
+    waiting.finish(expect=int(is_cancelled))

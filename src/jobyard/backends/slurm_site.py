@@ -21,9 +21,9 @@ from jobyard.model.units import parse_size
 
 NODE_FIELDS: Final = ("PartitionName", "Nodes", "CPUs", "Memory", "Gres", "Features")
 _SIZE_LIMITS: Final = ("MaxTRES", "MaxTRESPerNode", "GrpTRES")
-_LIMITS: Final = ("MaxWall", "MaxSubmit", "GrpSubmit", *_SIZE_LIMITS)
+_LIMITS: Final = ("MaxWall", "MaxSubmit", "GrpSubmit", "MaxJobs", "GrpJobs", *_SIZE_LIMITS)
 ACCOUNT_FIELDS: Final = ("DefaultAccount", "Account", "Partition", "DefaultQOS", "QOS", *_LIMITS)
-QOS_FIELDS: Final = ("Name", "Flags", "Preempt", "MaxTRESPU", "MinTRES", *_LIMITS)
+QOS_FIELDS: Final = ("Name", "Flags", "Preempt", "MaxTRESPU", "MaxJobsPA", "MinTRES", *_LIMITS)
 # Prints the user's name, groups and defaults for sbatch.
 USER_SCRIPT: Final = 'echo "Name = $(id -un)"; echo "Groups = $(id -Gn)"; env | grep ^SBATCH_; :'
 _OPEN: Final = {"State": "UP", "Hidden": "NO", "RootOnly": "NO", "ReqResv": "NO"}
@@ -111,6 +111,7 @@ class SlurmSite(Struct, frozen=True):
             most_nodes=min(_number(row.get("MaxNodes", "")), _most(limits, "node")),
             most_time=set_time or most_time,
             most_jobs=_most_jobs(limits),
+            serial_limits=frozenset(self._serial_limits(limits)),
             most_core_memory=_bytes(row.get("MaxMemPerCPU") or self.config.get("MaxMemPerCPU", "")),
             default_time=default_time if default_time < math.inf else 0.0,
             job_memory=job_memory,
@@ -181,6 +182,14 @@ class SlurmSite(Struct, frozen=True):
         if "OverPartQOS" in own_qos.get("Flags", ""):
             return [own_qos, partitions_qos, association]
         return [partitions_qos, own_qos, association]
+
+    def _serial_limits(self, limits: list[Row]) -> Iterator[str]:
+        """Name the QOS and the association whose limits let no two jobs run at once."""
+        for key in "MaxJobs", "MaxJobsPA", "GrpJobs":
+            row = next((one for one in limits if one.get(key)), {})
+            if _number(row.get(key, "")) <= 1:
+                owner = row.get("Name") or f"{row['Account']}/{row['Partition']}"
+                yield f"{self.config.get('ClusterName')}/{owner}"
 
     def _association(self, partition: str, options: SlurmOptions) -> Row:
         account = self.account(options)

@@ -40,18 +40,25 @@ def wait(names: tuple[str, ...], quiet: bool) -> int:
 
     A JOB is an id, a rule, a pattern with * and ?, or an output. With none, wait for all.
     """
-    began, controller = time.time(), None
+    from jobyard.queries.unattended import Lookout
+
+    began, controller, lookout = time.time(), None, Lookout()
     while True:
         asked = time.time()
         clients = {number for number in client_numbers() if ClientFiles(number).is_ours()}
         # One that has come and gone has done all that can be done without a person.
         is_served = not clients or (controller is not None and controller.poll() == 0)
+        is_expected = lookout.expects_controller()  # before the view, as its job may end meanwhile
         with StateView.open() as view:
             unread = clients - {run.client for run in view.runs.all.values()}
             is_stuck = is_served and not view.controller and not any(map(_is_there, unread))
             if is_stuck or not unread or _are_submitted(names, view):
                 jobs = _chosen(view, names)
                 is_out = any(job.state in IN_FLIGHT for job in jobs)
+                if is_expected:
+                    is_out |= any(j.state is State.WAITING or j.id in view.unjudged for j in jobs)
+                elif is_out and is_stuck:
+                    is_out = not _are_stranded(jobs, lookout.stranded(view))
                 may_grow = not names and any(r.kind is not RunKind.SUBMIT for r in view.runs.live)
                 if not is_out and (is_stuck or not (may_grow or _may_start(jobs, view))):
                     failed = [] if names else _failed_runs(view, began)
@@ -73,6 +80,15 @@ def wait(names: tuple[str, ...], quiet: bool) -> int:
 def _is_there(client: int) -> bool:
     """Whether a client that no controller serves still lives, and so will get one."""
     return time.time() - heartbeat(ClientFiles(client).requests) < 3 * HEARTBEAT
+
+
+def _are_stranded(jobs: list[JobRecord], reasons: dict[str, str]) -> bool:
+    """Whether all of these that are out have a reason to wait no longer. If so, say it."""
+    out = [job.id for job in jobs if job.state in IN_FLIGHT]
+    if are_all := all(name in reasons for name in out):
+        named = abridge(f"{name} ({reasons[name]})" for name in out)
+        console.warn(f"No result: {named}. `jobyard run` with the same site goes on from here.")
+    return are_all
 
 
 def _are_submitted(names: tuple[str, ...], view: StateView) -> bool:

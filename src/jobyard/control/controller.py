@@ -117,6 +117,7 @@ class Controller:
                 reporter.notice,
                 self.wakeups.wake,
                 self._outputs_staying,
+                self._give_up,
             )
         )
         # Two, so that a finished job does not wait behind the sources of all that are to come.
@@ -188,7 +189,7 @@ class Controller:
             if not options.out_of_turn:
                 check_turn(controller.attempts, controller.save)
             stack.enter_context(housekeeping(controller.attempts, options.cache.software_size))
-            controller.sites.open(options.sites, options.on, offline=options.offline)
+            controller.sites.open(options.sites, options.on, offline=options.offline, serves=serves)
             for task in controller.scheduler.in_flight:
                 if task.record.intent:  # repeated until it is confirmed
                     controller._stop(task)
@@ -353,6 +354,8 @@ class Controller:
         """Take the requests of the queue's clients."""
         if not self._serves:
             return
+        if self.sites.unreachable:
+            self.sites.try_again()
         numbers = []
         if (now := time.monotonic()) >= self._next_listing:
             numbers = client_numbers()
@@ -490,6 +493,14 @@ class Controller:
     def _could_not_start(self, task: Task, error: Exception) -> None:
         outcome = Outcome(Cause.EXIT_CODE, 126, detail=f"it could not be started: {error}")
         self.scheduler.end(task, outcome, Verdict(State.FAILED, str(outcome)))
+
+    def _give_up(self, tasks: list[Task], error: JobyardError) -> None:
+        """Stop the runs that a site cannot serve, and hold the jobs of other clients."""
+        if any(task.is_own for task in tasks):
+            raise error
+        reason = ". ".join(filter(None, (error.problem, error.remedy)))
+        for task in self.server.joined.stop_runs(tasks, error) if self.server else tasks:
+            self.scheduler.stop(task, State.HELD, reason, by_user=False)
 
     def _stop(self, task: Task) -> None:
         self.records.save(task.record)

@@ -41,7 +41,7 @@ def check_start(site: str, source: Source, options: Options) -> None:
         )
     with _asking(_settings(site, options)) as queue:
         queue.check()
-        queue.place(Resources())
+        queue.place(Resources(), options.sites.values())
     _check_source(source)
 
 
@@ -57,7 +57,8 @@ def queue_controller(
     given = structs.asdict(options) | {"resources": dict(options.resources)}
     kept = {name: value for name, value in given.items() if name not in _NOT_PASSED_ON}
     with _asking(settings) as queue:
-        resources, partition = queue.place(_least_size(settings, options, tasks))
+        least = _least_size(settings, options, tasks)
+        resources, partition = queue.place(least, options.sites.values())
         job = ControllerJob(
             source=source,
             until=until,

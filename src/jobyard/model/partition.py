@@ -18,6 +18,7 @@ class Partition(Struct, frozen=True, kw_only=True):
     most_nodes: float = math.inf
     most_time: float = math.inf
     most_jobs: float = math.inf  # that the user may have queued or running
+    serial_limits: frozenset[str] = frozenset()  # those under which no two jobs run at once
     most_core_memory: int = 0  # with more for each core, a job is given and billed more cores
     default_time: float = 0.0
     job_memory: int = 0  # a job that states no memory gets the largest of these three

@@ -225,6 +225,13 @@ class FileNews(Message):
     changed: list[FileState]
 
 
+class SiteFailed(Message):
+    """The run's site can start none of its jobs, so the run is to stop with this error."""
+
+    problem: str
+    remedy: str
+
+
 class Halted(Message):
     awaited: list[str]  # the jobs that are still out
 
@@ -240,4 +247,4 @@ ClientRequest = (
     | RunProgress
     | Halt
 )
-News = Header | ClientWelcome | JobNews | CallNews | QueueAnswer | FileNews | Halted
+News = Header | ClientWelcome | JobNews | CallNews | QueueAnswer | FileNews | SiteFailed | Halted

@@ -21,7 +21,7 @@ from jobyard.sites.connection import Connection
 from jobyard.sites.context import SiteContext
 
 _HEARTBEATS_A_POLL: Final = 3
-_FAULTS: Final = (Unavailable, NoAnswer, OSError, JobyardError)
+FAULTS: Final = (Unavailable, NoAnswer, OSError, JobyardError)
 
 
 class BatchClient(SiteClient):
@@ -105,8 +105,8 @@ class BatchClient(SiteClient):
 
     def report_error(self, error: Exception | None) -> None:
         """Tell the user once that the site does not answer, and once that it does again."""
-        if error is not None and not isinstance(error, _FAULTS):
-            raise error
+        if error is not None and not isinstance(error, FAULTS):
+            error = self.blame(error)
         if error and not self._last_error:
             self.context.notice(
                 f"No answer from {self.name}: {error}. Its jobs are left as they are."
@@ -114,6 +114,13 @@ class BatchClient(SiteClient):
         elif self._last_error and not error:
             self.context.notice(f"{self.name} answers again.")
         self._last_error = str(error or "")
+
+    def blame(self, error: Exception) -> JobyardError:
+        """Put an unforeseen error into words for clients. It is raised if it is our own run's."""
+        tasks = self.context.scheduler.tasks.values()
+        if any(task.is_own and task.site == self.name for task in tasks):
+            raise error
+        return JobyardError(f"the back end of {self.name} has failed: {error!r}")
 
     def _partitions_for(self, options: Struct) -> Sequence[Partition]:
         if (key := repr(options)) not in self._partitions:  # options may hold tables

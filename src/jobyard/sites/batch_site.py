@@ -41,7 +41,7 @@ from jobyard.worker import outputs
 _GONE: Final = (Phase.ENDED, Phase.ABSENT)
 # A script that ends by itself leaves a receipt. Without one, such a verdict may be another job's:
 # Slurm reuses ids after a crash. So it counts only once the heartbeat has stopped.
-_VAGUE: Final = (None, Cause.SUCCESS, Cause.EXIT_CODE)
+VAGUE: Final = (None, Cause.SUCCESS, Cause.EXIT_CODE)
 
 
 class BatchSite(Site):
@@ -195,7 +195,7 @@ class BatchSite(Site):
             name
             for name, report in answers.reports.items()
             if (report.phase in _GONE and name in doubted)
-            or (report.phase is Phase.ENDED and not (name in beating and report.cause in _VAGUE))
+            or (report.phase is Phase.ENDED and not (name in beating and report.cause in VAGUE))
         ]
         self._fence(ended)
         arrivals = [awaited[name] for name in ended if name in awaited]
@@ -270,7 +270,7 @@ class BatchSite(Site):
         if report.cause is Cause.STAGE_OUT:
             self._events.not_staged_out(allocation, report.reason)
         allocation.node = allocation.node or report.node
-        if cause and cause not in _VAGUE and cause is not Cause.STAGE_OUT:
+        if cause and cause not in VAGUE and cause is not Cause.STAGE_OUT:
             self._events.overruled(allocation, cause, words)
             outcome = Outcome(cause, detail=words)
         else:

@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from jobyard.model import messages
+from jobyard.model.errors import JobyardError
 from jobyard.model.outcome import Cause, Outcome
 from jobyard.schedule.scheduler import Scheduler
 from jobyard.schedule.task import Task
@@ -53,3 +54,5 @@ class SiteContext(Struct, frozen=True):
     wake: Callable[[], None]  # the event loop, from any thread
     # Of these outputs, those that stay in the site's storage, and whether each is a folder.
     staying: Callable[[tuple[str, ...]], dict[str, bool]]
+    # The site can start none of these jobs. Raises the error if one is of the controller's own run.
+    give_up: Callable[[list[Task], JobyardError], None]

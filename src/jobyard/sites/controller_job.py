@@ -11,6 +11,7 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Final
 
@@ -95,8 +96,11 @@ class ControllerQueue:
         if self._connection.open().is_remote or self._backend.carries_files:
             raise JobyardError(f"a controller on '{name}' would not see this folder", remedy)
 
-    def place(self, least: Resources) -> tuple[Resources, str]:
-        """Choose a job's time and its partition, which is one of shared nodes if possible."""
+    def place(self, least: Resources, work: Iterable[SiteSettings]) -> tuple[Resources, str]:
+        """Choose a job's time and its partition, which is one of shared nodes if possible.
+
+        Refuses one that would leave no place for the jobs on the sites of `work`.
+        """
         stated = float(self.settings.common.controller_time or 0)
         wanted = structs.replace(least, time=stated or least.time)
         known = self._backend.partitions(self.settings.options)
@@ -105,11 +109,18 @@ class ControllerQueue:
         if not fitting:
             return structs.replace(least, time=seconds), ""
         best = min(fitting, key=lambda one: (one.has_whole_nodes, -min(seconds, one.most_time)))
+        remedy = "Use another account, or keep the controller on this machine, with --detach."
         if best.most_jobs < _LEAST_JOBS and best.most_jobs:
             raise JobyardError(
                 f"'{self.settings.name}' lets you have {best.most_jobs} jobs, "
                 "and a controller and its successor would leave none for the work",
-                "Use another account, or keep the controller on this machine, with --detach.",
+                remedy,
+            )
+        if best.serial_limits and any(best.serial_limits & _serial_limits(one) for one in work):
+            raise JobyardError(
+                f"'{self.settings.name}' runs only one of your jobs at a time, "
+                "and a controller would leave none for the work",
+                remedy,
             )
         sized = structs.replace(least, time=min(seconds, best.most_time))
         return sized, "" if best.is_implied else best.name
@@ -154,6 +165,13 @@ class ControllerQueue:
             self.find_next(job)
             if tickets := [ticket for ticket in reversed(job.tickets) if ticket != spared]:
                 self._backend.cancel(tickets)
+
+
+def _serial_limits(site: SiteSettings) -> frozenset[str]:
+    """Name the limits under which a site's ordinary jobs run one at a time."""
+    with contextlib.closing(Connection(site)) as connection:
+        usual = partition.choose(connection.backend.partitions(site.options), Resources())
+    return usual.serial_limits if usual else frozenset()
 
 
 def _folder() -> str:

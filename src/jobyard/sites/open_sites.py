@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from msgspec.json import encode
 
+from jobyard.model.errors import JobyardError
 from jobyard.model.job import LOCAL
 from jobyard.model.tables import Table
+from jobyard.schedule.task import StopAttempt
 from jobyard.sites.allocations import Allocation
 from jobyard.sites.context import SiteContext
 from jobyard.sites.local_site import LocalSite
@@ -22,18 +25,24 @@ if TYPE_CHECKING:  # a local run does not pay for importing these
     from jobyard.sites.pilot_channel import PilotChannel
     from jobyard.sites.settings import SiteSettings
 
+_TRY_AGAIN: Final = 60.0  # seconds between tries to open a site, unless it has a `poll`
+
 
 class OpenSites(dict[str, Site]):
     """The sites by name. There are none until `open`."""
 
     def __init__(self, context: SiteContext) -> None:
         self.batch: dict[str, BatchSite] = {}  # all but this machine
+        self.unreachable: dict[str, SiteSettings] = {}  # those that have only clients' jobs
+        self._next_try = 0.0
         self._context = context
         self._closing = contextlib.ExitStack()
         self._has_taken_back = False
         self._main = LOCAL
 
-    def open(self, wanted: Mapping[str, SiteSettings], main: str, *, offline: bool) -> None:
+    def open(
+        self, wanted: Mapping[str, SiteSettings], main: str, *, offline: bool, serves: bool
+    ) -> None:
         """Open this machine, the wanted sites, and those on which an earlier run has left jobs."""
         context, self._main = self._context, main
         self[LOCAL] = LocalSite(context)
@@ -44,7 +53,37 @@ class OpenSites(dict[str, Site]):
 
         stored = context.store.site_tables(inherited)
         for settings in with_inherited(wanted, inherited, stored).values():
-            self._add(settings)
+            try:
+                self._add(settings)
+            except JobyardError as error:
+                if not serves or settings.name in wanted or self._has_a_runs_jobs(settings.name):
+                    raise
+                self.unreachable[settings.name] = settings
+                self._put_off(settings)
+                context.notice(f"The jobs on {settings.name} are left alone, as {error.problem}.")
+
+    def try_again(self) -> None:
+        """Open the unreachable sites that answer by now, and stop what was to be stopped there."""
+        if time.monotonic() < self._next_try:
+            return
+        scheduler = self._context.scheduler
+        for name, settings in list(self.unreachable.items()):
+            try:
+                self._add(settings)
+            except JobyardError:
+                self._put_off(settings)
+            else:
+                del self.unreachable[name]
+                tasks = (task for task in scheduler.in_flight if task.site == name)
+                scheduler.instructions += (StopAttempt(t) for t in tasks if t.record.intent)
+
+    def _put_off(self, settings: SiteSettings) -> None:
+        self._next_try = time.monotonic() + float(settings.common.poll or _TRY_AGAIN)
+
+    def _has_a_runs_jobs(self, name: str) -> bool:
+        durable = {run.number for run in self._context.store.latest_runs() if run.is_durable}
+        here = (one for one in self._context.allocations.mine() if one.record.site == name)
+        return any(attempt.run not in durable for one in here for attempt in one.attempts.values())
 
     def open_for_client(self, name: str, options: Mapping[str, Any], rule: str) -> str:
         """Find or open a site with these options for a client's rule, and return its name.
@@ -60,7 +99,7 @@ class OpenSites(dict[str, Site]):
             if other.partition("@")[0] == name and site.client.settings.is_like(wanted, rule):
                 return other
         table = Table(wanted.table_for(rule))
-        while wanted.name in self:
+        while wanted.name in self or wanted.name in self.unreachable:
             wanted = SiteSettings(f"{name}@{hash_bytes(encode([wanted.name, table]))[:6]}", table)
         self._add(wanted)
         return wanted.name

@@ -181,11 +181,18 @@ class JoiningWorkers:
         # By now all of an allocation's nodes have joined, and waiting would only waste it.
         complete = self._starts_workers and scheduler.now - self._last_empty > pool.rules.idle
         if complete and misfits and misfits == firsts and not scheduler.in_flight:
-            scheduler.halt(f"this allocation has no room or time for {misfits[0].job.id}")
+            problem = "this allocation has no room or time for"
+            if own := [task for task in pool.queue.tasks() if task.is_own]:
+                scheduler.halt(f"{problem} {next((t for t in misfits if t.is_own), own[0]).job.id}")
+            else:
+                self._context.give_up(list(pool.queue.tasks()), JobyardError(f"{problem} it"))
 
     def _launch(self) -> None:
         if self._launches >= MOST_FAILURES:
-            raise JobyardError(f"no worker could start:\n{tail_of_file(layout.WORKERS_LOG)}")
+            self._launches = 0
+            error = JobyardError(f"no worker could start:\n{tail_of_file(layout.WORKERS_LOG)}")
+            self._context.give_up(list(self._pool.queue.tasks()), error)
+            return
         self._launches += 1
         with open(layout.WORKERS_LOG, "ab") as log:
             self._launcher = subprocess.Popen(

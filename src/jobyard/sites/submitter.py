@@ -24,9 +24,10 @@ from jobyard.model.records import AllocationKind, FileAccess, State
 from jobyard.model.resources import Resources
 from jobyard.schedule.capacity import place_on
 from jobyard.schedule.pilot_sizing import HEADROOM, PilotRequest
+from jobyard.schedule.task import Task
 from jobyard.sites import job_script
 from jobyard.sites.allocations import Allocation
-from jobyard.sites.batch_client import BatchClient
+from jobyard.sites.batch_client import FAULTS, BatchClient
 from jobyard.sites.canceller import Canceller
 from jobyard.sites.node_watch import NodeWatch
 from jobyard.sites.runtime import RUNTIME, write_runtime
@@ -54,6 +55,7 @@ class _PilotScript(Struct):
     settings: PerRule
     options: Struct
     arguments: messages.PilotSettings
+    kind: str
 
 
 class _Batch(Struct, eq=False):
@@ -131,7 +133,8 @@ class Submitter:
             sandboxed=client.carries_files,
             headroom=HEADROOM if client.backend.tells_grant else None,
         )
-        script, asked = _PilotScript(settings, options, arguments), request.with_headroom()
+        script = _PilotScript(settings, options, arguments, request.rules.kind)
+        asked = request.with_headroom()
         files = FileAccess.CARRIED if client.carries_files else FileAccess.SHARED
         for start in range(0, number, client.largest_array):
             token = self._context.allocations.new_token()
@@ -213,6 +216,11 @@ class Submitter:
         except OSError:
             self._give_back(batch)
             raise
+        except Exception as error:
+            tasks = self._tasks_for(batch)
+            self._give_back(batch)
+            self._context.give_up(tasks, self._client.blame(error))
+            return
         # After the files are written: a successor that comes later finds them, and takes the claim.
         try:
             self._context.store.check_lease()
@@ -326,9 +334,10 @@ class Submitter:
         client.timer.start(now)
         # With options of its own, a job speaks for no other.
         if isinstance(answer, Barred) and not batch.own and batch.rule not in client.settings.rules:
+            tasks, (problem, remedy) = self._tasks_for(batch), answer.args
             self._give_back(batch)
-            raise JobyardError(f"on {client.name}, {answer.args[0]}", answer.args[1])
-        if batch.pilots and isinstance(answer, Busy | Refused | JobyardError):
+            self._context.give_up(tasks, JobyardError(f"on {client.name}, {problem}", remedy))
+        elif batch.pilots and isinstance(answer, Busy | Refused | JobyardError):
             self._give_back(batch)
             refusal = RefusedPilots(batch.members, str(answer), isinstance(answer, Busy))
             self._refused_pilots.append(refusal)
@@ -344,6 +353,8 @@ class Submitter:
             self._not_before = now + min(client.timer.longest, 10)
             client.timer.hurry()
             client.report_error(answer)
+            if not isinstance(answer, FAULTS):  # another try would end the same way
+                self._context.give_up(self._tasks_for(batch), client.blame(answer))
         else:
             for allocation, native_id in zip(batch.members, answer, strict=True):
                 self._context.events.identified(allocation, native_id)
@@ -388,6 +399,13 @@ class Submitter:
             if text and self._client.backend.has_queue:
                 self._client.say_once(f"{text}. The rest wait their turn.")
             store.change_controller_state(site_notes=notes | {name: text})
+
+    def _tasks_for(self, batch: _Batch) -> list[Task]:
+        """List a batch's jobs, or those that wait for its kind of pilot."""
+        if not batch.pilots:
+            return [task for one in batch.members for task in self._context.events.tasks_of(one)]
+        pool, kind = self._context.scheduler.pools[self._client.name], batch.pilots.kind
+        return [task for task in pool.queue.tasks() if pool.rules_of(task).kind == kind]
 
     def _give_back(self, batch: _Batch, hold: str = "") -> None:
         """Return a batch's jobs to the scheduler, or hold them if given a reason to."""

@@ -29,6 +29,7 @@ from jobyard.model.queue import (
     QueueAnswer,
     ReadyJob,
     RunProgress,
+    SiteFailed,
 )
 from jobyard.model.records import FINAL, IN_FLIGHT, Attempt, JobRecord, State
 from jobyard.schedule.task import Moved, Task
@@ -131,6 +132,14 @@ class JoinedJobs:
                 awaited.append(ours[0].name)
         client.tell(Halted(awaited))
         return stopped
+
+    def stop_runs(self, tasks: list[Task], error: JobyardError) -> list[Task]:
+        """Stop the runs that have ordered these jobs. Returns the jobs that are of no run."""
+        others = [task for task in tasks if not _is_joined(task)]
+        for client in {task.job.details.client for task in tasks if _is_joined(task)}:
+            client.tell(SiteFailed(error.problem, error.remedy))
+            self.halt(client, Halt())
+        return others
 
     def forget(self, client: ClientConnection) -> None:
         """Drop a run that has ended or died. Those of its jobs that are out go on."""

@@ -338,6 +338,8 @@ class JoinedController(Controller):
                 execution.plan.inventory.finder.note_written(path)
             for state in news.changed:
                 execution.plan.inventory.note_change(state)
+        elif type(news) is queue.SiteFailed:
+            raise JobyardError(news.problem, news.remedy)
         elif type(news) is queue.Halted:
             awaited = set(news.awaited)
             for task in [task for task in self.scheduler.in_flight if task.job.id not in awaited]:

@@ -48,6 +48,8 @@ class ClientRule(Rule):
                 self._copies_files = site.client.job_settings.sandbox
         except JobyardError as error:
             self._problem = error
+        except Exception as error:  # as from another package's back end; other clients go on
+            self._problem = JobyardError(f"{queued.name} cannot run on {queued.site}: {error!r}")
 
     def check(self, scheduler: Scheduler) -> None:
         """Refuse a rule whose jobs could never start."""

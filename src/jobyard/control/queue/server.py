@@ -24,7 +24,7 @@ from jobyard.model.job import LOCAL
 from jobyard.model.layout import QUEUE
 from jobyard.model.order import Order
 from jobyard.model.queue import ClientHello, ClientRequest
-from jobyard.model.records import JobRecord, Run, RunKind, Source
+from jobyard.model.records import FINAL, JobRecord, Run, RunKind, Source
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.task import Moved, Task
 from jobyard.sites.open_sites import OpenSites
@@ -64,6 +64,7 @@ class QueueServer:
         self._connected: dict[ClientConnection, None] = {}  # those that have not left
         self._leaving: dict[ClientConnection, None] = {}  # with no job left, until that is stored
         self._waiting: list[ClientConnection] = []  # runs that need the lease for themselves
+        self._deferred: dict[int, Run] = {}  # by client: those that have an unreachable site
         self._shares: dict[str, int] = {}  # how many clients each has
         self._widest = 0  # the most cores that a submitted job has been promised here
         self._next_look = 0.0
@@ -75,7 +76,8 @@ class QueueServer:
     def has_work(self) -> bool:
         """Whether more will happen for a client without a person's help."""
         has_runs = any(client.is_run for client in self._connected)
-        return has_runs or self.durable.is_busy or self._scheduler.has_work_for_clients
+        is_busy = bool(self._deferred) or self.durable.is_busy
+        return has_runs or is_busy or self._scheduler.has_work_for_clients
 
     @property
     def has_clients(self) -> bool:
@@ -112,6 +114,10 @@ class QueueServer:
             yield from ((client, request) for request in client.requests.read())
             if is_dead:
                 yield client, queue.Bye()
+        for number, run in list(self._deferred.items()) if is_time else ():
+            if not self._awaits_site(run):
+                self._earlier_runs[number] = self._deferred.pop(number)
+                self._seen.remove(number)
         for number in numbers:
             if number not in self._seen:
                 self._seen.add(number)
@@ -220,6 +226,9 @@ class QueueServer:
                 self._attempts.notice(f"{files.requests} is damaged, so its jobs cannot run.")
             return
         run = self._earlier_runs.pop(files.number, None)
+        if run and self._awaits_site(run):
+            self._deferred[files.number] = run
+            return
         client = ClientConnection(files, reader, hello, run or self._new_run(files, hello))
         is_alive = client.is_alive(server_is_steady=True)
         if hello.kind is RunKind.CONTROLLER and not is_alive:
@@ -237,6 +246,13 @@ class QueueServer:
             yield from ((client, request) for request in requests)
             if not is_alive:
                 yield from ((client, request) for request in (*reader.read(), queue.Bye()))
+
+    def _awaits_site(self, run: Run) -> bool:
+        """Whether a client has an unreachable site, and unfinished jobs."""
+        if self._sites.unreachable.keys().isdisjoint(run.sites):
+            return False
+        records = self._attempts.records.values()
+        return any(one.run == run.number and one.state not in FINAL for one in records)
 
     def _new_run(self, files: ClientFiles, hello: ClientHello) -> Run:
         return Run(
