@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
+from msgspec import Struct
+
 from jobyard.control.planning import Plan, foreseen_resources
 from jobyard.model.job import LOCAL, Job
 from jobyard.model.policy import Policy
-from jobyard.model.records import Attempt, JobRecord, State
+from jobyard.model.provenance import Origin
+from jobyard.model.records import JobRecord, State
 from jobyard.model.resources import Bounds, Resources
 from jobyard.model.units import format_amount
 from jobyard.queries.view import StateView
@@ -16,6 +19,22 @@ from jobyard.schedule import overrides
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.sizing import Sizing, origins_of
 from jobyard.schedule.task import Task
+
+
+class _BriefOrder(Struct, gc=False):
+    token: int
+    resources: Resources
+    reason: str = ""
+    origins: dict[str, str] = {}
+
+
+class BriefAttempt(Struct, gc=False):
+    """The little of an `Attempt` that says when and why it ran, and what it got."""
+
+    order: _BriefOrder
+    started: float | None = None
+    native_id: str | None = None
+    origin: Origin | None = None
 
 
 class Amounts:
@@ -35,14 +54,14 @@ class Amounts:
         sizing.remember(self._measured)
         return sizing
 
-    def describe(self, job: Job) -> dict[str, str]:
+    def describe(self, job: Job, attempts: Mapping[int, BriefAttempt]) -> dict[str, str]:
         """Describe by resource what a job's next attempt gets, or else what its latest one got."""
         record = self._records.get(job.id) or JobRecord(0, job.id, job.rule.name)
         site = job.rule.site or (self._view.run.on if self._view.run else LOCAL)
         is_out = record.state in (State.QUEUED, State.RUNNING)
         if job in self._plan.assessment.pending and not is_out:
             return self._foreseen(job, record, site)
-        for attempt in self._view.store.read("attempts", Attempt, "WHERE key = ?", record.token):
+        if attempt := attempts.get(record.token):
             order = attempt.order
             return _described(order.resources, order.origins, on_site=bool(attempt.native_id))
         return {}

@@ -6,16 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from jobyard.control.planning import Plan, foreseen_resources
 from jobyard.control.tracker import AttemptTracker
 from jobyard.model.errors import abridge
 from jobyard.model.job import LOCAL, Job
-from jobyard.model.provenance import Origin, without_secret_change
+from jobyard.model.provenance import without_secret_change
 from jobyard.model.question import Question
 from jobyard.model.records import FINAL, IN_FLIGHT, JobRecord, State
-from jobyard.queries.amounts import Amounts
+from jobyard.queries.amounts import Amounts, BriefAttempt
 from jobyard.queries.view import RecordWithoutResult, StateView
 from jobyard.queries.waits import TROUBLE, Waits
 from jobyard.schedule.periodic import moment
@@ -51,18 +51,6 @@ def explain_stored(view: StateView, records: list[JobRecord]) -> list[Explanatio
     return found
 
 
-class _OrderedBecause(Struct, gc=False):
-    reason: str = ""
-
-
-class _LastRan(Struct, gc=False):
-    """The little of an `Attempt` that says when and why it ran."""
-
-    order: _OrderedBecause
-    started: float | None = None
-    origin: Origin | None = None
-
-
 class Explainer:
     def __init__(self, view: StateView, plan: Plan, tracker: AttemptTracker | None = None) -> None:
         """`tracker` is the one that the plan was made with, if that is not the view's."""
@@ -73,14 +61,25 @@ class Explainer:
         under_way = self._attempts.open.values()
         self._waits = Waits(view.runs, under_way, view.allocations(), view.unjudged)
         self._held_up: dict[object, list[Job]] = {}  # by group or pipeline
+        self._briefs: dict[int, BriefAttempt] = {}  # by token
 
     def explain_all(self, jobs: list[Job], peers: Iterable[JobRecord] = ()) -> list[Explanation]:
         """Explain jobs with their resources. `peers` are their rules' records, if ours are few."""
         records = self._attempts.records
         amounts = Amounts(self._view, self._plan, records, peers or records.values())
-        return [structs.replace(self.explain(job), resources=amounts.describe(job)) for job in jobs]
+        known = [records[job.id] for job in jobs if job.id in records]
+        results = (
+            one.result for one in (*known, *self._plan.assessor.others.taken.values()) if one
+        )
+        tokens = {one.token for one in (*known, *results) if one}
+        briefs = self._view.store.read_keys("attempts", BriefAttempt, tokens)
+        self._briefs = {one.order.token: one for one in briefs}
+        found = list(map(self._explain, jobs))
+        for job, one in zip(jobs, found, strict=True):
+            one.resources = amounts.describe(job, self._briefs)
+        return found
 
-    def explain(self, job: Job) -> Explanation:
+    def _explain(self, job: Job) -> Explanation:
         pending, record = self._plan.assessment.pending, self._attempts.records.get(job.id)
         if question := self._plan.questions.open.get(job):
             wait = "a run stops to ask; give it --keep or --remake"
@@ -137,8 +136,7 @@ class Explainer:
             text += "; it was kept with --keep"
         if not record or not record.result or not record.result.token:
             return text + "; its outputs were adopted, not made"
-        token = record.result.token
-        for attempt in self._view.store.read("attempts", _LastRan, "WHERE key = ?", token):
+        if attempt := self._briefs.get(record.result.token):
             if origin := attempt.origin:
                 text += (
                     f"; its outputs are from the cache, made by {origin.user} in {origin.project}"
