@@ -13,7 +13,8 @@ from jobyard.model.errors import JobyardError, suggest
 from jobyard.system.text import WrongEncoding, read_text
 
 _LARGEST: Final = 256 << 20
-_TOTAL: Final = re.compile(r"(?:grand )?totals?:?|sum|\(\d+ rows?\)", re.IGNORECASE)
+_LONGEST_FOOTER: Final = 5  # rows
+_TOTAL: Final = re.compile(r"(?:grand )?totals?:?|sum|mean|average|\(\d+ rows?\)", re.IGNORECASE)
 
 
 class Row(Values):
@@ -137,11 +138,12 @@ def _check_footer(lines: list[Line], path: str) -> None:
         return
     *rows, last = lines
     is_sentence = last.width == 1 and " " in last.cells[0] and " " not in rows[0].cells[0]
-    if (is_sentence and rows[0].width > 1) or _TOTAL.fullmatch(last.cells[0]):
+    notes = [line for line in lines[1:][-_LONGEST_FOOTER:] if _TOTAL.fullmatch(line.cells[0])]
+    for note in notes or [last] * (is_sentence and rows[0].width > 1):
         raise JobyardError(
-            f"'{last.cells[0][:80]}' could be a sample or a note below the table",
-            "Start a note with '# '. Move a sample up.",
-            f"{path}:{last.number}",
+            f"'{note.cells[0][:80]}' could be a sample or a note below the table",
+            "Start a note with '# '. Move a sample to the top.",
+            f"{path}:{note.number}",
         )
 
 

@@ -41,6 +41,11 @@ class Line(NamedTuple):
     def is_remark(self) -> bool:
         return (self.cells[0] + " ").startswith(("# ", "#\t", "##"))
 
+    @property
+    def is_quoted_value(self) -> bool:
+        """Whether it starts with a quoted cell, and goes on. A remark that is quoted does not."""
+        return self.text.lstrip(" ").startswith('"') and self.width > 1
+
 
 class _Header(NamedTuple):
     """The line that names the columns, its separator, and the rows above it."""
@@ -249,7 +254,7 @@ def _rows(text: str, header: _Header, path: str) -> Iterator[Line]:
     separator, width = header.separator, header.line.width
     for line in _lines(text, separator, path):
         place = f"{path}:{line.number}"
-        if line.number <= header.line.number or line.is_remark:
+        if line.number <= header.line.number or (line.is_remark and not line.is_quoted_value):
             continue
         if line.cells[: line.width] == header.line.cells[:width] or line.text == header.line.text:
             continue  # two sheets, joined
@@ -262,7 +267,16 @@ def _rows(text: str, header: _Header, path: str) -> Iterator[Line]:
         if separator == " " and line.width < width:
             problem = "this row has fewer cells than the header, and spaces do not show which"
             raise JobyardError(problem, "Separate the columns with commas or tabs.", place)
+        if line.width == 1 < width and _has_other_separator(line):
+            problem = f"this row does not separate its cells as line {header.line.number} does"
+            raise JobyardError(problem, "Use one separator, or put this name in quotes.", place)
         yield line
+
+
+def _has_other_separator(line: Line) -> bool:
+    """Whether a row of one cell would have several at a usual separator, or a run of spaces."""
+    text = line.text.strip()
+    return text[0] != '"' and text == line.cells[0] and bool(re.search("[,;|\t]|  ", text))
 
 
 def _has_stray_quote(line: Line, separator: str, width: int) -> bool:
