@@ -33,6 +33,12 @@ def test_values_are_typed_only_where_nothing_is_lost(project):
     assert list(found.values()) == list(values.values())
 
 
+def test_a_setting_replaces_the_value_of_a_key_that_is_a_number(project):
+    project.write("c.yaml", "dose: {1: 10, 2: 20}")
+    project.workflow("print('dose', dict(wf.config['dose']))")
+    assert "dose {1: 99, 2: 20}" in project.run("--config", "c.yaml", "--set", "dose.1=99").text
+
+
 def test_later_layers_override_single_values(project):
     project.write("one.yaml", "t: {b: 1, c: 1, d: 1}")
     project.write("two.toml", "t.c = 2\nt.d = 2")
@@ -47,6 +53,8 @@ def test_later_layers_override_single_values(project):
         ("c.toml", "a = 1\nb = text\n", "c.toml:2: "),
         ("c.yaml", "a:\n\tb: 1\n", "c.yaml:2: "),
         ("c.yaml", "a: 1\nb: 2\na: 3\n", "c.yaml:3: 'a' is given twice"),
+        ("c.yaml", "s:\n  1.1: a\n  1.10: b\n", "c.yaml:3: YAML takes 1.1 and 1.10 for the same"),
+        ("c.yaml", "s: [2.1, 2.1, 2.10]\n", "c.yaml:1: YAML takes 2.1 and 2.10 for the same"),
         ("c.yaml", "- a\n", "not a table"),
         ("c.json", '{"a": 1\n"b": 2}', "c.json:2: "),
         ("c.json", '{"a": 1, "a": 2}', "'a' is given twice"),

@@ -82,11 +82,28 @@ def _parse_yaml(text: str, path: str) -> Any:
                 if key.value in names:
                     raise _given_twice(key.value, f"{path}:{key.start_mark.line + 1}")
                 names.add(key.value)
+        check_spellings(loader, [key for key, _ in node.value if key.value != "<<"])
         return loader.construct_yaml_map(node)
+
+    def items(loader: Loader, node: yaml.SequenceNode) -> object:
+        check_spellings(loader, [one for one in node.value if one.tag.endswith(":float")])
+        return loader.construct_yaml_seq(node)
+
+    def check_spellings(loader: Loader, nodes: list[yaml.Node]) -> None:
+        """Refuse names that would become one, as samples 1.1 and 1.10 would."""
+        seen: dict[object, str] = {}
+        for one in nodes:
+            if isinstance(one, yaml.ScalarNode) and not one.tag.endswith(":str"):
+                first = seen.setdefault(loader.construct_object(one), one.value)
+                if first != one.value:
+                    problem = f"YAML takes {first} and {one.value} for the same"
+                    remedy = "Put names in quotes, or write a number in one way."
+                    raise JobyardError(problem, remedy, f"{path}:{one.start_mark.line + 1}")
 
     scientific = re.compile(r"[-+]?\d+(\.\d*)?e-\d+$")  # 1e5 could be a name, but hardly 1e-5
     Loader.add_implicit_resolver("tag:yaml.org,2002:float", scientific, list("+-0123456789"))
     Loader.add_constructor("tag:yaml.org,2002:map", table)
+    Loader.add_constructor("tag:yaml.org,2002:seq", items)
     Loader.add_constructor("tag:yaml.org,2002:int", number)
     Loader.add_constructor("tag:yaml.org,2002:bool", switch)
     try:

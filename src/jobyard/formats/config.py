@@ -49,10 +49,20 @@ def read_config(files: Iterable[str], settings: Iterable[str]) -> Config:
         nested: Any = _typed(value)
         if key.count(".") > DEEPEST_CONFIG:
             raise JobyardError(f"--set nests over {DEEPEST_CONFIG} deep", "Use fewer dots.")
-        for part in reversed(key.split(".")):
+        for part in reversed(_keys_in(config, key.split("."))):
             nested = {part: nested}
         config.merge(nested)
     return config
+
+
+def _keys_in(table: object, parts: list[str]) -> list[object]:
+    """Give the keys that the parts of a dotted name mean. YAML's may be numbers."""
+    if not parts or not isinstance(table, Config):
+        return [*parts]
+    key = (
+        parts[0] if parts[0] in table else next((k for k in table if str(k) == parts[0]), parts[0])
+    )
+    return [key, *_keys_in(table.get(key), parts[1:])]
 
 
 def split_setting(setting: str, flag: str) -> tuple[str, str]:
