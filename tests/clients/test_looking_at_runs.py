@@ -1,5 +1,6 @@
 """What `status` and `why` say where several runs share a folder."""
 
+import pytest
 from support.project import until
 
 
@@ -56,3 +57,24 @@ def test_submitted_jobs_are_never_sent_to_jobyard_run(project, gates):
     assert "jobyard run" not in project.jobyard("status").stdout
     assert "jobyard run" not in project.jobyard("report", "-o", "-").stdout.partition("<script")[0]
     assert "no job, rule or output" in project.jobyard("why", "other", expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "--set api_key=SESAME",
+        "--set=db.password=SESAME",
+        "--set secrets.ours=SESAME",
+        '--set db={"token":"SESAME"}',
+        "--set db=postgres://me:SESAME@127.0.0.1/db",
+    ],
+)
+def test_a_secret_on_the_command_line_is_not_shown(project, setting):
+    project.workflow("""
+        used = [wf.config.get(name) for name in ("api_key", "db", "secrets", "max_tokens")]
+        wf.job("a", shell="true")
+    """)
+    project.run(*setting.split(), "--set", "max_tokens=77")
+    project.jobyard("report", "-o", "report.html")
+    assert "max_tokens=77" in project.read("report.html")
+    assert "SESAME" not in project.read("report.html") + project.jobyard("status", "--json").text

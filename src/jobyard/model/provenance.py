@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable, Iterator
 from typing import Final
 
 from msgspec import Struct
@@ -34,6 +35,22 @@ def without_secret(name: str, described: str) -> str:
     is_named = is_secret(name.removesuffix(" of the function"), 0 if described.isdecimal() else "")
     has_one = re.search(_SECRET + r"""['"]: *['"]""", described)
     return HIDDEN if has_one or is_named else without_passwords(described)
+
+
+def without_secret_words(words: Iterable[str]) -> Iterator[str]:
+    """Hide the secrets in a command line, as in `api_key=VALUE` and `--api-key VALUE`."""
+    flag = ""
+    for word in words:
+        shown = without_secret("" if word.startswith("--") else flag, word)
+        # A word may be a command itself, so all that follows a secret's name goes.
+        for match in re.finditer(r"(?<![\w.-])(?:([\w.-]+)\s*=|(--[\w.-]+)\s)", word):
+            value = word[match.end() :]
+            parts = (match[1] or match[2]).split(".")
+            if shown != HIDDEN and any(without_secret(part, value) == HIDDEN for part in parts):
+                shown = without_passwords(word[: match.end()]) + HIDDEN
+                break
+        yield shown
+        flag = word if re.fullmatch(r"--?[\w.-]+", word) else ""
 
 
 def without_secret_change(reason: str) -> str:

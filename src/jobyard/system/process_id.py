@@ -11,6 +11,8 @@ import time
 from functools import cache
 from typing import Final, NamedTuple
 
+from jobyard.model.provenance import without_secret_words
+
 # Ignored by default, so a wake-up that reaches a stranger with a recycled pid does no harm.
 WAKEUP_SIGNAL: Final = signal.SIGURG
 LINUX: Final = sys.platform == "linux"
@@ -98,12 +100,13 @@ def is_this_user(user: str) -> bool:
 
 
 def typed_command() -> str:
-    """This process's command line, for people to know it by."""
+    """This process's command line, for people to know it by. Its secrets are hidden."""
     import shlex
 
     program, *arguments = sys.argv or ["python"]
     program = "jobyard" if program.endswith("jobyard/__main__.py") else os.path.basename(program)
-    return os.fsencode(shlex.join([program, *arguments])[:200]).decode(errors="replace")
+    words = without_secret_words(word[:10_000] for word in arguments[:200])
+    return os.fsencode(shlex.join([program, *words])[:200]).decode(errors="replace")
 
 
 def start_time() -> float:
