@@ -158,3 +158,25 @@ def test_a_folder_that_was_there_before_is_not_taken_for_a_new_buffer(tmp_path, 
         there.chmod(0o777)
     with pytest.raises(FileExistsError):
         Folder(str(tmp_path), there.name).make(Entry(there.name, 0, Owner("")), private=True)
+
+
+@pytest.mark.parametrize("node_local", [False, True])
+def test_a_stage_out_keeps_the_users_files_and_replaces_its_own(project, node_local):
+    Pool(project, node_local=node_local)
+    for name in "mine", "folder/a", "folder/same":
+        project.write(name, "precious\n")
+    project.workflow("""
+        wf.job("p", scratch="1M", stage_out={"a": "mine", "d": "folder"},
+               shell="echo >>tries; mkdir {scratch}/d; echo precious >{scratch}/d/same; "
+                     "wc -l <tries | tee {scratch}/a {scratch}/d/a; exit 1")
+    """)
+
+    def kept():
+        return sorted(path.read_text() for path in project.path.glob("**/*.kept-*"))
+
+    assert "mine.kept-" in project.run(expect=1).text + project.jobyard("logs", "p").text
+    project.run(expect=1)
+    assert kept() == ["precious\n"] * 2 and int(project.read("folder/a")) == 2
+    project.write("mine", "edited\n")
+    project.run(expect=1)
+    assert kept() == ["edited\n", "precious\n", "precious\n"] and int(project.read("mine")) == 3

@@ -14,7 +14,8 @@ from typing import Final
 from msgspec import structs
 
 from jobyard.model.buffer import BufferTransfer
-from jobyard.model.errors import JobyardError
+from jobyard.model.errors import JobyardError, abridge
+from jobyard.model.files import kept_notice
 from jobyard.model.order import Order
 from jobyard.model.pool_ledger import (
     Answer,
@@ -26,6 +27,7 @@ from jobyard.model.pool_ledger import (
 )
 from jobyard.model.units import format_size
 from jobyard.pools import upkeep
+from jobyard.pools.destinations import Destination
 from jobyard.pools.folder import Folder, root_of, varies_by_node
 from jobyard.pools.ledger_file import LedgerFile
 from jobyard.pools.shared_inputs import SharedInput, check_inputs, drop_idle_inputs, input_key
@@ -43,6 +45,7 @@ from jobyard.system.observe import measure
 from jobyard.system.process_id import ProcessId, this_process
 from jobyard.transfer.copying import Copy, Progress
 from jobyard.transfer.ends import end_at
+from jobyard.transfer.urls import say
 
 Pairs = list[tuple[str, str]]
 
@@ -124,10 +127,10 @@ class BufferSteps:
 
     def stage_out(self) -> None:
         """Copy the results out and delete the buffer. A node's is deleted after the receipt."""
-        staging, folder = self._staging, self._folder
+        staging, folder, kept = self._staging, self._folder, []
         try:
             if folder.is_precious or self._pool.node_local:
-                self._deliver()
+                kept = self._deliver()
         except FAILURES as error:
             if staging.delivers:
                 size = self._pool.rounded((measure(folder.data) or (0, 0))[0])
@@ -140,6 +143,9 @@ class BufferSteps:
             Note(BufferPhase.STAGE_OUT_FAILED, error=message_of(error)).write(self._key)
         if not self._pool.node_local:
             folder.mark(precious=False)
+            if kept:
+                words = f"what was in the way is kept as {abridge(kept)}"
+                Note(BufferPhase.STAGING_OUT, error=words).write(self._key)
             try:
                 self.tear_down()
             except FAILURES as error:  # the results are safe, and a sweep tries again
@@ -234,7 +240,8 @@ class BufferSteps:
         if (entry := ledger.entries.get(self._key)) and entry.state is BufferPhase.STAGING_IN:
             entry.state = BufferPhase.RUNNING if self._pool.node_local else BufferPhase.STAGED_IN
 
-    def _deliver(self) -> None:
+    def _deliver(self) -> list[str]:
+        """Copy everything out. Returns the new names of the files that were in the way."""
         staging = self._staging
         with contextlib.suppress(OSError), open(staging.journal, "rb") as journal:
             os.fsync(journal.fileno())  # or a power cut could leave results with no receipt
@@ -251,11 +258,19 @@ class BufferSteps:
                 break
             time.sleep(_LOOK_AGAIN)
         made = [pair for pair in results if os.path.exists(pair[0])]
+        saved = []
         if staging.failed or len(made) < len(results):  # which the controller will see
-            pairs = [pair for pair in pairs if os.path.exists(pair[0])] + self._to_save()
-        self._copy(
-            made + [_completed(*pair) for pair in pairs], BufferPhase.STAGING_OUT, "stage_out"
-        )
+            pairs, saved = [pair for pair in pairs if os.path.exists(pair[0])], self._to_save()
+        pairs, saved = ([_completed(*pair) for pair in some] for some in (pairs, saved))
+        destinations = [Destination(*pair, self._entry.job, self._folder.data) for pair in pairs]
+        with time_limit(self._pool, "stage_out_timeout"):
+            kept = [names for one in destinations for names in one.make_room()]
+        for names in kept:
+            say(kept_notice(*names))
+        self._copy(made + pairs + saved, BufferPhase.STAGING_OUT, "stage_out")
+        for one in destinations:
+            one.remember()
+        return [name for _, name in kept]
 
     def _pairs(self, transfers: Sequence[BufferTransfer]) -> Pairs:
         return [(f"{self._root}/{one.source}", one.destination) for one in transfers]

@@ -40,7 +40,7 @@ class _Item(NamedTuple):
     tree: Tree
 
     def naming_errors(self, name: str = "") -> contextlib.AbstractContextManager[None]:
-        return _as_copy_error(self.source / name, self.destination / name)
+        return as_copy_error(self.source / name, self.destination / name)
 
 
 class Copy:
@@ -66,7 +66,7 @@ class Copy:
         for index, pair in enumerate(given):
             if any(outer in given for outer in _pairs_above(*pair)):
                 continue  # it goes with its folder
-            with _as_copy_error(*pair):
+            with as_copy_error(*pair):
                 source, destination = (end_at(place, retries=not direct) for place in pair)
                 tree = source.tree(keep_links=destination.is_local, temporary=temporary)
                 self._add(source, destination, tree, f"{owner}/{index}")
@@ -79,6 +79,13 @@ class Copy:
         """The bytes that go to destinations with this prefix."""
         items = (item for item in self._items if f"{item.destination}/".startswith(prefix))
         return sum(entry.size for item in items for entry in item.tree.values())
+
+    def files(self) -> Iterator[tuple[CopyEnd, CopyEnd]]:
+        """Yield the source and the destination of each file and link."""
+        for item in self._items:
+            for name, entry in item.tree.items():
+                if not entry.is_folder:
+                    yield item.source / name, item.destination / name
 
     def run(
         self, progress: Progress | None = None, *, threads: int = 4, copier: Copier | None = None
@@ -211,7 +218,7 @@ def _sizes(tree: Tree) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _as_copy_error(source: object, destination: object) -> Iterator[None]:
+def as_copy_error(source: object, destination: object) -> Iterator[None]:
     """Raise any error as a `CopyError` that names the source and the destination."""
     try:
         yield

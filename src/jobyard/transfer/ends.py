@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat
 from collections.abc import Iterable, Mapping
 from typing import IO, Any, Final
 
@@ -52,6 +53,14 @@ class CopyEnd:
 
     def size(self) -> int:
         return os.path.getsize(self.path)
+
+    def stamp(self) -> str:
+        """Give a text that changes when the file or link does. Empty for a folder, or nothing."""
+        fresh.refresh(self.path)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if not stat.S_ISDIR((status := os.lstat(self.path)).st_mode):
+                return f"{status.st_size} {status.st_mtime_ns}"
+        return ""
 
     def names(self) -> list[str]:
         """List a folder as it is now. One that is missing has nothing."""
@@ -101,6 +110,10 @@ class UrlEnd(CopyEnd):
 
     def size(self) -> int:
         return int(self._system.size(self.path))
+
+    def stamp(self) -> str:
+        self._system.invalidate_cache()
+        return str(self._system.ukey(self.path)) if self._system.isfile(self.path) else ""
 
     def names(self) -> list[str]:
         self._system.invalidate_cache()
