@@ -181,3 +181,15 @@ def test_a_deleted_file_is_made_early_if_only_that_fits(project):
         project.write("source", text)
         project.run("--disk", 200)
         assert project.read("last") == text and peak(project) == 200
+
+
+def test_the_files_that_until_keeps_count(project):
+    project.workflow("""
+        wf.rule("a", output=temp("t/{n}", size="1M"), shell="echo >{output}")
+        wf.rule("b", input="t/{n}", output="o/{n}", shell="cp {input} {output}")
+        wf.target(expand("o/{n}", n=range(4)))
+    """)
+    assert "Give --disk 4M" in project.run("--disk", "1M", "--until", "a", expect=2).text
+    assert not (project / "t").exists()
+    project.run("--disk", "4M", "--until", "a")
+    assert len(list((project / "t").iterdir())) == 4

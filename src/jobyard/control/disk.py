@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from typing import Final
 
@@ -45,9 +45,12 @@ class Sizes:
                 self._remember(record.rule, record.result)
 
     def expected(self, job: Job) -> Mapping[str, int | None]:
+        return self.expected_of(job, self.plan.graph.temporary)
+
+    def expected_of(self, job: Job, paths: Container[str]) -> dict[str, int | None]:
         found = {}
         for index, path in enumerate(job.outputs if job.rule.marks else ()):
-            if path in self.plan.graph.temporary:
+            if path in paths:
                 size = 0 if job.rule.marks[index] & PIPE else self._declared(job, index)
                 if size is None:
                     size = self._last.get(path, self._largest.get((job.rule.name, index)))
@@ -130,7 +133,9 @@ class DiskPlan:
         self._leads = options.order == "disk"
         self._aside = _set_aside_bytes(plan.graph.temporary) if options.disk is not None else 0
         cores = capacity_for(options).cores if options.on == LOCAL else _CORES_OF_A_CLUSTER
-        self.budget = DiskBudget(options.disk, self.sizes, cores, self._aside)
+        self._unsized: dict[str, None] = {}  # rules
+        self._left = self._left_bytes(plan) if options.disk is not None else 0
+        self.budget = DiskBudget(options.disk, self.sizes, cores, self._aside + self._left)
         self.budget.turns = {name: one.turn for name, one in attempts.records.items() if one.turn}
         self.disk_queue: DiskQueue | None = None
         self._told_of_stall = False
@@ -142,16 +147,17 @@ class DiskPlan:
             return
         error = refusal(budget)
         remedy = error.remedy
-        if budget.present > self._aside:
-            remedy += (
-                f" Earlier runs have left {format_size(budget.present - self._aside)} of them."
-            )
+        if (earlier := budget.present - self._aside - self._left) > 0:
+            remedy += f" Earlier runs have left {format_size(earlier)} of them."
+        if self._left:
+            remedy += f" --until keeps {format_size(self._left)} of them for a later run."
         if self._aside:
             remedy += f" `jobyard clean` frees the {format_size(self._aside)} of failed attempts."
         raise JobyardError(error.problem, remedy)
 
     def notices(self) -> list[str]:
         unknown = {job.rule.name: None for job, step in self.budget.steps.items() if step.unknown}
+        unknown |= self._unsized
         if self.budget.limit is None or not unknown:
             return []
         return [
@@ -180,6 +186,17 @@ class DiskPlan:
                 problem = f"with the files that are there now, {refusal(budget).problem}"
             attempts.notice(f"Nothing more can start: {problem}.")
         self._told_of_stall = stalled
+
+    def _left_bytes(self, plan: Plan) -> int:
+        """The room for the files that `--until` keeps, which is booked for the whole run."""
+        graph, total = plan.graph, 0
+        for job in graph.jobs if graph.left else ():
+            for path, size in self.sizes.expected_of(job, graph.left).items():
+                runs = job in plan.assessment.pending
+                total += max(self.sizes.on_disk(path), (size or 0) * runs)
+                if runs and size is None:
+                    self._unsized[job.rule.name] = None
+        return total
 
     def _search(self, plan: Plan) -> None:
         self.sizes.plan, pending, attempts = plan, plan.assessment.pending, self._attempts

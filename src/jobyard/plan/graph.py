@@ -43,6 +43,7 @@ class Graph(Struct):
     folders: dict[Job, dict[str, FolderInput]] = {}  # for each job that reads any
     enclosed: dict[str, str] = {}  # outputs that lie in a temporary folder, to that folder
     requested: set[str] = set()  # outputs that are not temporary because the user has named them
+    left: set[str] = set()  # temporary outputs that stay because `--until` stops at them
     cleaned: set[str] = set()  # outputs that `jobyard clean` has deleted, and that are no targets
 
     def targets(self) -> set[str]:

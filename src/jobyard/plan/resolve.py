@@ -281,6 +281,8 @@ class Resolver:
             for path in paths:
                 if path in graph.producers:
                     graph.temporary.discard(graph.output_at(path))
+        if self._blueprint.until:
+            graph.left |= marked_temporary - graph.temporary
         self._keep_enclosing_folders(graph, jobs)
         if self._blueprint.until:
             return  # a later run may delete the temporary files that this one stops at
