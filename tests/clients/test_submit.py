@@ -273,3 +273,23 @@ def test_a_protected_output_is_replaced_by_no_submission_or_other_rule(project):
     project.workflow('wf.rule("y", output="d/p", shell="echo new >{output}")')
     assert "d/p is protected" in project.run(expect=2).stderr
     assert project.lines("d/p") == ["precious"]
+
+
+@pytest.mark.parametrize(
+    ("action", "state"), [("hold", "held"), ("cancel", "cancelled"), ("release", "done")]
+)
+def test_a_hold_or_cancellation_outlives_the_database(project, gates, action, state):
+    first = submit(project, "gate", "first")
+    name = submit(project, "--after", first, "touch ran")
+    project.jobyard("hold", name)
+    gates.open("first")
+    until(lambda: project.states()[first] == "done" and not gates.controller)
+    project.jobyard(action, name)
+    if state == "done":
+        project.jobyard("wait", name)
+    until(lambda: not gates.controller and not project.processes())
+    for path in project.path.glob(".jobyard/state.db*"):
+        path.unlink()
+    project.jobyard("wait", expect=None)
+    assert project.states()[name] == state
+    assert (project / "ran").exists() == (state == "done")

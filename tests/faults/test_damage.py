@@ -304,3 +304,15 @@ def test_a_run_whose_state_folder_is_deleted_says_so_and_ends(project, yard):
     yard.await_quiet()
     assert yard.are_whole("half")
     assert not yard.state.exists()
+
+
+def test_a_temporary_file_that_was_made_on_request_outlives_the_database(project):
+    project.workflow("""
+        wf.rule("t", output=temp("t"), shell="echo >{output}")
+        wf.rule("u", input="t", output="u", shell="cp {input} {output}")
+    """)
+    project.run("t")
+    for path in project.path.glob(".jobyard/state.db*"):
+        path.unlink()
+    project.run("u")
+    assert (project / "t").exists()

@@ -277,6 +277,7 @@ class Controller:
         store, now = self.store, time.monotonic()
         try:
             self.completion.archive.flush()
+            self.interventions.flush()
             # A power cut must not leave an allocation running that the store never heard of.
             store.commit(durable=durable or store.has_new_allocations)
             for site in self.sites.values():

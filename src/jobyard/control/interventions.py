@@ -13,6 +13,7 @@ from jobyard.model.errors import abridge
 from jobyard.model.records import FINAL, State
 from jobyard.sites.allocations import Allocation
 from jobyard.sites.open_sites import OpenSites
+from jobyard.store.queue_files import note_stopped_jobs
 
 INTERRUPTED: Final = 130
 DRAINED: Final = 143
@@ -30,6 +31,7 @@ class Interventions:
         self._sites = sites
         self._reporter = reporter
         self._requests = RequestQueue(reporter.notice)
+        self._steered: dict[str, tuple[State, str]] = {}  # since the last commit
         self.is_killing = False
 
     def apply_signal(self, number: int) -> None:
@@ -71,9 +73,11 @@ class Interventions:
             task = self._attempts.task_for(record)
             if request.action == "release":
                 self._scheduler.release(task, request.reason, request.changes, by_user=True)
+                self._steered[name] = record.intent or record.state, request.reason
                 continue
             state = State.HELD if request.action == "hold" else State.CANCELLED
             self._scheduler.stop(task, state, request.reason, by_user=True)
+            self._steered[name] = record.intent or record.state, request.reason
             if request.assume_dead and (allocation := self._attempts.allocation_of(task)):
                 dead.setdefault(allocation, []).append(record.token)
         for allocation, tokens in dead.items():
@@ -82,6 +86,12 @@ class Interventions:
                     f"Still waiting for {abridge(others)} in the same allocation, which may be "
                     "running. If that is gone too, name it with --assume-dead."
                 )
+
+    def flush(self) -> None:
+        """Note holds, releases and cancellations in the queue, which outlives the store."""
+        if self._steered:
+            note_stopped_jobs(self._steered)
+            self._steered.clear()
 
     def committed(self) -> None:
         self._requests.acknowledge()

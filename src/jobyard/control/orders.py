@@ -137,6 +137,7 @@ class OrderBuilder:
             self._sources(job, fingerprint, own),
             may_write=named.may_write(job) if named.watching else (),
             programs=own.installed,
+            requested=record.requested,
         )
         if logs := rule.logs(job):
             order.logs = tuple(path for path in logs if not path.startswith("/dev/"))

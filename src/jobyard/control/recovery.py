@@ -87,6 +87,7 @@ def _replay(attempts: AttemptTracker, completion: Completion, allocation: Alloca
             if attempts.has_receipt(earlier) and not attempts.has_failed(earlier):
                 completion.complete_attempts(cleans_up=False)  # its result may be of other outputs
             attempts.resume(Attempt(order, allocation.name, 0), allocation)
+            attempts.records.change(attempts.records[order.job], requested=order.requested)
             restored += 1
             for mate in order.peers.mates:  # or its pipeline could be completed without them
                 restore(mate)

@@ -121,6 +121,7 @@ class Order(Struct, omit_defaults=True, gc=False):
     cache: CacheUse | None = None
     logs: tuple[str, ...] = ()  # see `Rule.logs`
     origins: dict[str, str] = {}  # by resource, where an amount is from that its rule does not give
+    requested: tuple[str, ...] = ()  # see `Graph.requested`; for a store that is rebuilt
 
     def __post_init__(self) -> None:
         self.reason = without_secret_change(self.reason)  # an old record may have one

@@ -118,6 +118,15 @@ class CancelJobs(Message):
     only_waiting: bool = False
 
 
+class StoppedJob(Message):
+    """A person has held or cancelled a job. The controller keeps these beside the requests."""
+
+    id: str
+    state: State
+    reason: str
+    last_client: int  # a later one asks for the job anew
+
+
 # From a run that has joined. It plans its own graph, and writes an order for each attempt.
 
 

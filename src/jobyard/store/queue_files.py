@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterable, Mapping
 from typing import Final
 
 from jobyard.model.layout import QUEUE
 from jobyard.model.messages import FORMAT, Header, Message
+from jobyard.model.queue import StoppedJob
+from jobyard.model.records import State
 from jobyard.store.state_folder import make_state_folder
 from jobyard.system import atomic, fresh
 from jobyard.system.files import remove_quietly
-from jobyard.system.mailbox import frame
+from jobyard.system.mailbox import Reader, frame
 
 _NUMBERS: Final = f"{QUEUE}/numbers"
 _REQUESTS: Final = ".requests"
+_STOPPED: Final = (State.HELD, State.CANCELLED)
 PRIVATE: Final = 0o600
 
 
@@ -28,12 +32,7 @@ class ClientFiles:
     def create(self, *messages: Message) -> None:
         """Make both files. The requests appear whole, and are on the disk when this returns."""
         os.close(os.open(self.news, os.O_CREAT | os.O_WRONLY, PRIVATE))
-        draft = f"{self.requests}.part"
-        with open(os.open(draft, os.O_CREAT | os.O_WRONLY, PRIVATE), "wb") as file:
-            file.writelines(map(frame, (Header(FORMAT), *messages)))
-            file.flush()
-            os.fsync(file.fileno())
-        atomic.rename(draft, self.requests)
+        _write_durably(self.requests, messages)
 
     def delete(self) -> None:
         remove_quietly(self.requests)
@@ -66,6 +65,35 @@ def client_numbers() -> list[int]:
     """List the clients of every user that are not done with, oldest first."""
     stems = (name.removesuffix(_REQUESTS) for name in fresh.listdir(QUEUE))
     return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+
+def stopped_jobs() -> dict[str, StoppedJob]:
+    """Read this user's holds and cancellations, which must last as long as the requests do."""
+    reader: Reader[Header | StoppedJob] = Reader(_stopped_file(), Header | StoppedJob)
+    fresh.refresh(reader.path)
+    return {one.id: one for one in reader.read() if type(one) is StoppedJob}
+
+
+def note_stopped_jobs(changes: Mapping[str, tuple[State, str]]) -> None:
+    """Store the states and reasons that a person has given jobs, if the queue has clients."""
+    if not (numbers := client_numbers()):
+        return
+    jobs = {name: one for name, one in stopped_jobs().items() if one.last_client >= numbers[0]}
+    jobs |= {name: StoppedJob(name, *change, numbers[-1]) for name, change in changes.items()}
+    _write_durably(_stopped_file(), [j for j in jobs.values() if j.state in _STOPPED])
+
+
+def _stopped_file() -> str:
+    return f"{QUEUE}/stopped-by-{os.geteuid()}"
+
+
+def _write_durably(path: str, messages: Iterable[Message]) -> None:
+    draft = f"{path}.part"
+    with open(os.open(draft, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, PRIVATE), "wb") as file:
+        file.writelines(map(frame, (Header(FORMAT), *messages)))
+        file.flush()
+        os.fsync(file.fileno())
+    atomic.rename(draft, path)
 
 
 def _numbers() -> list[int]:

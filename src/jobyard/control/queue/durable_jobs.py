@@ -31,6 +31,7 @@ from jobyard.model.queue import AddJobs, CallNews, CancelJobs, NewJob, QueueAnsw
 from jobyard.model.records import FINAL, IN_FLIGHT, JobRecord, RunKind, State
 from jobyard.plan.graph import Graph
 from jobyard.schedule.task import Moved, Task
+from jobyard.store.queue_files import stopped_jobs
 from jobyard.system.hasher import Hasher, HashRequest
 from jobyard.system.observe import exists
 
@@ -62,6 +63,7 @@ class DurableJobs:
         self._awaiting_digests: dict[Task, HashRequest] = {}
         self._backlogs: defaultdict[Rule, Backlog] = defaultdict(Backlog)
         self._unwanted: set[Task] = set()  # to be cancelled if their worker gives them back
+        self._stopped = stopped_jobs()
 
     @property
     def is_busy(self) -> bool:
@@ -255,6 +257,9 @@ class DurableJobs:
         is_over = record.state is State.DONE or (record.state in FINAL and record.run >= run)
         if record.state is State.DONE and record.run < run and rule.executable:
             is_over = is_reusable(record, rule.executable, [records[name] for name in parents])
+        stopped = self._stopped.get(record.id)
+        if stopped and (record.run >= run or client.files.number > stopped.last_client):
+            stopped = None  # the store has not lost it, or the job is asked for anew
         if record.run < run or not record.planned:
             shown = [one.row for one in common[-_SHOWN:]]
             rows = tuple([records[name].row for name in parents] + shown)
@@ -274,7 +279,7 @@ class DurableJobs:
             self._claims.add(self._writing[record.id])
             if record.state not in IN_FLIGHT:
                 self._claims.fetch_result(record, queued.outputs)
-        if rule.executable and not parents and record.state is State.WAITING:
+        if rule.executable and not parents and not stopped and record.state is State.WAITING:
             self._backlogs[rule].calls.append((record, CallDetails.of(queued)))
             return
         details = _NO_NAMES if rule.executable is None else CallDetails.of(queued)
@@ -286,6 +291,8 @@ class DurableJobs:
             self._parents[task] = [records[name] for name in parents], common
         if record.state in FINAL:
             scheduler.reopen(task)
+        if stopped:
+            scheduler.stop(task, stopped.state, stopped.reason, by_user=True)
 
     def _serve(self, job: Job, record: JobRecord) -> Task:
         assert isinstance(job.rule, ClientRule)
