@@ -116,9 +116,7 @@ class Promises:
     def ask_why(self, workflow) -> None:
         with StateView.open() as view:
             plan = view.plan(resolve(blueprint_of(workflow), ()))
-            explainer = Explainer(view, plan)
-            for job in plan.graph.jobs:
-                answer = explainer.explain(job)
+            for answer in Explainer(view, plan).explain_all(plan.graph.jobs):
                 if not answer.reason or (answer.will_run and not answer.wait):
                     self.broken(f"promise 5: `why` has no answer: {answer}")
 
