@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from support.scripts import python, run_script, write_script
 
 from jobyard.plan.references.variables import names_read
 
@@ -210,6 +211,143 @@ def test_a_change_that_cannot_reach_the_job_is_refused(project):
     """)
     assert "has changed h.LOCK" in project.run(expect=2).stderr
     assert not (project / "first").exists()
+
+
+BOOKKEEPING = """
+import config, functools, sqlite3, time
+START, SCALE = time.time(), 2 * config.RATE
+SEEN, TIMES, MEMO, SPENT, _connection, _mode, _other = [], {}, {}, 0, None, None, None
+def timed(function):
+    @functools.wraps(function)
+    def wrapper():
+        wrapper.last = time.time()
+        wrapper.seconds += time.time()
+        return function()
+    wrapper.seconds = 0
+    return wrapper
+def connect():
+    global _connection
+    if _connection is None:
+        _connection = sqlite3.connect(":memory:")
+    return _connection
+def reconnect(path):
+    global _other
+    _other = sqlite3.connect(path)
+def mode():
+    global _mode
+    if _mode is None:
+        _mode = "usual"
+    return _mode
+def set_mode(value):
+    global _mode
+    _mode = value
+def fetch(key):
+    global SPENT
+    SPENT += time.time()
+    TIMES[key] = time.time()
+    if key not in MEMO:
+        MEMO[key] = key, time.time()
+    return MEMO[key][0]
+@timed
+def one(): return connect().execute("select 1").fetchone()[0]
+@functools.lru_cache
+def scale(x): return x * SCALE + bool(_other)
+"""
+
+
+def test_only_what_a_job_can_read_counts_and_bookkeeping_does_not(project):
+    project.write("config.py", "RATE = 1")
+    project.write("h.py", BOOKKEEPING)
+    project.workflow("""
+        import config, time
+        config.RATE = wf.config.get("rate", 2)
+        import h
+        h.SEEN.append(time.time())
+        h.one(), h.fetch(1), h.set_mode(f"m{config.RATE}")
+        @wf.job("named", output="named")
+        def _(job): job.output[0].write_text(f"{h.scale(h.one())} {h.mode()}")
+        @wf.job("inside", output="inside")
+        def _(job):
+            import h as other
+            from h import fetch
+            job.output[0].write_text(f"{other.scale(fetch(other.one()))} {other.mode()}")
+        @wf.job("any", output="any")
+        def _(job):
+            import config
+            job.output[0].write_text(str(getattr(config, "rate".upper())))
+        h.reconnect(":memory:")
+    """)
+    for arguments, n in ((), 2), (("--set", "rate=3"), 3):
+        project.run(*arguments)
+        assert project.read("named") == project.read("inside") == f"{2 * n} m{n}"
+        assert project.read("any") == str(n)
+        assert is_current(project, *arguments)
+
+
+def test_a_cached_call_counts_only_what_it_can_read(project):
+    project.write("config.py", "RATE = 1")
+    project.write("h.py", BOOKKEEPING)
+    script = """
+        import config, time
+        config.RATE = int(sys.argv[1])
+        import h
+        h.SEEN.append(time.time())
+        h.one(), h.fetch(1), h.set_mode(sys.argv[2])
+        def named(): return h.scale(h.fetch(h.one())), h.mode(), time.time()
+        def inside():
+            import h
+            return h.scale(h.fetch(h.one())), h.mode(), time.time()
+        with Executor(1, cache=True) as pool:
+            print(*pool.submit(named).result(), *pool.submit(inside).result())
+    """
+    write_script(project, script)
+    runs = [
+        python(project, "script.py", *words).stdout.split() for words in ("2a", "2a", "3a", "3b")
+    ]
+    assert runs[0] == runs[1]
+    assert [run[:2] + run[3:5] for run in runs[1:]] == [[*"4a4a"], [*"6a6a"], [*"6b6b"]]
+
+
+def test_a_table_that_no_call_reads_is_not_pickled(project):
+    project.write(
+        "data.py",
+        "class Loud:\n    def __reduce__(self):\n        print('!')\n        return Loud, ()\n"
+        "TABLE, LATER = {}, {}\nTABLE[0] = Loud()\ndef f(): return 1",
+    )
+    script = """
+        import data
+        data.LATER[0] = data.Loud()
+        with Executor(1) as pool:
+            print(pool.submit(data.f).result())
+    """
+    assert run_script(project, script) == ["1"]
+
+
+def test_a_job_can_use_a_cached_helper_of_the_workflow(project):
+    project.workflow("""
+        import functools
+        @functools.lru_cache(maxsize=5)
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        @wf.job("a", output="a")
+        def _(job): job.output[0].write_text(f"{fib(50)} {fib.cache_info().maxsize}")
+    """)
+    project.run()
+    assert project.read("a") == "12586269025 5"
+
+
+def test_a_variable_that_code_only_sets_does_not_count(project):
+    project.write("s.py", "import os\nos.environ['MODE'] = 'a'\nprint('NAME')\n")
+    project.workflow("""
+        import os
+        wf.job("script", output="script", shell="python3 s.py > {output}; : ${TERM_PROGRAM-}")
+        @wf.job("function", output="function")
+        def _(job):
+            os.environ["MODE"] = "a"
+            job.output[0].write_text("NAME")
+    """)
+    project.run()
+    project.env |= {"MODE": "b", "NAME": "b", "TERM_PROGRAM": "other"}
+    assert is_current(project)
 
 
 def test_variables_count_wherever_the_users_code_reads_them(project):

@@ -8,26 +8,18 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import linecache
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any, Final, NamedTuple
 
+from jobyard.formats.name_use import ANY_NAME, names_behind, read_on_import, statements, users_texts
 from jobyard.formats.pickling import dumps
 
 _IMMUTABLE: Final = frozenset({type(None), bool, int, float, str, bytes})
 _ABSENT: Final = object()
-
-
-class _Writes(NamedTuple):
-    """The names that some code changes, wherever they may be defined."""
-
-    assigned: set[str]  # as `config.RATE = 2` and `SETTINGS["x"] = 1` do
-    touched: set[str]  # as `SETTINGS.update(...)` and `global RATE` may
-    opened: set[str]  # the modules that are given whole to a function, such as `setattr`
 
 
 class _Variable(NamedTuple):
@@ -43,25 +35,42 @@ class _Variable(NamedTuple):
 
 
 class Assignments:
-    """The places in these modules that may have been changed. `texts` has the modules by name."""
+    """The places in these modules that may have been changed. `texts` has the modules by name.
 
-    def __init__(self, texts: Mapping[str, bytes]) -> None:
-        main = vars(sys.modules["__main__"])
-        script = "".join(linecache.getlines(str(main.get("__file__"))))
-        cells = main.get("_ih") or ()  # those of a notebook
-        writes = {name: _writes(text) for name, text in texts.items()}
-        outside = [*map(_writes, (script, *cells)), *writes.values()]
-        assigned = Counter(name for one in outside for name in one.assigned)
-        touched = {name for one in outside for name in one.touched}
-        opened = {name for one in outside for name in one.opened}
+    Only those are looked at that a call may read, or the import of another module.
+    """
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        own = frozenset(texts.values())
+        uses = [(text, use) for text in own | users_texts() for use in statements(text)]
+        opened = {name for _, use in uses for name in use.opened}
+        touching, assigning, importing = (defaultdict[str, set[str]](set) for _ in range(3))
+        for text, use in uses:
+            for name in use.touched:
+                touching[name].add("" if use.is_definition else text)
+            for name in use.rebound | use.filled:
+                assigning[name].add(text)
+        for text in own:
+            for name in names_behind(read_on_import(text), own):
+                importing[name].add(text)
         self._places: list[_Variable] = []
+        self._unread: list[_Variable] = []
         for module, text in texts.items():
             is_open, literals = module.rpartition(".")[2] in opened, _literals(text)
-            for name, names in _variables(module):
+            for name, holder in _variables(module):
                 word, literal = name.rpartition(".")[2], literals.get(name, b"")
-                is_required = assigned[word] > (word in writes[module].assigned)
-                if literal or word in assigned or word in touched or (is_open and word == name):
-                    self._places.append(_Variable(module, name, names, literal, is_required))
+                # What a module's own import does to it, each process does too.
+                if literal or touching[word] - {text} or (is_open and word == name):
+                    place = _Variable(module, name, holder, literal, bool(assigning[word] - {text}))
+                    (self._places if importing[word] - {text} else self._unread).append(place)
+
+    def watch(self, names: set[str]) -> bool:
+        """Look at the places with these names too. Says whether any are new."""
+        unread, self._unread = self._unread, []
+        for place in unread:
+            is_read = not names.isdisjoint((*place.name.split("."), ANY_NAME))
+            (self._places if is_read else self._unread).append(place)
+        return len(self._unread) < len(unread)
 
     def stamp(self) -> list[object]:
         """Give what differs whenever `take` would."""
@@ -103,23 +112,14 @@ def _pickle(value: object) -> bytes:
     return b""
 
 
-def _parse(text: str | bytes) -> ast.Module:
-    try:
-        return ast.parse(text)
-    except (SyntaxError, ValueError):
-        return ast.Module([], [])
-
-
 @cache
-def _literals(text: bytes) -> dict[str, bytes]:
+def _literals(text: str) -> dict[str, bytes]:
     """Find the globals that a module's import sets once, and to a literal. Gives their pickles."""
-    lines = _parse(text).body
-    run = (line for line in lines if not isinstance(line, ast.FunctionDef | ast.ClassDef))
-    names = (one for line in run for one in ast.walk(line) if isinstance(one, ast.Name))
-    stores = Counter(one.id for one in names if isinstance(one.ctx, ast.Store))
+    run = [use for use in statements(text) if not use.is_definition]
+    stores = Counter(name for use in run for name in (*use.bound, *use.touched))
     found = {}
-    for line in lines:
-        match line:
+    for use in run:
+        match use.statement:
             case (
                 ast.Assign(targets=[ast.Name(id=name)], value=value)
                 | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
@@ -127,37 +127,3 @@ def _literals(text: bytes) -> dict[str, bytes]:
                 with contextlib.suppress(ValueError, TypeError):
                     found[name] = dumps(ast.literal_eval(value))
     return found
-
-
-@cache
-def _writes(text: str | bytes) -> _Writes:
-    found, nodes = _Writes(set(), set(), set()), list(ast.walk(_parse(text)))
-    for node in nodes:
-        match node:
-            case ast.Attribute() | ast.Subscript() if not isinstance(node.ctx, ast.Load):
-                found.assigned.update(_chain(node))
-            case ast.Global(names=names):
-                found.touched.update(names)
-            case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner))):
-                found.touched.update(_chain(owner))
-            case ast.Call(func=ast.Name(id="setattr"), args=[owner, *_]):
-                found.touched.update(_chain(owner))
-        if isinstance(node, ast.Call):
-            given = *node.args, *(one.value for one in node.keywords)
-            found.opened.update(name for one in given for name in _chain(one)[-1:])
-        elif isinstance(node, ast.Attribute) and node.attr == "__dict__":
-            found.opened.update(_chain(node.value)[-1:])
-    for alias in (node for node in nodes if isinstance(node, ast.alias)):
-        for words in found:
-            if alias.asname in words:
-                words.add(alias.name.rpartition(".")[2])
-    return found
-
-
-def _chain(node: ast.expr) -> list[str]:
-    """List the names in an expression like `a.b[0].c`. None of an object's own attributes count."""
-    names: list[str] = []
-    while isinstance(node, ast.Attribute | ast.Subscript):
-        names[:0] = [node.attr] if isinstance(node, ast.Attribute) else []
-        node = node.value
-    return [node.id, *names] if isinstance(node, ast.Name) and node.id != "self" else []

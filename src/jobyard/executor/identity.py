@@ -7,6 +7,7 @@ which takes a list for a tuple, and `math.sin` for `numpy.sin`.
 
 from __future__ import annotations
 
+import ast
 import io
 import marshal
 import re
@@ -21,6 +22,7 @@ from blake3 import blake3
 
 from jobyard.executor.own_code import READS_ARGV, OwnCode
 from jobyard.executor.packing import CallPickler, is_seeded_generator
+from jobyard.formats import name_use
 from jobyard.formats.describe import class_defaults, class_members, is_users_value, outside_values
 from jobyard.formats.function_imports import references_in_body
 from jobyard.formats.variables import names_in_function
@@ -46,7 +48,7 @@ class Identity:
     """
 
     __slots__ = (
-        *("_code", "_is_named", "_seen", "digest"),
+        *("_code", "_is_named", "_seen", "digest", "_names", "_imported", "_whole"),
         *("named_generators", "named_paths", "paths", "texts"),
     )
 
@@ -58,12 +60,20 @@ class Identity:
         self._is_named = False  # of the value in hand
         self._code = code
         self._seen: dict[int, tuple[int, object]] = {}  # each is kept, so its id stays its own
+        self._names: set[str] = set()  # that its code reads
+        self._imported: set[str] = set()  # the modules that its code holds
+        self._whole: set[str] = set()  # those of which it may read any member
         self.digest = self._digest(value)
+        known = 0  # a changed value may hold more code
+        while self._imported and known < (known := len(self._names) + len(self._imported)):
+            changed = code.values_behind(self._imported, self._names, self._whole)
+            self.digest = self._digest([self.digest, changed], is_named=True)
         self._seen.clear()
 
-    def _digest(self, value: object) -> bytes:
+    def _digest(self, value: object, *, is_named: bool = False) -> bytes:
         hasher, waiting = blake3(), [value]
-        named_from = sys.maxsize  # the place in `waiting` at which a definition's parts start
+        # The place in `waiting` at which a definition's parts start.
+        named_from = 0 if is_named else sys.maxsize
         while waiting:
             kind = type(value := waiting.pop())
             if len(waiting) < named_from:
@@ -122,6 +132,8 @@ class Identity:
         return () if type(value).__module__ == _IGNORED else self._reduce(value)
 
     def _of_module(self, name: str) -> Sequence[object]:
+        self._imported.add(name)
+        self._whole.add(name)
         return name, self._code.texts_behind(name), _version(name)
 
     def _of_definition(self, value: FunctionType | type) -> Sequence[object]:
@@ -132,15 +144,30 @@ class Identity:
         if self._code.is_ahead(module):
             parts.append(self._code.texts_behind(module))
         if isinstance(value, type):
+            self._code.watch({value.__name__})
             members = class_members(value)
             members.pop("__annotate_func__", None)  # it holds the number of the class's line
             return *parts, value.__bases__, members, class_defaults(value)
         named = references_in_body(value.__code__, value.__globals__.get("__package__") or "")
-        imported = [self._code.texts_behind(one.word) for one in named if one.role is Role.IMPORT]
+        modules = [one.word for one in named if one.role is Role.IMPORT]
+        imported = [self._code.texts_behind(one) for one in modules]
+        self._imported.update(modules)
+        self._whole.update(one for one in modules if name_use.may_read_whole(value, one))
+        self._names |= (read := name_use.names_in(value))
+        self._code.watch(read)
+        uses = dict(outside_values(value))
+        if value.__globals__.get("__name__") != "__main__":  # whose globals go with the function
+            if name_use.ANY_NAME in read:
+                imported.append(list(self._of_module(module)))
+            text = name_use.text_of(value.__code__.co_filename)
+            for name in sorted(name_use.bookkeeping(value) & uses.keys()):  # as it starts out
+                made = (one for one in name_use.statements(text) if not one.is_definition)
+                if lines := [one.statement for one in made if name in one.bound | one.touched]:
+                    uses[name] = list(map(ast.unparse, lines))
         variables = [self._code.variables.get(name) for name in names_in_function(value)]
         if _reads_argv(value.__code__):
             parts.append(sys.argv[1:])
-        return *parts, value.__code__, dict(outside_values(value)), vars(value), imported, variables
+        return *parts, value.__code__, uses, name_use.own_attributes(value), imported, variables
 
     def _reduce(self, value: Any) -> Sequence[object]:
         """Take an object apart as pickle does."""

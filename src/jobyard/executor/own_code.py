@@ -14,6 +14,7 @@ from importlib.util import decode_source, find_spec, resolve_name
 from typing import Final
 
 from jobyard.executor.assigned import Assignments
+from jobyard.formats.name_use import ANY_NAME, names_behind, read_on_import
 from jobyard.formats.own_modules import imported_modules
 from jobyard.formats.user_code import is_users
 from jobyard.formats.variables import user_values
@@ -36,6 +37,7 @@ class OwnCode:
         self._wanted: set[str] = set()
         self._unimported: list[str] = []  # their files
         self._assignments = Assignments({})
+        self._read_names: set[str] = set()  # by any call so far
         self._pickles: Assigned = {}
         self._values: dict[str, dict[str, object]] = {}  # the same, before pickling
         self._unsendable: dict[int, str] = {}  # the names of those that have no pickle, by id
@@ -52,7 +54,40 @@ class OwnCode:
             spec = getattr(module, "__dict__", {}).get("__spec__")
             if getattr(spec, "name", None) == name != "__main__" and (file := _own_file(spec)):
                 self.sources[name] = file, texts.get(file, b"")
-        self._assignments = Assignments({name: text for name, (_, text) in self.sources.items()})
+        self._assignments = Assignments({name: self._text(name) for name in self.sources})
+        self._assignments.watch(self._read_names)
+        self._follow([*self._wanted, *self.sources])
+        self._take_values()
+
+    def watch(self, names: set[str]) -> None:
+        """Give calls what the script has changed of the values that have these names."""
+        if not names <= self._read_names:
+            self._read_names |= names
+            if self._assignments.watch(names):
+                self._take_values()
+
+    def values_behind(self, modules: set[str], names: set[str], whole: set[str]) -> list[object]:
+        """Give the changed values that code can read, which has these names and imports.
+
+        It may read any member of the modules in `whole`.
+        """
+        found = sorted(self._follow(modules))
+        texts = frozenset(map(self._text, found))
+        read = names.union(*map(read_on_import, texts))
+        for one in whole.intersection(found):
+            read.update(getattr(sys.modules.get(one), "__dict__", ()))
+        self.watch(read := names_behind(read, texts))
+        return [
+            (one, name, value)
+            for one in found
+            for name, value in self._values.get(one, {}).items()
+            if not read.isdisjoint((*name.split("."), ANY_NAME))
+        ]
+
+    def _text(self, name: str) -> str:
+        return _decoded(self.sources[name][1])
+
+    def _take_values(self) -> None:
         self._pickles, self._values, self._unsendable = {}, {}, {}
         for name, key, value, data in self._assignments.take():
             self._values.setdefault(name, {})[key] = value
@@ -60,7 +95,6 @@ class OwnCode:
                 self._pickles.setdefault(name, {})[key] = data
             else:
                 self._unsendable[id(value)] = f"{name}.{key}"
-        self._follow([*self._wanted, *self.sources])
         before, self._contents = self._contents, self.serialise()
         self.edition += self._contents != before or bool(self._unsendable)
         self._stamp = self._take_stamp()
@@ -72,13 +106,13 @@ class OwnCode:
             raise pickle.PicklingError(f"{problem}\n  Set it inside the function.")
 
     def texts_behind(self, name: str) -> list[object]:
-        """Give all that decides what an import of the user's modules does, and carry them."""
+        """Give the texts and arguments that decide what an import does, and carry the modules."""
         known = len(self.sources)
         self._wanted.add(name)
         found = self._follow([name])
         self.edition += len(self.sources) > known
-        modules = [(one, self.sources[one][1], self._values.get(one)) for one in sorted(found)]
-        reads_argv = any(READS_ARGV.search(text) for _, text, _ in modules)
+        modules = [(one, self.sources[one][1]) for one in sorted(found)]
+        reads_argv = any(READS_ARGV.search(text) for _, text in modules)
         return [*modules, sys.argv[1:] if reads_argv else None]
 
     def is_ahead(self, name: str) -> bool:
@@ -121,6 +155,13 @@ class OwnCode:
             self.sources[name] = file, source.read()
         self._unimported.append(file)
         return True
+
+
+@cache
+def _decoded(text: bytes) -> str:
+    with contextlib.suppress(SyntaxError, UnicodeError):
+        return decode_source(text).rstrip()  # as `name_use.text_of` gives it
+    return ""
 
 
 def _find(name: str) -> ModuleSpec | None:

@@ -11,7 +11,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from functools import cache
 from typing import Any, Final
 
 from blake3 import blake3
@@ -21,11 +20,10 @@ from jobyard.formats.randomness import recipe_in_job
 from jobyard.model.layout import QUEUE
 from jobyard.system import atomic
 from jobyard.system.files import remove_quietly
-from jobyard.worker.invocation import Packed, is_generator, value_of, with_cache
+from jobyard.worker.invocation import Packed, is_generator, value_of
 from jobyard.worker.values import LARGEST_INLINE
 
 _LARGE_BUFFER: Final = 1 << 16  # bytes of an array that is stored by itself, wherever it is nested
-_CACHED: Final[Any] = type(cache(print))
 _SMALL: Final = frozenset({type(None), bool, int, float})
 _SPARED: Final = 2.0  # seconds for which a part that no call needs is kept for the next call
 
@@ -46,8 +44,6 @@ class CallPickler(JobPickler):
             self.found = self.found or []
             self.found.append(value)  # type: ignore[attr-defined]
             return value_of, (value.value_file,)
-        if type(value) is _CACHED and value.__module__ == "__main__":  # pickle would only name it
-            return with_cache, (value.__wrapped__, value.cache_parameters())
         if is_seeded_generator(value):
             self.generators += (value,)
         return super().reducer_override(value)

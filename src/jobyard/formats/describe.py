@@ -22,6 +22,7 @@ from struct import Struct
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, Final
 
+from jobyard.formats.name_use import own_attributes
 from jobyard.formats.randomness import is_unseeded, shared_module
 from jobyard.formats.user_code import is_users
 from jobyard.model.errors import JobyardError
@@ -154,7 +155,7 @@ def _left_out(value: Any) -> Iterator[object]:
             yield kind, class_defaults(value), members.get("__match_args__")
             yield {name: (field.annotation, field.metadata) for name, field in fields.items()}
         elif members:
-            yield {name: one for name, one in members.items() if not name.startswith("__")}
+            yield {name: one for name, one in own_attributes(value).items() if name[:2] != "__"}
     elif isinstance(value, property):
         yield value.fset, value.fdel
     elif isinstance(value, staticmethod | classmethod):

@@ -7,20 +7,22 @@ one that a module works out for itself, such as its node's GPU, is still worked 
 from __future__ import annotations
 
 import contextlib
-import linecache
 import os
 import pickle
-import re
 import sys
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from enum import EnumType
 from functools import cache
 from importlib.machinery import SourceFileLoader
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from jobyard.formats import name_use
 from jobyard.formats.describe import outside_values
+from jobyard.formats.function_imports import reachable, references_in_body
+from jobyard.formats.name_use import ANY_NAME
 from jobyard.formats.user_code import is_users
+from jobyard.model.references import Role
 
 Slot = tuple[Any, str]  # a module, or a class or function at its top, and an attribute's name
 
@@ -31,50 +33,65 @@ _addressed: dict[int, object] = {}  # kept, so that no other value gets an addre
 @cache
 def note_imports() -> None:
     """Start noting the user's modules. Those that are imported already are taken as they are."""
-    usual, under_way = SourceFileLoader.exec_module, list[ModuleType]()
-    changed: set[str] = set()  # the names of the modules that had changed when this import began
+    usual = SourceFileLoader.exec_module
 
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
-        if not is_users(loader.path):
-            usual(loader, module)
-            return
-        if not under_way:
-            changed.update(_changed_modules())
-        under_way.append(module)
-        try:
-            usual(loader, module)
-        finally:
-            under_way.pop()
-        text = "".join(linecache.getlines(loader.path)) if changed else ""
-        if is_derived := not changed.isdisjoint(re.findall(r"\w+", text)):
-            changed.add(module.__name__.rpartition(".")[2])
-        _note(module, is_derived=is_derived)
+        usual(loader, module)
+        if is_users(loader.path):
+            _note(module)
 
     SourceFileLoader.exec_module = exec_module  # type: ignore[assignment]
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if name != "__main__" and isinstance(file, str) and is_users(file):
-            _note(module, is_derived=False)
+            _note(module)
 
 
-def changed_slots(used: Iterable[object]) -> list[Slot]:
-    """List the changed slots of these modules, classes and functions, and those that they read."""
+def changed_slots(start: object) -> list[Slot]:
+    """List the changed slots that the code in a value can read, and that a job should get."""
+    slots = (slot for slot in _slots_read(start) if _has_changed(*slot) or _is_derived(*slot))
+    return [slot for slot in slots if not _is_left_to_job(*slot)]
+
+
+def _slots_read(start: object) -> list[Slot]:
     slots: dict[Slot, None] = {}
-    for one in used:
-        if isinstance(one, ModuleType | type | FunctionType) and one in _noted:
-            slots |= dict.fromkeys((one, name) for name in _attributes(one))
-        if isinstance(one, FunctionType) and is_users(one.__code__.co_filename):
-            slots |= dict.fromkeys(_slots_read(one))
-    return [slot for slot in slots if _has_changed(*slot)]
+    names, kept = set[str](), set[str]()  # that the code so far reads, and keeps for itself
+    modules: dict[ModuleType, bool] = {}  # that it holds, and whether it may read any member
+    waiting = [start]
+    while waiting:
+        values = list(reachable(waiting))
+        # A wrapper such as `lru_cache` leads to its module, which the code does not hold.
+        wrappers = (one for one in values if not isinstance(one, type | FunctionType))
+        homes = {str(getattr(one, "__module__", "")) for one in wrappers if callable(one)}
+        for one in values:
+            if isinstance(one, ModuleType) and one in _noted:
+                modules[one] = modules.get(one, False) or one.__name__ not in homes
+            elif isinstance(one, type | FunctionType) and one in _noted:
+                slots |= dict.fromkeys((one, name) for name in _attributes(one))
+            if isinstance(one, FunctionType) and is_users(one.__code__.co_filename):
+                names |= (read := name_use.names_in(one))
+                kept |= name_use.bookkeeping(one)
+                for name in vars(one).keys() - name_use.own_attributes(one):
+                    slots.pop((one, name), None)
+                slots |= dict.fromkeys(_globals_of(one))
+                for module, is_whole in _modules_of(one, read):
+                    modules[module] = modules.get(module, False) or is_whole
+        members = [
+            (module, name)
+            for module, is_whole in modules.items()
+            for name in _attributes(module)
+            if (is_whole or name in names) and (module, name) not in slots
+        ]
+        slots |= dict.fromkeys(members)
+        waiting = [attribute(*slot) for slot in members]
+        for index, one in enumerate(waiting):
+            if isinstance(one, ModuleType) and one in _noted:  # as in `package.module.NAME`
+                modules.setdefault(one, False)
+                waiting[index] = None
+    return [slot for slot in slots if slot[1] in names or slot[1] not in kept]
 
 
-def own_module(name: str) -> ModuleType | None:
-    """Give the user's module behind the name of a module or of its member, if it is imported."""
-    module = sys.modules.get(name) or sys.modules.get(name.rpartition(".")[0])
-    return module if isinstance(module, ModuleType) and module in _noted else None
-
-
-def _slots_read(function: FunctionType) -> Iterator[Slot]:
+def _globals_of(function: FunctionType) -> Iterator[Slot]:
     for path, _ in outside_values(function):
         names = function.__globals__
         owner = sys.modules.get(names.get("__name__", ""))
@@ -85,12 +102,21 @@ def _slots_read(function: FunctionType) -> Iterator[Slot]:
             names = getattr(owner, "__dict__", {})
 
 
-def _note(module: ModuleType, *, is_derived: bool) -> None:
-    """Note a module's values.
+def _modules_of(function: FunctionType, read: set[str]) -> Iterator[tuple[ModuleType, bool]]:
+    """Give the user's modules that a function imports, and whether it may read them whole."""
+    names = function.__globals__
+    wanted = {names.get("__name__", ""): True} if ANY_NAME in read else {}
+    for one in references_in_body(function.__code__, names.get("__package__") or ""):
+        name = one.word if one.role is Role.IMPORT else ""
+        while name:
+            wanted.setdefault(name, name_use.may_read_whole(function, name))
+            name = name.rpartition(".")[0]
+    for name, is_whole in wanted.items():
+        if isinstance(module := sys.modules.get(name), ModuleType) and module in _noted:
+            yield module, is_whole
 
-    One that `is_derived` from a changed module may come out otherwise in a job, so all of its
-    data that can be sent counts as changed.
-    """
+
+def _note(module: ModuleType) -> None:
     own = [
         one
         for one in vars(module).values()
@@ -98,19 +124,45 @@ def _note(module: ModuleType, *, is_derived: bool) -> None:
         if one.__module__ == module.__name__ and isinstance(one, Hashable)
     ]
     for owner in module, *own:
-        _noted[owner] = {
-            name: b"" if is_derived and _is_data(value) else _digest(value)
-            for name, value in _attributes(owner).items()
-        }
+        _noted[owner] = {name: _digest(value) for name, value in _attributes(owner).items()}
 
 
-def _changed_modules() -> set[str]:
-    return {
-        (owner.__name__ if isinstance(owner, ModuleType) else owner.__module__).rpartition(".")[2]
-        for owner in list(_noted)
-        for name, value in _attributes(owner).items()
-        if not issubclass(type(value), ModuleType) and _has_changed(owner, name)
+def _is_derived(owner: Any, name: str) -> bool:
+    """Whether a value was worked out from a changed one, which a job's import would not see."""
+    value, file = attribute(owner, name), _file_of(owner)
+    if value is None and name[:2] == "__":
+        return False
+    if isinstance(value, type | ModuleType) or hasattr(type(value), "__get__"):
+        return False
+    top = name if isinstance(owner, ModuleType) else owner.__name__
+    sources = {
+        word
+        for use in name_use.statements(name_use.text_of(file))
+        if not {top, ANY_NAME}.isdisjoint(use.bound | use.touched)
+        for word in use.read_on_import()
     }
+    if not sources:
+        return False
+    sources = name_use.names_behind({top, *sources}, name_use.users_texts())
+    slots = ((one, key) for one in list(_noted) for key in _attributes(one) if key in sources)
+    others = (slot for slot in slots if not isinstance(attribute(*slot), ModuleType))
+    is_stale = any(_file_of(one) != file and _has_changed(one, key) for one, key in others)
+    return is_stale and _is_data(value)
+
+
+def _is_left_to_job(owner: object, name: str) -> bool:
+    """Whether it has no pickle and only its own module sets it, as with a lazy connection."""
+    from jobyard.formats.pickling import dumps
+
+    with contextlib.suppress(Exception):
+        dumps(attribute(owner, name))
+        return False
+    return not name_use.is_assigned_outside(name, _file_of(owner))
+
+
+def _file_of(owner: object) -> str:
+    module = owner if isinstance(owner, ModuleType) else sys.modules.get(owner.__module__)
+    return str(getattr(module, "__file__", ""))
 
 
 def _has_changed(owner: object, name: str) -> bool:

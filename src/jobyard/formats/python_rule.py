@@ -26,8 +26,8 @@ from jobyard.formats.describe import (
     draws_numbers,
     outside_values,
 )
-from jobyard.formats.function_imports import function_references, reachable
-from jobyard.formats.module_state import Slot, attribute, changed_slots, own_module
+from jobyard.formats.function_imports import function_references
+from jobyard.formats.module_state import Slot, attribute, changed_slots
 from jobyard.formats.ordering import has_arbitrary_order, key_order
 from jobyard.formats.own_modules import carried
 from jobyard.formats.path_list import PathList
@@ -40,7 +40,7 @@ from jobyard.model.errors import JobyardError, abridge
 from jobyard.model.fingerprint import ORDER_OF, UNDECIDED
 from jobyard.model.job import NO_CONDITIONS, NOTHING, Call, Job, Rule, Setting
 from jobyard.model.pattern import Pattern, escape_braces, fixed_folder
-from jobyard.model.references import References, Role
+from jobyard.model.references import References
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB, parse_size
 from jobyard.plan.references.shell import shell_references
@@ -456,17 +456,14 @@ class PythonRule(Rule):
     @cached_property
     def _changed_slots(self) -> tuple[Slot, ...]:
         """What the workflow has changed in the user's modules, of all that the function uses."""
-        names = (one.word for one in self._references if one.role is Role.IMPORT)
-        whole = [*filter(None, map(own_module, names))]  # any part of these may be used
-        members = [v for module in whole for k, v in vars(module).items() if k[:2] != "__"]
         params = None if self._params_vary else self._params
-        return tuple(changed_slots(reachable([self.function, params, whole, members])))
+        return tuple(changed_slots([self.function, params]))
 
     def _assignments_for(self, job: Job) -> bytes:
         """Serialise the call that repeats those changes in a job."""
         slots = self._changed_slots
         if self._params_vary:
-            slots += tuple(changed_slots(reachable(job.details.params)))
+            slots += tuple(changed_slots(job.details.params))
         if slots and slots not in self._assignments:
             from jobyard.formats.pickling import dumps
 

@@ -9,6 +9,7 @@ from typing import Final
 
 from jobyard.formats.describe import is_users_value, outside_values
 from jobyard.formats.function_imports import nested_code, reachable
+from jobyard.formats.name_use import use_by
 from jobyard.formats.user_code import is_users
 from jobyard.model.fingerprint import variable_conditions, variable_digest
 from jobyard.model.job import NO_CONDITIONS
@@ -38,8 +39,10 @@ def names_in_function(function: object) -> list[str]:
     reads = False
     for one in reachable(function, _LONGEST_TABLE):
         if isinstance(one, FunctionType) and is_users(one.__code__.co_filename):
+            use = use_by(one)
+            lookups = {"environ", "environb", "getenv"} - (use.filled - use.read if use else set())
             for code in nested_code(one.__code__):
-                reads |= not {"environ", "environb", "getenv"}.isdisjoint(code.co_names)
+                reads |= not lookups.isdisjoint(code.co_names)
                 values += code.co_consts
             values += (value for _, value in outside_values(one) if isinstance(value, str))
         elif isinstance(one, type) and is_users_value(one):

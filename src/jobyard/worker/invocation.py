@@ -193,11 +193,6 @@ def value_of(value_file: str) -> Any:
     return values.decode(_earlier_values.get(os.path.basename(value_file)) or _read(value_file))
 
 
-def with_cache(function: Callable[..., object], parameters: dict[str, Any]) -> object:
-    """Load a function of the script that has `functools.lru_cache`."""
-    return lru_cache(**parameters)(function)
-
-
 def _unpack(packed: Packed) -> Any:
     pickles, buffers = packed
     stream = io.BytesIO(b"".join(map(_read, pickles)))

@@ -14,6 +14,11 @@ _READ: Final = re.compile(r"""(?:\$|\$\{[#!]|["'{]|\benv[.:]|\bprintenv |-v )([A
 _ARITHMETIC: Final = re.compile(r"\(\(([^\n]{1,500}?)\)\)")
 _QUOTED_CAPITALS: Final = re.compile(r"""["']([A-Z_][A-Z\d_]*+)["']""")
 _LOOKS_UP: Final = re.compile(r"environ|[gG]etenv|\bENV\b|\bprocess\.env\b")
+# As in os.environ["N"] = ..., $ENV{N} = ..., process.env.N = ... and os.environ.update(...).
+_SETS: Final = re.compile(
+    r"""\b(?:environ|ENV|process\.env)(?:\[[^]\n]*+]|\{[^}\n]*+}|\.\w++)[ ]*+=(?![=~])"""
+    r"|\benviron\.update\b|\bdel os\.environ\[[^]\n]*+]"
+)
 _STRING: Final = r"""'[^']*+'|"(?:[^"\\]|\\.)*+\""""
 _VALUE: Final = rf"""(?:{_STRING}|\$\((?:[^()]|\([^()]*+\))*+\)|[^\s;&|()'"\\])*+"""
 # The parts of shell code that tell whether an assignment is sure to hold for all that follows.
@@ -32,7 +37,9 @@ _AMBIENT: Final = re.compile(
     r"_|HOME|USER|USERNAME|LOGNAME|UID|SHELL|SHLVL|(MAN|INFO)?PATH|(OLD)?PWD|HOST(NAME|TYPE)?|MAIL"
     r"|TMP(DIR)?|TEMP|(COLOR)?TERM|DISPLAY|LANG(UAGE)?|COLUMNS|LINES|PS\d|STY|TMUX(_PANE)?|IFS"
     r"|KRB5CCNAME|ENVIRONMENT|LOADEDMODULES|MODULE(PATH|SHOME)|JOB_(ID|NAME)|NSLOTS|\w+_NUM_THREADS"
-    r"|\w+_VISIBLE_DEVICES"
+    r"|\w+_VISIBLE_DEVICES|TERM(CAP|INFO(_DIRS)?)|WINDOW(ID)?|COLORFGBG|LS_?COLORS|WAYLAND_DISPLAY"
+    r"|(TERM|ITERM|VTE|KITTY|KONSOLE|WEZTERM|ALACRITTY|GHOSTTY|GNOME_TERMINAL|VSCODE|ZELLIJ)_\w+"
+    r"|WT_(SESSION|PROFILE_ID)|XAUTHORITY"
     r"|(LC|XDG|SSH|DBUS|BASH|LMOD|SLURMD?|SBATCH|SRUN|SALLOC|OAR|PBS|LSB|SGE|_CONDOR|JOBYARD)_\w+"
 )
 
@@ -59,7 +66,7 @@ def variable_references(text: str, *, is_shell: bool) -> References:
     """
     if is_shell:
         names = {ANY_KEY, *names_read(text)}
-    elif _LOOKS_UP.search(text := COMMENT.sub("", text)):
+    elif _LOOKS_UP.search(text := _SETS.sub("", COMMENT.sub("", text))):
         names = {ANY_KEY, *(name for _, name in _reads(text))}
     else:
         names = set(_QUOTED_CAPITALS.findall(text))
