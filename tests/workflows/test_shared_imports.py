@@ -23,7 +23,7 @@ if job := os.environ.get("JOBYARD_JOB"):
 """
 
 
-def run(project, body, *, top="import heavy", package="", more=""):
+def run(project, body, *, top="import heavy", package="", more="", expect=0):
     """Run three jobs in turn, and give what each one's `body` returns."""
     project.write("site-packages/heavy/__init__.py", PACKAGE + package)
     project.workflow(f"""
@@ -36,7 +36,7 @@ def body(job):
 for n in range(3):
     wf.job(f"j{{n}}", output=f"out{{n}}", after=[f"j{{n - 1}}"] * bool(n), {more})(body)
 """)
-    project.run("--cores", 2)
+    project.run("--cores", 2, expect=expect)
     return [json.loads(project.read(f"out{n}")) for n in range(3)]
 
 
@@ -92,7 +92,8 @@ def test_an_upgrade_reaches_the_next_job(project):
         draft.write_text(open(heavy.__file__).read() + "\\nVERSION += 1")
         draft.rename(heavy.__file__)
     """
-    assert run(project, textwrap.dedent(body) + writes("heavy.VERSION"), top="") == [1, 2, 3]
+    body = textwrap.dedent(body) + writes("heavy.VERSION")
+    assert run(project, body, top="", expect=2) == [1, 2, 3]  # and the run asks about the mixture
 
 
 def test_jobs_go_on_when_the_process_that_forks_them_is_killed(project):

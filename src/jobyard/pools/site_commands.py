@@ -98,6 +98,16 @@ def stop_on_signal() -> None:
     signal.signal(signal.SIGTERM, stop)
 
 
+@contextlib.contextmanager
+def without_stopping() -> Iterator[None]:
+    """Ignore SIGTERM, which may come just after the one that has ended a command."""
+    previous = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def _kill_commands() -> None:
     processes.send([-pid for pid in tuple(_running)], signal.SIGKILL)
     _running.clear()

@@ -37,6 +37,7 @@ from jobyard.pools.site_commands import (
     run_command,
     stop_on_signal,
     time_limit,
+    without_stopping,
 )
 from jobyard.pools.staging import Note, Staging, Step
 from jobyard.pools.terms import under_its_terms
@@ -301,7 +302,11 @@ class BufferSteps:
                 copy = Copy(pairs, owner=f"{entry.folder}/{entry.job}", temporary=self._folder.data)
                 copy.run(self._progress or note, threads=pool.threads, copier=copier)
         except (*FAILURES, KeyboardInterrupt):
-            with contextlib.suppress(*FAILURES), time_limit(pool, "other_timeout"):
+            with (
+                contextlib.suppress(*FAILURES),
+                without_stopping(),
+                time_limit(pool, "other_timeout"),
+            ):
                 run_command(pool, f"stop_{step}", entry)
             raise
 
