@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import argparse
 import os
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from bench.harness import JOBYARD, Figure, Probe, Row, Sample, Scratch, require, timed
 
+# A virtual machine hands freed memory back within seconds, and it then costs twice as much to fill.
+# Without a pause, `cp` would reuse the last copy's memory in time, and a slower start would not.
+_SETTLING = 5  # seconds
 _WORKFLOW = """
 from jobyard import Workflow
 wf = Workflow()
@@ -55,6 +59,7 @@ def _copy(size: int, scratch: Scratch) -> Sample:
 def _checked(sample: Sample, copy: Path, size: int) -> Sample:
     require(copy.stat().st_size == size, "the copy has another size")
     copy.unlink()  # or the next run would wait for it to reach the disk
+    time.sleep(min(size / 2e8, _SETTLING))
     return sample
 
 
