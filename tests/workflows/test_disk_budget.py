@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 from support.disk import MEASURE, pairs, peak
@@ -23,7 +24,9 @@ def test_producers_cannot_fill_the_disk(project):
     assert "1000 bytes" in project.run("--force", "make", "--disk", 10, expect=2).text
     project.run("-j1", "--force", "use", "--order", "disk")
     assert peak(project) == 1000
-    project.run("-j1", "--force", "use")
+    for folder in ".jobyard", "out":  # a consumer that is remembered as slow would go early
+        shutil.rmtree(project / folder)
+    project.run("-j1")
     assert peak(project) == 6000
 
 
@@ -84,6 +87,7 @@ def test_producers_that_are_brought_back_keep_to_the_budget(project, make):
 def test_a_run_is_simulated_and_so_is_its_export(project):
     project.workflow(pairs(size=1000) + 'wf.job("last", shell="true", after="use")')
     assert "No time is remembered for 13 jobs" in project.jobyard("simulate").stderr
+    assert project.json("simulate", "--cores=1")["peak_bytes"] == 6000
     project.run()
     project.write("run.json", project.jobyard("history", "--wfformat").stdout)
     tasks = json.loads(project.read("run.json"))["workflow"]["specification"]["tasks"]
@@ -91,13 +95,14 @@ def test_a_run_is_simulated_and_so_is_its_export(project):
     assert all(re.fullmatch(r"[0-9a-zA-Z_.-]+", one) for one in ids)  # as the schema demands
     assert {task["name"] for task in tasks} == set(project.states())
     work = sum(one["wall"] for one in project.history())
+    # A consumer that happened to be slow goes before some producers, which lowers the peak.
     for flags, most in ([], 6000), (["--order=disk"], 1000), (["--disk=2000"], 2000):
         own, exported = (
             project.json("simulate", file, "--cores=1", *flags)
             for file in ("workflow.py", "run.json")
         )
         assert own["makespan"] == exported["makespan"] == pytest.approx(work, abs=0.02)
-        assert own["peak_bytes"] == exported["peak_bytes"] == most
+        assert min(most, 2000) <= own["peak_bytes"] == exported["peak_bytes"] <= most
         assert [name[:3] for name in own["critical_path"]] == ["mak", "use", "las"]
     assert "1000 bytes" in project.jobyard("simulate", "run.json", "--disk=5", expect=2).stderr
 

@@ -161,7 +161,9 @@ def test_outputs_that_come_after_reading_a_folder_are_no_part_of_it(project):
     """,
     )
     assert ran(project, "one") == ["one"]
-    assert ran(project)[-2:] == ["last", "pack"]
+    *before, final = ran(project)
+    assert (sorted(before), final) == (["last", "report", "two"], "pack")
+    assert before.index("report") < before.index("last")
     assert ran(project) == ran(project, "one") == []
     project.write("data/a", "2")
     assert sorted(ran(project)) == ["last", "one", "pack", "report", "two"]
