@@ -18,8 +18,9 @@ def report_on(project):
 @pytest.mark.parametrize("node_local", [False, True])
 def test_an_overrun_is_reported_and_counts_against_the_pool(project, node_local):
     pool = Pool(project, node_local=node_local)
+    (project / "big").write_bytes(os.urandom(8 * M))  # moved in, so that no sample sees a part
     project.workflow(f"""
-        wf.job("hog", scratch="1M", shell="head -c 8M /dev/urandom >{{scratch}}/a; {gate("hog")}")
+        wf.job("hog", scratch="1M", shell="mv big {{scratch}}; {gate("hog")}")
         wf.job("first", shell="{gate("first")}")
         wf.job("next", scratch="4M", after="first", shell="touch began")
     """)

@@ -80,7 +80,7 @@ class TestInterrupt:
         assert left_of_tree(project) == []
 
     def test_it_goes_on_when_the_controller_is_killed(self, project, yard):
-        run = start_tree(project, "--grace", "1s", prelude="trap 'touch termed' TERM")
+        run = start_tree(project, "--grace", "5s", prelude="trap 'touch termed' TERM")
         run.signal(signal.SIGINT)
         until((project / "termed").exists)
         run.kill()

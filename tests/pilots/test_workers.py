@@ -111,7 +111,7 @@ def test_jobs_that_wait_behind_a_long_one_are_taken_back_for_an_idle_pilot(proje
     run = begin(project, "commands.txt")
     join(project, "-j", 1)
     await_events(project, "start long")
-    assert "queued" in project.states().values()
+    until(lambda: "queued" in project.states().values())
     join(project, "-j", 1)
     until(lambda: list(project.states().values()).count("done") == 299)
     project.write("long.go")

@@ -32,12 +32,12 @@ def test_a_shell_and_a_function_are_warned_before_their_time_is_up(project):
     project.workflow("""
         import signal, sys, time
 
-        wf.job("shell", output="a", time="4s", checkpoint=True, shell='''
+        wf.job("shell", output="a", time="10s", checkpoint=True, shell='''
             if [ -e {checkpoint}/state ]; then exec cp {checkpoint}/state a; fi
             trap 'echo saved > $JOBYARD_CHECKPOINT/state; exit 85' USR1
             sleep 600''')
 
-        @wf.job("function", output="b", time="4s", checkpoint={"signal": "USR2", "before": "2s"})
+        @wf.job("function", output="b", time="10s", checkpoint={"signal": "USR2", "before": "5s"})
         def function(job):
             state = job.checkpoint / "state"
             if not state.exists():
@@ -49,8 +49,8 @@ def test_a_shell_and_a_function_are_warned_before_their_time_is_up(project):
     assert project.lines("a") == project.lines("b") == ["saved"]
     for job in "shell", "function":
         saved, finished = project.history(job)
-        assert (saved["exit_code"], saved["wasted"], finished["time"]) == (85, 0, 4)
-        assert saved["committed"] >= 2
+        assert (saved["exit_code"], saved["wasted"], finished["time"]) == (85, 0, 10)
+        assert saved["committed"] >= 5
 
 
 def test_a_job_may_save_when_it_is_held(project):

@@ -71,6 +71,7 @@ def test_a_back_off_and_the_spent_retries_outlive_the_controller(project):
     until(lambda: "retry 1 of 1 in 1h" in first.text)
     first.kill()
     second = project.start()
+    until(lambda: "to run" in second.text)
     until(lambda: "retry 1 of 1 in 1h" in project.jobyard("why", "flaky").stdout)
     assert outcomes(project) == {"flaky": ("waiting", 1)}
     project.jobyard("cancel", "flaky")
