@@ -22,8 +22,8 @@ def test_wakeups_carry_orders_out_and_news_back(rig, sandboxed):
     pilot = rig.pilot(sandboxed)
     until(lambda: pilot.find(Joined) and pilot.name in rig.news())
     for number in range(3):
+        rig.woken.clear()  # first: news that is left untaken keeps later news from waking
         rig.news()
-        rig.woken.clear()
         assert pilot.run(f"echo {number} > out", outputs=["out"]).outcome.cause is Cause.SUCCESS
         assert Path("out").read_text() == f"{number}\n"
         assert rig.woken.wait(60)

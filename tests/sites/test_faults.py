@@ -77,7 +77,7 @@ def test_a_failing_status_command_harms_no_job(project, site, queue):
         wf.job("first", shell={gated(project, "first")!r})
         wf.job("waits", shell={gated(project, "waits")!r}, after=["first"])
     """)
-    run = project.start(*site)
+    run = project.start(*site, "-q")  # a progress line may come at any time
     await_events(project, "start runs", "start first")
     (queue / "paused").touch()
     wrap(project, "fake-status", "echo the server is away >&2; exit 1")

@@ -18,6 +18,11 @@ def where(request):
     return (*QUICK, *on("fake", python="none"))
 
 
+def pause(where):
+    """Over two of that worker's looks, and far from the twelve after which it gives up."""
+    return 1 if where is QUICK else 2.5
+
+
 def define(project, command, more=""):
     project.write("job.sh", command)
     project.workflow(f"""
@@ -28,16 +33,15 @@ def define(project, command, more=""):
 
 @pytest.mark.parametrize("launcher", ["", "timeout 100", "setsid", "setsid env -i"])
 def test_a_slow_filter_is_awaited(project, where, launcher):
-    pause = 1 if where is QUICK else 2.5  # over two looks
-    define(project, f"seq 3 > >({launcher} sh -c 'head -c 2; sleep {pause}; cat' >out)")
+    define(project, f"seq 3 > >({launcher} sh -c 'head -c 2; sleep {pause(where)}; cat' >out)")
     project.run(*where)
     assert project.lines("copy") == ["1", "2", "3"]
 
 
 def test_a_writer_into_a_folder_is_awaited_after_an_accepted_exit_code(project, where):
-    project.workflow("""
+    project.workflow(f"""
         wf.job("make", output=directory("out"), success_codes=[3],
-               shell="mkdir out; (sleep 2.5; echo whole) >out/file & exit 3")
+               shell="mkdir out; (sleep {pause(where)}; echo whole) >out/file & exit 3")
     """)
     project.run(*where)
     assert project.read("out/file") == "whole\n"
