@@ -148,6 +148,7 @@ up() {
     install
     if ! master_pid >/dev/null; then
         mkdir -p "$STATE"/{work,config.d} "$POOL"/{log,spool,lock,keys,tokens} "${SITES[@]/#/$POOL/execute/}"
+        usermod -d "$STATE/work" "$POOL_USER" >/dev/null # another checkout may have made the user
         write_config >"$CONDOR_CONFIG"
         [[ -s $POOL/keys/POOL ]] || (umask 077; head -c 48 /dev/urandom | base64 >"$POOL/keys/POOL")
         chown -R "$POOL_USER:" "$POOL" "$STATE/work"
