@@ -136,9 +136,8 @@ class _Pack:
             for order in message.orders if type(message) is messages.Orders else ():
                 if order.token in tokens:
                     self._add_order(order)
-        where = "WHERE key BETWEEN ? AND ?"
-        stored = self._store.read("attempts", Attempt, where, min(tokens), max(tokens))
-        unproven = {one.order.token: one for one in stored if one.order.token in tokens}
+        stored = self._store.read_keys("attempts", Attempt, tokens)
+        unproven = {one.order.token: one for one in stored}
         for attempt in unproven.values():
             self._move_log(attempt)
         for entry in entries:
