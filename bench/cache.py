@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from bench.harness import JOBYARD, Figure, Probe, Row, Sample, Scratch, require, timed
+from bench.harness import JOBYARD, Figure, Probe, Row, Sample, Scratch, add_sizes, require, timed
 
 # A virtual machine hands freed memory back within seconds, and it then costs twice as much to fill.
 # Without a pause, `cp` would reuse the last copy's memory in time, and a slower start would not.
@@ -22,8 +22,7 @@ wf.job("index", output="out", shell="echo >>ran; head -c {size} /dev/urandom >ou
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    meaning = "MiB in the cache row's output (default: 4096)"
-    parser.add_argument("--cached", type=int, default=4096, metavar="N", help=meaning)
+    add_sizes(parser, ("--cached", 4096, "MiB in the cache row's output"))
 
 
 def rows(options: argparse.Namespace) -> dict[str, Row]:

@@ -5,7 +5,18 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator
 
-from bench.harness import CORES, JOBYARD, Figure, Probe, Row, Sample, Scratch, require, timed
+from bench.harness import (
+    CORES,
+    JOBYARD,
+    Figure,
+    Probe,
+    Row,
+    Sample,
+    Scratch,
+    add_sizes,
+    require,
+    timed,
+)
 
 _WORKFLOW = """
 from jobyard import Workflow, expand
@@ -26,8 +37,7 @@ _STATIC = f"range(1, {_WIDTH + 1})"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    meaning = "points of 100 jobs in the growth row (default: 1,000)"
-    parser.add_argument("--points", type=int, default=1000, metavar="N", help=meaning)
+    add_sizes(parser, ("--points", 1000, "points of 100 jobs in the growth row"))
 
 
 def rows(options: argparse.Namespace) -> dict[str, Row]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from bench.harness import JOBYARD, Figure, Probe, Row, Sample, Scratch, require, timed
+from bench.harness import JOBYARD, Figure, Probe, Row, Sample, Scratch, add_sizes, require, timed
 
 _SOURCES = [f"source{number}" for number in range(4)]
 _WORKFLOW = f"""
@@ -19,8 +19,7 @@ wf.job("read", input={_SOURCES}, output="out", shell="echo >>ran; touch out")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    meaning = "MiB in each of the hash row's four files (default: 512)"
-    parser.add_argument("--hashed", type=int, default=512, metavar="N", help=meaning)
+    add_sizes(parser, ("--hashed", 512, "MiB in each of the hash row's four files"))
 
 
 def rows(options: argparse.Namespace) -> dict[str, Row]:

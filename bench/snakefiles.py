@@ -6,7 +6,18 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.harness import CORES, JOBYARD, Figure, Probe, Row, Sample, Scratch, require, timed
+from bench.harness import (
+    CORES,
+    JOBYARD,
+    Figure,
+    Probe,
+    Row,
+    Sample,
+    Scratch,
+    add_sizes,
+    require,
+    timed,
+)
 
 _SNAKEFILE = """\
 rule all:
@@ -27,9 +38,11 @@ _COMMANDS = {
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--shell-jobs", type=int, default=2000, metavar="N", help="in the snakefile row")
-    add("--run-jobs", type=int, default=200, metavar="N", help="in the snakefile-run row")
+    add_sizes(
+        parser,
+        ("--shell-jobs", 2000, "jobs in the snakefile row"),
+        ("--run-jobs", 200, "jobs in the snakefile-run row"),
+    )
 
 
 def rows(options: argparse.Namespace) -> dict[str, Row]:

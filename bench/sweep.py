@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from bench.harness import Figure, Probe, Row, Sample, Scratch, require, timed
+from bench.harness import Figure, Probe, Row, Sample, Scratch, add_sizes, require, timed
 
 _SIMULATOR = Path(__file__).with_name("sweep_simulated.py")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    meaning = "simulated machines in the sweep row (default: 10,000)"
-    parser.add_argument("--machines", type=int, default=10_000, metavar="N", help=meaning)
+    add_sizes(parser, ("--machines", 10_000, "simulated machines in the sweep row"))
 
 
 def rows(options: argparse.Namespace) -> dict[str, Row]:
