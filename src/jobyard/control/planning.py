@@ -238,8 +238,8 @@ def check_plan(plan: Plan, options: Options) -> None:
     for job, reason in plan.assessment.pending.items():
         rule = job.rule
         is_taken = bool(taken and taken.get(job))
-        problem = (rule.marks or is_taken) and protection_problem(job, is_taken=is_taken)
-        if reason and problem:
+        may_be_protected = reason and (rule.marks or is_taken)
+        if may_be_protected and (problem := protection_problem(job, is_taken=is_taken)):
             remedy = "To let it be replaced, make it writable (chmod u+w) or move it away."
             raise JobyardError(f"{job.id} must run ({reason}), but {problem}", remedy, rule.place)
         if job.provisional:
