@@ -73,13 +73,12 @@ class Interventions:
             task = self._attempts.task_for(record)
             if request.action == "release":
                 self._scheduler.release(task, request.reason, request.changes, by_user=True)
-                self._steered[name] = record.intent or record.state, request.reason
-                continue
-            state = State.HELD if request.action == "hold" else State.CANCELLED
-            self._scheduler.stop(task, state, request.reason, by_user=True)
+            else:
+                state = State.HELD if request.action == "hold" else State.CANCELLED
+                self._scheduler.stop(task, state, request.reason, by_user=True)
+                if request.assume_dead and (allocation := self._attempts.allocation_of(task)):
+                    dead.setdefault(allocation, []).append(record.token)
             self._steered[name] = record.intent or record.state, request.reason
-            if request.assume_dead and (allocation := self._attempts.allocation_of(task)):
-                dead.setdefault(allocation, []).append(record.token)
         for allocation, tokens in dead.items():
             if others := self._attempts.assume_dead(allocation, tokens):
                 self._reporter.notice(
