@@ -1,10 +1,12 @@
 """The channel under the real controller."""
 
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from support.hashing import LARGE, write_sparse
 from support.project import until
 
@@ -12,6 +14,18 @@ from jobyard.channel.contact import CONTACT
 
 ON_WORKERS = "--on", "workers", "-o", "listen=127.0.0.1"
 SIMULATOR = Path(__file__).resolve().parents[2] / "bench/pilots_simulated.py"
+# A kill can end a write at any page.
+DIES_IN_A_WRITE = """
+import os
+
+def write(descriptor, data, usual=os.write):
+    if b'"type":"orders"' in data and b'"job":"second"' in data:
+        usual(descriptor, data[:-100])
+        os.kill(os.getpid(), 9)
+    return usual(descriptor, data)
+
+os.write = write
+"""
 
 
 def test_sandboxed_workers_run_each_job_once_through_three_crashes(project, tmp_path):
@@ -39,6 +53,25 @@ def test_sandboxed_workers_run_each_job_once_through_three_crashes(project, tmp_
     assert project.lines("all") == sorted(project.lines("ran"), key=int) == [*map(str, range(400))]
     for worker in workers:
         worker.finish()
+
+
+@pytest.mark.parametrize("is_sandboxed", [True, False])
+def test_a_pilot_gives_back_the_orders_that_a_crash_has_torn(project, tmp_path, is_sandboxed):
+    project.workflow("""
+        wf.job("first", output="first", shell="touch first")
+        wf.job("second", input="first", output="second", shell="touch second")
+    """)
+    project.write("torn.py", project.read("workflow.py") + DIES_IN_A_WRITE)
+    run = project.start("torn.py", *ON_WORKERS)
+    until((project / CONTACT).exists)
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    shutil.copy(project / CONTACT, elsewhere)
+    arguments = ["-C", elsewhere, "--contact", "contact.json"] * is_sandboxed
+    worker = project.start(*arguments, command="worker")
+    run.finish(expect=-signal.SIGKILL)
+    assert "Its intact orders were kept" in project.run(*ON_WORKERS).text
+    worker.finish()
+    assert sorted(attempt["job"] for attempt in project.history()) == ["first", "second"]
 
 
 def test_a_large_output_of_a_sandboxed_worker_is_known_by_its_contents(project, tmp_path):

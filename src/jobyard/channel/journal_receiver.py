@@ -13,7 +13,16 @@ from jobyard.channel.events import ChannelEvents
 from jobyard.channel.protocol import LineChunk, Log, Output, Ping, ProtocolError, Stored, Welcome
 from jobyard.model.files import kept_notice
 from jobyard.model.layout import Spool
-from jobyard.model.messages import FORMAT, Header, Left, LogSpan, Message, Receipt, Started
+from jobyard.model.messages import (
+    FORMAT,
+    Header,
+    Left,
+    LogSpan,
+    Message,
+    Receipt,
+    Returned,
+    Started,
+)
 from jobyard.model.order import Order
 from jobyard.system import claim
 from jobyard.system.files import Gate, remove, remove_quietly
@@ -23,6 +32,7 @@ from jobyard.transfer.rename import put_in_place
 from jobyard.worker import outputs
 
 NOT_THE_OWNER: Final = "its allocation has been given up, or belongs to another pilot"
+_NOT_ITS_JOB: Final = "it spoke of a job that it does not hold"
 _LARGEST_LOG: Final = 1 << 42
 
 
@@ -74,7 +84,7 @@ class JournalReceiver:
 
     def _order(self, token: int) -> Order:
         if (order := self._orders.find(token)) is None:
-            raise ProtocolError("it spoke of a job that it does not hold")
+            raise ProtocolError(_NOT_ITS_JOB)
         return order
 
     def _receive_output(self, output: Output) -> None:
@@ -106,11 +116,11 @@ class JournalReceiver:
         self._has_left |= isinstance(entry, Left)
         if isinstance(entry, Started):
             self._order(entry.token)
-        for token in open_orders.ended_by(entry):
-            order = self._order(token)
-            if isinstance(entry, Receipt):
-                self._place_results(order, entry)
-            del self._orders.open[token]
+        if isinstance(entry, Returned) and not all(map(self._orders.may_return, entry.tokens)):
+            raise ProtocolError(_NOT_ITS_JOB)
+        if isinstance(entry, Receipt):
+            self._place_results(self._order(entry.token), entry)
+        self._orders.close(entry)
 
     def _place_results(self, order: Order, receipt: Receipt) -> None:
         if self._token not in (None, order.token):

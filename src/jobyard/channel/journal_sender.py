@@ -66,7 +66,5 @@ class JournalSender:
             lines += line
             if paths or log:
                 flush()
-            for token in open_orders.ended_by(entry):
-                if orders.find(token):
-                    del orders.open[token]
+            orders.close(entry)
         flush()

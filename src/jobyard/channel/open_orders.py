@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from jobyard.channel import mirror
 from jobyard.model.layout import Spool
-from jobyard.model.messages import Message, Orders, Receipt, Returned
+from jobyard.model.messages import Message, Orders, Receipt, Returned, Stop
 from jobyard.model.order import Order
 
 
@@ -18,25 +18,39 @@ class OpenOrders:
         self._inbox = spool.inbox
         self._offset = 0
         self._ended: set[int] = set()
+        self._stopped: set[int] = set()
         offset = 0
         while data := mirror.read_lines(spool.journal, offset)[: stored - offset]:
             offset += len(data)
             for _, entry in mirror.parse(data, mirror.JOURNAL):
-                self._ended.update(ended_by(entry))
+                self._ended.update(_ended_by(entry))
         self.catch_up()
         self._ended.clear()
 
     def catch_up(self) -> None:
         while data := mirror.read_lines(self._inbox, self._offset):
             self._offset += len(data)
-            for order in orders_in(data):
-                if order.token not in self._ended:
-                    self.open[order.token] = order
+            for _, message in mirror.parse(data, mirror.INBOX):
+                if isinstance(message, Stop):
+                    self._stopped.update(message.tokens)
+                for order in message.orders if isinstance(message, Orders) else ():
+                    if order.token not in self._ended:
+                        self.open[order.token] = order
 
     def find(self, token: int) -> Order | None:
         if token not in self.open:
             self.catch_up()
         return self.open.get(token)
+
+    def may_return(self, token: int) -> bool:
+        """Whether it is open or was asked back, as is an order whose line is damaged."""
+        return self.find(token) is not None or token in self._stopped
+
+    def close(self, entry: Message | None) -> None:
+        """Forget the orders that a journal's entry ends."""
+        for token in _ended_by(entry):
+            if self.find(token):
+                del self.open[token]
 
 
 def orders_in(lines: bytes) -> Iterable[Order]:
@@ -45,7 +59,7 @@ def orders_in(lines: bytes) -> Iterable[Order]:
             yield from message.orders
 
 
-def ended_by(entry: Message | None) -> list[int]:
+def _ended_by(entry: Message | None) -> list[int]:
     if isinstance(entry, Receipt):
         return [entry.token]
     return entry.tokens if isinstance(entry, Returned) else []

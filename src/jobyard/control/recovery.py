@@ -110,11 +110,13 @@ def _replay(attempts: AttemptTracker, completion: Completion, allocation: Alloca
         restore(token)
     for attempt in allocation.attempts.values():
         _distrust_outputs(attempts, attempt)
-    # With a damaged inbox, only the worker's leaving shows what it was never sent.
+    unsent = sorted(allocation.attempts.keys() - orders.keys())
     if inbox.offset and not inbox.damage and not inbox.torn:
-        for token in allocation.attempts.keys() - orders.keys():
+        for token in unsent:
             attempts.give_back(token)
     elif (inbox.damage or inbox.torn) and not allocation.record.closed:
+        if unsent:  # only the worker knows whether it read them before the damage
+            allocation.inbox.add(messages.Stop(unsent, only_waiting=True))
         place = inbox.damage[0] if inbox.damage else inbox.offset
         attempts.notice(f"{inbox.path} is damaged at byte {place}. Its intact orders were kept.")
     if left:

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Final
 
 from jobyard.model import messages
@@ -211,6 +211,11 @@ class Worker:
             [mate for one in self._queue if one.token in tokens for mate in one.peers.mates]
         )
         self._give_back([order for order in self._queue if order.token in tokens])
+        if self._inbox.damage:  # an order that is not here may have been in a damaged line
+            held = chain(self._queue, (running.order for running in self._running.values()))
+            if lost := tokens.difference(order.token for order in held):
+                self._journal.add(Returned(sorted(lost), self._closing))
+                self._urgent = True
         self._queue = deque(order for order in self._queue if order.token not in tokens)
         for running in self._running.values():
             if running.order.token in tokens and not request.only_waiting:
