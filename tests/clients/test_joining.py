@@ -370,3 +370,42 @@ def test_a_run_that_needs_its_own_controller_waits_only_for_another_run(project,
     gates.open("submitted")
     project.jobyard("wait")
     assert gates.starts == ["a", "b1", "b2", "submitted"]
+
+
+# Holds a run between the controller's answer about its jobs and its look at their files.
+SLOW_TO_LOOK = """
+import os, time
+from jobyard.plan.staleness import Assessor
+
+def assess(self, jobs, usual=Assessor.assess):
+    open("admitted", "w").close()
+    while not os.path.exists("look"):
+        time.sleep(0.02)
+    return usual(self, jobs)
+
+Assessor.assess = assess
+"""
+
+
+@pytest.mark.parametrize("earlier", ["none", "none, with --keep", "a result"])
+def test_a_job_that_starts_while_a_joining_run_plans_is_awaited(project, gates, earlier):
+    common = "wf.job('made', output='made', shell='echo half >made; gate made; echo whole >made')\n"
+    gates.workflow("a.py", common + "job('first', priority=1)")
+    reader = "wf.job('copy', input='made', output='copy', shell='cp made copy')\n"
+    gates.workflow("b.py", common + reader + SLOW_TO_LOOK)
+    if earlier == "a result":
+        gates.open("made")
+        project.run("a.py", "made")
+        for name in "made", "made.go", "events":
+            (project / name).unlink()
+    first = gates.start("a.py", "-j1", running=["first"])
+    second = project.start("b.py", "-j1", *["--keep"] * ("--keep" in earlier))
+    until((project / "admitted").exists)
+    gates.open("first")
+    gates.await_starts("made")
+    project.write("look")
+    until(lambda: "to run" in second.text or second.process.poll() is not None)
+    gates.open("made")
+    first.finish()
+    assert "2 to run" in (text := second.finish()) and "Keeping" not in text
+    assert project.lines("copy") == ["whole"] and gates.starts == ["first", "made"]

@@ -49,6 +49,9 @@ class Admission(Protocol):
     def admit(self, jobs: Sequence[Job], graph: Graph) -> Mapping[str, str]:
         """Take a run's jobs in, or refuse them. Returns why each that is out must run, by id."""
 
+    def begun_since_admitted(self, jobs: Sequence[Job]) -> Mapping[str, str]:
+        """The same for those that another run has started since, whose files may be in flux."""
+
 
 def definition_of(job: Job) -> str:
     """A digest of what a job does, without the contents of its files."""
@@ -116,6 +119,10 @@ class Claims:
         self._own.append(jobs)
         self._index.add(path for job in jobs for path in job.outputs)
         return reasons
+
+    def begun_since_admitted(self, jobs: Sequence[Job]) -> dict[str, str]:
+        """Name none: the controller starts nothing while it plans."""
+        return {}
 
     def _make_room(self, job: Job, out: Mapping[str, int]) -> None:
         """Give the job's id to its twin, if it has one, and take it from any other job."""

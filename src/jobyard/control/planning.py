@@ -118,6 +118,7 @@ def make_plan(
         inventory,
         questions,
         given=given,
+        find_begun=admission.begun_since_admitted,
         may_adopt=may_adopt,
         touch=touch,
     )

@@ -145,6 +145,13 @@ class DeclaredJobs(Message):
     serial: int
 
 
+class SeenJobs(Message):
+    """The run has looked at these jobs' files. It asks which have had an attempt since."""
+
+    tokens: dict[str, int]  # by id: that of the last attempt that it knew of
+    serial: int
+
+
 class JobFinding(Struct, omit_defaults=True, gc=False):
     """What the run's plan has found of a job. It is void if an attempt has begun since `token`."""
 
@@ -173,12 +180,10 @@ class ReadyJob(Struct, gc=False):
 class RunProgress(Message):
     findings: list[JobFinding] = field(default_factory=list)
     ready: list[ReadyJob] = field(default_factory=list)
-    spent: dict[str, tuple[str, int]] = field(
-        default_factory=dict
-    )  # temporary files, to the job and token that made each
-    rows: dict[str, dict[str, Raw]] = field(
-        default_factory=dict
-    )  # for the store's tables that any run may add to
+    # Temporary files, to the job and token that made each.
+    spent: dict[str, tuple[str, int]] = field(default_factory=dict)
+    # For the store's tables that any run may add to.
+    rows: dict[str, dict[str, Raw]] = field(default_factory=dict)
     run: Run | None = None
 
 
@@ -222,9 +227,8 @@ class QueueAnswer(Message):
     serial: int
     problem: str = ""
     remedy: str = ""
-    jobs: list[JobNews] = field(
-        default_factory=list
-    )  # those of the declared ones that the store knows
+    jobs: list[JobNews] = field(default_factory=list)  # the declared ones that the store knows
+    begun: list[str] = field(default_factory=list)  # see `SeenJobs`
 
 
 class FileNews(Message):
@@ -253,6 +257,7 @@ ClientRequest = (
     | AddJobs
     | CancelJobs
     | DeclaredJobs
+    | SeenJobs
     | RunProgress
     | Halt
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Final
 
@@ -71,16 +71,19 @@ class Assessor:
         questions: Questions,
         *,
         given: Mapping[str, str],
+        find_begun: Callable[[Sequence[Job]], Mapping[str, str]],
         may_adopt: bool,
         touch: bool = False,
     ) -> None:
-        """`given` holds reasons that are known already, by id. `may_adopt` is false where a crash
-        may have lost the record that an output is partial."""
+        """`given` holds reasons that are known already, by id, and `find_begun` gives those of jobs
+        that were started while their files were looked at. `may_adopt` is false where a crash may
+        have lost the record that an output is partial."""
         self._graph = graph
         self._records = records
         self._inventory = inventory
         self._questions = questions
         self._given = given
+        self._find_begun = find_begun
         self._may_adopt = may_adopt
         self._touch = touch
         self.found = Assessment()
@@ -128,6 +131,8 @@ class Assessor:
                 found.pending[job] = reason
         if self._dormant or (self._inventory.absent and found.pending):
             self._revive(assessed)
+        if begun := self._find_begun(assessed):
+            self._distrust(assessed, begun)
         self._questions.withdraw(found.pending)
         if self._has_others:
             self.lost_sources.ask_about_unmakeable(assessed, found.pending, self._will_differ)
@@ -366,6 +371,21 @@ class Assessor:
                         pending[producer] = NEVER_RUN if producer in self._unrecorded else needed
             else:
                 vouched.update(job.parents)
+        self._follow_parents(jobs)
+
+    def _distrust(self, jobs: Sequence[Job], reasons: Mapping[str, str]) -> None:
+        """Take back what was found of jobs whose outputs were being written."""
+        found = self.found
+        begun = {job: reasons[job.id] for job in jobs if job.id in reasons}
+        found.pending.update(begun)
+        written = {path for job in begun for path in job.outputs}
+        found.edited = [path for path in found.edited if path not in written]
+        found.adopted = [job for job in found.adopted if job not in begun]
+        self._follow_parents(jobs)
+
+    def _follow_parents(self, jobs: Sequence[Job]) -> None:
+        """Have the jobs wait whose parents have turned out to run."""
+        pending = self.found.pending
         for job in jobs:
             if job not in pending and any(parent in pending for parent in job.parents):
                 pending[job] = NEVER_RUN if job in self._unrecorded else MAYBE

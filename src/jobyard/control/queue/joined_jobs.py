@@ -29,6 +29,7 @@ from jobyard.model.queue import (
     QueueAnswer,
     ReadyJob,
     RunProgress,
+    SeenJobs,
     SiteFailed,
 )
 from jobyard.model.records import FINAL, IN_FLIGHT, Attempt, JobRecord, State
@@ -94,6 +95,15 @@ class JoinedJobs:
             latest = record.run if record.state in FINAL else max(record.run, run)
             self._records.change(record, planned=True, run=latest)
         client.tell(QueueAnswer(request.serial, jobs=known))
+
+    def tell_begun(self, client: ClientConnection, request: SeenJobs) -> None:
+        wanted = self._wanted.get(client, {})
+        begun = [
+            name
+            for name, token in request.tokens.items()
+            if name in wanted and self._records[wanted[name].id].token > token
+        ]
+        client.tell(QueueAnswer(request.serial, begun=begun))
 
     def take_progress(self, client: ClientConnection, progress: RunProgress) -> None:
         wanted = self._wanted.get(client, {})

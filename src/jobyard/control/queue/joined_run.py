@@ -39,6 +39,7 @@ from jobyard.store.store import SHARED_TABLES, Store
 from jobyard.system.process_id import this_user
 
 _PATIENCE: Final = 5.0  # seconds to wait for the controller to greet the run, or to store its end
+_UNDER_WAY: Final = "it was under way when the run began"
 # What only the controller changes of a record.
 _THE_CONTROLLERS: Final = (
     *("node", "native_id", "cause", "exit_status", "result", "previous", "seconds", "forced"),
@@ -164,9 +165,13 @@ class JoinedController(Controller):
             self._client.send(queue.DeclaredJobs(declared, self._serial))
             for news in self._await_answer().jobs:
                 self._take_record(news)
-        return {
-            job.id: "it was under way when the run began" for job in jobs if job.id in self._running
-        }
+        return {job.id: _UNDER_WAY for job in jobs if job.id in self._running}
+
+    def begun_since_admitted(self, jobs: Sequence[Job]) -> Mapping[str, str]:
+        self._serial += 1
+        tokens = {job.id: one.token if (one := self.records.get(job.id)) else 0 for job in jobs}
+        self._client.send(queue.SeenJobs(tokens, self._serial))
+        return dict.fromkeys(self._await_answer().begun, _UNDER_WAY)
 
     def _describe(self, rule: Rule) -> Iterator[queue.QueuedRule]:
         """Give a rule its key, and describe it unless the controller has its like.

@@ -140,6 +140,8 @@ class QueueServer:
             self.durable.cancel(client, request)
         elif type(request) is queue.DeclaredJobs:
             self.joined.declare(client, request, rules)
+        elif type(request) is queue.SeenJobs:
+            self.joined.tell_begun(client, request)
         elif type(request) is queue.RunProgress:
             self.joined.take_progress(client, request)
             self._store.save_rows(request.rows)
