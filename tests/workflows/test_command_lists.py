@@ -102,11 +102,14 @@ NEED_OTHER_LINES = r"""
     sort a |
     test -e a &&
     done < names
+    cd scratch && ls
+    mkdir -p s; cd s; ls -l
+    source venv/bin/activate && python --version
     then
     (cd data
 """
 STAND_ALONE = r"""
-    cd data && ls
+    cd data && ls > names
     cd data; ls; cd ..
     cd data || exit; make
     cd data && make; echo made

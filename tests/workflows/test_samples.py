@@ -130,6 +130,13 @@ def test_rows_serve_rules(read):
         ("sample;fq\nA;a\nsample,fq\nB,b", "s.csv:3: this row does not separate its cells as"),
         ("sample\tfq\nA\ta\nB    b\nC\tc", "s.csv:3: this row does not separate its cells as"),
         ("sample,n\nA,1\n\nExported on Monday", "s.csv:4: .* a note below"),
+        ("sample,fq\nA,a.fq\n,\nNotes:,", "s.csv:4: 'Notes:' could be a sample or a note"),
+        ("sample,fq\nA,a.fq\n,\nPrepared by Tom,2024-03-01", "s.csv:4: .* a note below"),
+        ("sample\nA\nB\n\nExported on 2024-01-01", "s.csv:5: .* a note below"),
+        ("T1,a.fq,treatment\nC1,b.fq,control", "s.csv:1: 'T1' could be a header"),
+        ("P01,patient\nC01,control", "s.csv:1: 'P01' could be a header"),
+        ("liver,donor,x_1.fq\nheart,patient,y_1.fq", "s.csv:1: 'liver' could be a header"),
+        ('sample,note,fq\nA,"big,a.fq\nB,x\nC,"ok",c.fq', "s.csv:2: a quote here swallows"),
         ("[Header]\nName,x", "0 sections of data"),
         ('sample,a,b\n"A\nB",x', "s.csv:2: this name has a line break"),
         (b"PK\3\4\0\0", "this is not text"),
@@ -138,3 +145,16 @@ def test_rows_serve_rules(read):
 def test_a_sheet_that_could_be_misread_is_refused(read, data, message):
     with pytest.raises(JobyardError, match=message):
         read(data)
+
+
+@pytest.mark.parametrize(
+    "data, names",
+    [
+        ("Sample names\nliver rep1\nbrain rep1", ["liver rep1", "brain rep1"]),
+        ("tissue,file.name,2020\nliver,a.fq,5", ["liver"]),
+        ("patient,t0\nP1,s1\n\nP2,s2", ["P1", "P2"]),
+        ('sample,note\nA,"two\nlines"\nB b,x', ["A", "B b"]),
+    ],
+)
+def test_a_sheet_that_only_resembles_those_is_read(read, data, names):
+    assert list(read(data)) == names

@@ -22,7 +22,10 @@ def read_document(path: str) -> Mapping[str, Any]:
     parsers = {".toml": parse_toml, ".yaml": _parse_yaml, ".yml": _parse_yaml, ".json": _parse_json}
     parse = parsers.get(os.path.splitext(path)[1].lower())
     if parse is None:
-        raise JobyardError("its format is unknown", "Name it .toml, .yaml or .json.", path)
+        remedy = f"For one value, use --set {path}." if "=" in path else ""
+        raise JobyardError(
+            "its format is unknown", remedy or "Name it .toml, .yaml or .json.", path
+        )
     try:
         document = parse(read_text(path, LARGEST_CONFIG), path)
     except RecursionError:
@@ -114,6 +117,8 @@ def _parse_yaml(text: str, path: str) -> Any:
         mark = getattr(error, "context_mark", None) if "expected ':'" in problem else mark
         line = mark.line if mark else 0
         remedy = retyping("".join(text.split("\n")[line : line + 1]))
+        if problem == "but found another document":
+            problem, remedy = "a second document starts here", "Delete the ---, or split the file."
         remedy = remedy or "Correct the YAML; indent with spaces."
         raise JobyardError(problem, remedy, f"{path}:{line + 1}") from None
     except (LookupError, AttributeError, TypeError):  # PyYAML's answer to `!!bool maybe`

@@ -35,7 +35,12 @@ _SETS_UP: Final = re.compile(
     re.VERBOSE,
 )
 _TIDIES_UP: Final = re.compile(r"cd\s+(?:-|[./]+)$|popd|unset|set \+|.*(?:deactivate|unload|purge)")
-_REPORTS: Final = re.compile(r"(?:echo|printf|pwd|date|which|module\s+list)(?:\s[^<>|]*+)?")
+_REPORTS: Final = re.compile(
+    r"""(?:echo|printf|pwd|date|ls|hostname|printenv|which|type|command\s+-v|nvidia-smi|true
+          |(?:module|conda|mamba|pip3?)\s+(?:list|info))(?:\s[^<>|]*+)?
+        |env|\S+\s+--?(?:version|V)""",
+    re.VERBOSE,
+)
 # A test that ends the script, as in `[ -d out ] || exit`.
 _GUARDS: Final = re.compile(
     r"(?:(?:if\s++)?(?:\[\[?\s[^]]*+\]++|test\s[^;&|]*+)\s*+(?:\|\||&&|;\s*+then)[\s{]*+"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Final
 
 from jobyard.formats.sheet_layout import USUAL_KEYS, Line, folded, read_table
@@ -133,18 +134,18 @@ def _check_header(header: list[str], place: str) -> None:
 
 
 def _check_footer(lines: list[Line], path: str) -> None:
-    """Refuse a total, or a sentence, at the foot of the table."""
-    if len(lines) < 2:
-        return
-    *rows, last = lines
-    is_sentence = last.width == 1 and " " in last.cells[0] and " " not in rows[0].cells[0]
-    notes = [line for line in lines[1:][-_LONGEST_FOOTER:] if _TOTAL.fullmatch(line.cells[0])]
-    for note in notes or [last] * (is_sentence and rows[0].width > 1):
-        raise JobyardError(
-            f"'{note.cells[0][:80]}' could be a sample or a note below the table",
-            "Start a note with '# '. Move a sample to the top.",
-            f"{path}:{note.number}",
-        )
+    """Refuse a total, a label or a sentence at the foot of the table."""
+    for above, line in pairwise(lines[-_LONGEST_FOOTER - 1 :]):
+        text, first = line.cells[0], lines[0]
+        follows_gap = line.number > above.number + above.text.count("\n")
+        stands_out = follows_gap or (line is lines[-1] and line.width == 1 < first.width)
+        is_sentence = stands_out and " " in text and " " not in first.cells[0]
+        if is_sentence or text.endswith(":") or _TOTAL.fullmatch(text):
+            raise JobyardError(
+                f"'{text[:80]}' could be a sample or a note below the table",
+                "Start a note with '# '. Move a sample to the top.",
+                f"{path}:{line.number}",
+            )
 
 
 def _key_columns(header: list[str], names: list[str] | None, place: str) -> list[str]:

@@ -13,7 +13,10 @@ from typing import Final, NamedTuple
 
 from jobyard.model.errors import JobyardError, suggest
 
-USUAL_KEYS: Final = ("sample", "sample_id", "sample_name", "sampleid", "id", "name")
+USUAL_KEYS: Final = (
+    *("sample", "sample_id", "sample_name", "sampleid", "id", "name"),
+    *("sample_ids", "sample_names"),
+)
 # Without a usual key, only words like these tell a header from a first sample.
 _COLUMN_WORD: Final = re.compile(
     r"(?:.*[_.])?(?:id|name)|(?:sample|patient|subject|run|file)(?:id|name|s)?|accession|library"
@@ -116,7 +119,7 @@ def _find_header(
         other = _first(openings, lambda cells: any(map(_COLUMN_WORD.fullmatch, cells)))
         if other and (not header or _is_likelier(other, header)):
             header = other
-    if header and (keys is not None or not _is_numbered_like_rows(header, openings)):
+    if header and (keys is not None or not _is_like_next_row(header, openings)):
         return header
     firsts = [
         _Header(line, separator, [])
@@ -144,11 +147,21 @@ def _find_header(
     )
 
 
-def _is_numbered_like_rows(header: _Header, openings: dict[str, list[Line]]) -> bool:
-    """Whether a header starts as the next row does, as in `S1,sample` over `S2,control`."""
+def _is_like_next_row(header: _Header, openings: dict[str, list[Line]]) -> bool:
+    """Whether a header has a name or a file like the next row's, as `T1,donor` over `C1,cell`."""
     rows = (line for line in openings[header.separator] if line.number > header.line.number)
-    first, second = header.line.cells[0], next(rows, Line(0, [""], "")).cells[0]
-    return first != second and _unnumbered(first) == _unnumbered(second)
+    cells, below = header.line.cells, next(rows, Line(0, [""], "")).cells
+    if cells[0] == below[0] or _is_column_word(cells[0]):
+        return False
+    return any(
+        _form(cell) == _form(other) and re.search(r"\.a|/" if index else "[0./]", _form(cell))
+        for index, (cell, other) in enumerate(zip(cells, below, strict=False))
+        if not _is_column_word(cell)
+    )
+
+
+def _is_column_word(cell: str) -> bool:
+    return bool(_COLUMN_WORD.fullmatch(folded(cell)))
 
 
 def _is_likelier(other: _Header, keyed: _Header) -> bool:
@@ -162,7 +175,7 @@ def _is_likelier(other: _Header, keyed: _Header) -> bool:
             and other.line.text[0] != "#"
             and not _is_title(other.line, keyed)
         )
-    return keyed.line.text[0] == "#" and bool(_COLUMN_WORD.fullmatch(folded(other.line.cells[0])))
+    return keyed.line.text[0] == "#" and _is_column_word(other.line.cells[0])
 
 
 def _first(openings: dict[str, list[Line]], fits: Callable[[list[str]], bool]) -> _Header | None:
@@ -229,7 +242,7 @@ def _check_commented(header: _Header, opening: list[Line], path: str) -> None:
     if not line.text.startswith("#") or not rows or (is_marked_key and line.width == 1):
         return
     may_be_prose = line.width == 1 or separator == " " or separator + " " in line.text
-    has_column_word = any(_COLUMN_WORD.fullmatch(folded(cell)) for cell in rows[0].cells)
+    has_column_word = any(map(_is_column_word, rows[0].cells))
     if (may_be_prose or has_column_word) and not _are_alike(rows):
         raise JobyardError(
             f"this could be the header, or a remark above a header at line {rows[0].number}",
@@ -241,13 +254,14 @@ def _check_commented(header: _Header, opening: list[Line], path: str) -> None:
 
 def _are_alike(rows: list[Line]) -> bool:
     """Whether two rows have numbers or file names of one form in a column, as no header would."""
-    forms = [[re.sub(r"[^\W\d]+", "a", _unnumbered(cell)) for cell in row.cells] for row in rows]
+    forms = [list(map(_form, row.cells)) for row in rows]
     pairs = zip(*forms, strict=False) if len(rows) == 2 else ()
     return any(first == second and re.search("[0./]", first) for first, second in pairs)
 
 
-def _unnumbered(cell: str) -> str:
-    return re.sub(r"\d+", "0", cell)
+def _form(cell: str) -> str:
+    """Reduce a cell to its shape: `a` for each word, and `0` for each number."""
+    return re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", cell))
 
 
 def _rows(text: str, header: _Header, path: str) -> Iterator[Line]:
@@ -284,6 +298,10 @@ def _has_stray_quote(line: Line, separator: str, width: int) -> bool:
     parts = [part.split(separator) for part in line.text.rstrip("\n").split("\n")]
     if len(parts) == 1:
         return len(line.cells) < width and separator in line.cells
+    try:  # a quote that was meant to open a later cell is followed by that cell's text
+        next(csv.reader([line.text], delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return True
     dittos = all('"' in map(str.strip, part) for part in (parts[0], parts[-1]))
     return dittos or all(len(part) == width for part in parts if part != [""])
 
