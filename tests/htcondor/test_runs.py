@@ -320,3 +320,15 @@ def test_a_job_that_was_stopped_goes_on_from_its_checkpoint(project, commands, s
     first.process.wait(60)
     project.run("job.sub")
     assert (project.lines("out"), project.read("count")) == (["0", "1"], "2\n")
+
+
+def test_inputs_that_are_moved_or_packed_come_back_with_the_present_time(project):
+    for name in "current", "next", "reads", "kept":
+        project.write(name, name)
+    before = (project / "kept").stat()
+    lines = "should_transfer_files = YES\ntransfer_input_files = current, next, reads, kept"
+    project.write("job.sub", shell("mv next current; gzip reads", lines + "\noutput = out"))
+    project.run("job.sub")
+    assert project.read("current") == "next" and (project / "kept").stat().st_ino == before.st_ino
+    assert (project / "reads.gz").stat().st_mtime >= before.st_mtime
+    assert project.jobyard("why", "out").stdout.startswith("job[0]: ")

@@ -95,6 +95,20 @@ def test_other_options_reach_their_own_scheduler_and_are_named_once_elsewhere(ru
     assert "job.sh:2: ignoring --partition, --account, --exclusive, --nodelist here" in warning
 
 
+def test_a_script_has_a_temporary_folder_and_is_told_its_account(project):
+    text = """#!/bin/bash
+#SBATCH --account=lab --partition=short,long
+echo "$TMPDIR $SLURM_JOB_ACCOUNT $SLURM_JOB_PARTITION" > told
+"""
+    project.env.pop("TMPDIR", None)
+    for account in "lab", "other":
+        project.write("job.sh", text.replace("=lab", f"={account}"))
+        project.run("job.sh")
+        assert project.read("told") == f"/tmp {account} short\n"
+    assert "It is read by job." in project.jobyard("why", "job.sh").stdout
+    assert "Did you mean 'job'?" in project.jobyard("logs", "job.sh", expect=2).text
+
+
 def test_an_array_runs_within_its_limit_and_only_changes_rerun(project):
     text = """#!/bin/bash
 #SBATCH --job-name="it's $x" --array=1-5:2,8%1 --mem=10M

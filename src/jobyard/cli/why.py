@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import click
 
 from jobyard.cli import console, sources
@@ -94,9 +96,13 @@ def _explain(
     return [], [job.id for job in plan.graph.jobs if _reads(job, normal_path(name))]
 
 
+def _files_of(job: Job) -> Collection[str]:
+    return job.real_outputs or [normal_path(path) for path in job.rule.traces]
+
+
 def _reads(job: Job, path: str) -> bool:
     unseen = real_names(UNSEEN_SOURCE, job.rule.conditions(job)) if job.rule.defers else ()
-    return path in job.inputs or path in unseen
+    return path in job.inputs or path in unseen or path == normal_path(job.rule.place.split(":")[0])
 
 
 def _in_words(one: Explanation) -> str:
@@ -110,7 +116,7 @@ def _find(name: str, blueprint: Blueprint, view: StateView, plan: Plan) -> tuple
     def among(plan: Plan) -> list[Job]:
         jobs = dict.fromkeys([*plan.graph.jobs, *plan.questions.open])  # some cannot be run
         try:
-            return choose([name], jobs, lambda j: (j.id, j.rule.name), lambda j: j.real_outputs)
+            return choose([name], jobs, lambda j: (j.id, j.rule.name), _files_of)
         except JobyardError:
             if maker := plan.graph.producers.get(normal_path(name)):  # of the folder that it is in
                 return [maker]

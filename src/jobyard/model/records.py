@@ -122,6 +122,8 @@ class JobRecord(Struct, omit_defaults=True, gc=False):
     usage: Measurement | None = None
     parents: tuple[int, ...] = ()  # their rows, so that a reader need not load the workflow
     common_parents: tuple[int, ...] = ()  # of a sweep's first job: those that all its jobs have
+    # Its outputs, until it ends, if it is submitted, has an alias or is awaited by a submitted job.
+    due_outputs: tuple[str, ...] = ()
     outgrew: bool = False  # a pilot ran out of time or memory, so it gets its own allocation
     intent: State | None = None  # where it goes once the attempt in flight has stopped
     by_user: bool = False  # a person asked for the hold or the cancellation

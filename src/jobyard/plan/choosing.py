@@ -41,7 +41,8 @@ def choose(
                     break
         if not found and strict:
             known = dict.fromkeys(name for job in jobs for name in names(job))
-            near = closest(word, list(known)[:20_000])
+            stem = os.path.splitext(os.path.basename(word))[0]  # a script's job is named so
+            near = stem if stem in known else closest(word, list(known)[:20_000])
             remedy = f"Did you mean '{near}'?" if near else "`jobyard status --all` lists the jobs."
             kinds = "job, rule or output" if outputs else "job or rule"
             raise JobyardError(f"no {kinds} matches '{word}'", remedy)
@@ -73,7 +74,7 @@ def choose_records(
     def outputs(record: JobRecord) -> Collection[str]:
         if record.id in running:
             return running[record.id].order.outputs
-        return record.result.real_outputs if record.result else ()
+        return record.due_outputs or (record.result.real_outputs if record.result else ())
 
     try:
         planned = [record for record in records if record.planned]

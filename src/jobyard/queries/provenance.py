@@ -280,7 +280,7 @@ class Tracer:
         if jobs:
             return [max(self.results_of(job), key=self._is_current) for job in jobs]
         if fresh.exists(word):
-            problem = f"no job here has made {word}"
+            problem = f"no job here has {word} as an output"
             raise JobyardError(problem, f"It is a source, or `jobyard why {word}` says more.")
         near = closest(word, [*self._rules, *self._rows][:20_000])
         remedy = f"Did you mean '{near}'?" if near else "`jobyard status` shows what is done."

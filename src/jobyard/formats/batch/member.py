@@ -156,6 +156,7 @@ class Member(Struct, frozen=True):
             usual["SLURM_EXPORT_ENV"] = ",".join(names) or "NONE"
         if self.is_native:
             return usual, {}
+        usual["TMPDIR"] = '"${TMPDIR:-/tmp}"'  # or `cd $TMPDIR` would go to the home folder
         own = self.request.resources
         node = own if own.nodes > 1 or own.components else resources
         tasks, times = own.nodes * own.tasks, f"(x{own.nodes})" * (own.nodes > 1)
@@ -178,6 +179,9 @@ class Member(Struct, frozen=True):
             "SLURM_GPUS_ON_NODE": str(node.gpus),
             "SLURM_HET_SIZE": str(1 + len(own.components)),
         }
+        for name, value in self.request.placement_variables().items():
+            first, is_list, _ = value.partition(",")  # a pilot knows which partition it got
+            rare[name] = f"${{{name}:-{quote(first)}}}" if is_list else quote(value)
         if self.request.counts_tasks:
             usual |= {"SLURM_NTASKS": str(tasks), "SLURM_NTASKS_PER_NODE": str(own.tasks)}
             rare["SLURM_NPROCS"] = str(tasks)

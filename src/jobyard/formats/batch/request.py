@@ -13,6 +13,7 @@ from jobyard.model.resources import Resources
 from jobyard.system.text import retyping
 
 LARGEST_ARRAY: Final = 4_000_001  # the most that Slurm can be set to allow
+_TOLD_TO_THE_JOB: Final = ("account", "partition", "qos", "reservation")
 
 
 class Option(Struct, frozen=True):
@@ -72,6 +73,11 @@ class ScriptRequest(Struct):
     site_options: dict[str, Any] = {}  # for a site with that back end
     harmless: list[Option] = []  # those that another site can do without
     native: list[Option] = []  # and those that it cannot
+
+    def placement_variables(self) -> dict[str, str]:
+        """The variables in which Slurm tells a job where its options have put it."""
+        named = (one for one in self.harmless if one.name in _TOLD_TO_THE_JOB)
+        return {f"SLURM_JOB_{one.name.upper()}": one.value or "" for one in named}
 
 
 def read_options(text: str, place: str, short: Mapping[str, str]) -> Iterator[Option]:

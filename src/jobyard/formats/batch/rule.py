@@ -193,6 +193,8 @@ class ScriptRule(Rule):
         paths = "".join([*request.streams.values(), *(one.text for one in self._directives)])
         if request.name and ("SLURM_JOB_NAME" in self._usage.text or "%x" in paths):
             variables["SLURM_JOB_NAME"] = request.name
+        placement = request.placement_variables().items()
+        variables |= {name: value for name, value in placement if name in self._usage.text}
         if not request.inherits:
             variables["SLURM_EXPORT_ENV"] = ",".join(request.passed)
         containers = (one for one in request.native if one.name.startswith("container"))

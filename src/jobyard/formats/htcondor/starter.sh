@@ -78,6 +78,7 @@ use_program() { locate "$1"; program=$place; [ -x "$program" ] || take_program "
 # Clocks are coarse and tar restores old times, so inputs get a time that nothing else has.
 note_inputs() {
     [ -z "$resumed" ] || { before=$(cat "$work/before"); return; }
+    list_inodes >"$work/inodes"
     touch -t 200102030405 "$work/then"
     before=/$(printf '%s/' * .*)
     printf %s "$before" >"$work/before"
@@ -85,9 +86,15 @@ note_inputs() {
         xargs -0 touch -r "$work/then"
 }
 
-# NAME_IN_SANDBOX
+list_inodes() { ls -1Ai | sed 's/^ *//'; }
+
+# An input that is moved over another has the same time as that had.
+note_moves() { moved=/$(list_inodes | grep -vxFf "$work/inodes" | sed 's/^[0-9]* //' | tr '\n' /); }
+
+# NAME_IN_SANDBOX, after `note_moves`
 is_new() {
     [ -f "$1" ] || return
+    case $moved in */"$1"/*) return ;; esac
     case $before in */"$1"/*) [ "./$1" -nt "$work/then" ] || [ "./$1" -ot "$work/then" ] ;; esac
 }
 
@@ -121,7 +128,10 @@ keep() {
     done
 }
 
-keep_new() { for name in * .*; do ! is_new "$name" || keep "$name" || return; done; }
+keep_new() {
+    note_moves
+    for name in * .*; do ! is_new "$name" || keep "$name" || return; done
+}
 
 restore() {
     for last in "$saved/last" "$saved/old"; do
@@ -191,6 +201,7 @@ start() {
 }
 
 # PATH_IN_SANDBOX PATH. A file gets its final name only when it is whole.
+# It must not keep the time of `note_inputs`, which gzip and mv pass on.
 give() {
     locate "$2"
     draft=${place%/*}/.jobyard-$JOBYARD_TOKEN
@@ -201,12 +212,14 @@ give() {
     elif [ -e "$place" ] && [ ! -f "$place" ]; then
         cp "./$1" "$place"
     else
+        [ ! -e "$work/then" ] || [ "./$1" -nt "$work/then" ] || touch -c "./$1"
         { ln -L "./$1" "$draft" 2>/dev/null || cp "./$1" "$draft"; } && mv -f "$draft" "$place"
     fi || { lost=1; rm -f "$draft"; }
 }
 
 # FOLDER [NAME_IN_SANDBOX PATH]...
 give_new() {
+    note_moves
     for name in * .*; do ! is_new "$name" || give_renamed "$@"; done
 }
 
