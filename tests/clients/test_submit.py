@@ -1,6 +1,7 @@
 """`jobyard submit` and `jobyard wait`."""
 
 import contextlib
+import signal
 
 import pytest
 from support.project import until
@@ -293,3 +294,77 @@ def test_a_hold_or_cancellation_outlives_the_database(project, gates, action, st
     project.jobyard("wait", expect=None)
     assert project.states()[name] == state
     assert (project / "ran").exists() == (state == "done")
+
+
+TWO_SETTINGS = """
+    n = wf.config["n"]
+    wf.job("a", input="source", output=f"a{n}", shell=f"gate a{n}; cp source a{n}")
+    wf.job("b", input=f"a{n}", output=f"b{n}", shell=f"cp a{n} b{n}")
+"""
+
+
+def test_a_job_awaits_its_input_though_another_configuration_takes_its_makers_id(project, gates):
+    gates.workflow("workflow.py", TWO_SETTINGS)
+    project.write("source", "old")
+    gates.open("a1", "a2")
+    project.run("--set", "n=1")
+    project.write("source", "newer")
+    for name in "a1.go", "events":
+        (project / name).unlink()
+    run = gates.start("--set", "n=1", "-j2", running=["a1"])
+    name = submit(project, "-i", "b1", "--output", "c", "cp b1 c")
+    run.kill()
+    project.run("--set", "n=2", "-j2")
+    gates.open("a1")
+    assert "it comes after b@" in project.jobyard("wait", "c", expect=1).text
+    project.run("--set", "n=1")
+    project.jobyard("wait", name)
+    assert project.read("c") == "newer"
+
+
+@pytest.mark.parametrize("bond", ["a hold", "a submitted job"])
+def test_a_job_that_had_an_alias_is_the_same_job_in_the_next_run(project, gates, bond):
+    gates.workflow("workflow.py", TWO_SETTINGS)
+    project.write("source", "text")
+    first = gates.start("--set", "n=1", "-j2", running=["a1"])
+    second = gates.start("--set", "n=2", "-j2", running=["a2"])
+    if bond == "a hold":
+        project.jobyard("hold", "b@*", "--reason", "in doubt")
+    else:
+        submit(project, "-i", "b2", "--output", "c", "cp b2 c")
+    second.kill()
+    gates.open("a1", "a2")
+    first.finish()
+    if bond == "a hold":
+        assert "in doubt" in project.run("--set", "n=2", expect=1).text
+        assert "Nothing to do" in project.run("--set", "n=1").text
+    else:
+        project.run("--set", "n=2")
+        project.jobyard("wait", "c")
+    assert (project / "b2").exists() == (project / "c").exists() == (bond != "a hold")
+
+
+def test_ctrl_c_spares_a_job_that_a_submitted_one_awaits(project, gates):
+    gates.workflow("workflow.py", "job('a'); job('other')")
+    run = gates.start("-j2", running=["a", "other"])
+    submit(project, "-i", "a", "--output", "copy", "cp a copy")
+    run.signal(signal.SIGINT)
+    run.finish(expect=130)
+    gates.open("a")
+    project.jobyard("wait", "copy")
+    assert project.read("copy") == "a\n" and project.states()["other"] == "cancelled"
+
+
+def test_workers_stay_for_a_killed_run_while_a_submitted_job_is_served(project, gates):
+    gates.workflow("workflow.py", "job('a'); job('b', 'a')")
+    on_workers = "--on", "workers", "-o", "listen=127.0.0.1"
+    run = gates.start(*on_workers)
+    worker = project.start(command="worker")
+    gates.await_starts("a")
+    run.kill()
+    project.jobyard("wait", submit(project, "true"))
+    until(lambda: not gates.controller)
+    gates.open("a", "b")
+    project.run(*on_workers)
+    worker.finish()
+    assert gates.starts == ["a", "b"]

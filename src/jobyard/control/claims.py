@@ -2,7 +2,8 @@
 
 Jobs with the same outputs and definition are one job. Two that would write a file differently are
 refused. Two that only have the same id both run: the controller's own keeps the id, and the other
-is stored under an alias.
+is stored under an alias. A job that is held under an alias, or that a submitted job awaits, keeps
+its record when no run wants it any more: its `due_outputs` say which job it is.
 """
 
 from __future__ import annotations
@@ -24,11 +25,12 @@ from jobyard.model.fingerprint import Fingerprint
 from jobyard.model.job import Job
 from jobyard.model.order import ORDER_LOST
 from jobyard.model.queue import DeclaredJob
-from jobyard.model.records import IN_FLIGHT, JobRecord, OtherResult, Run, State
+from jobyard.model.records import FINAL, IN_FLIGHT, JobRecord, OtherResult, Run, State
 from jobyard.model.software import IMAGE
 from jobyard.plan.graph import Graph
 from jobyard.plan.inventory import recipe_of
 from jobyard.plan.staleness import FORCED, NEVER_RUN
+from jobyard.schedule.task import Task
 from jobyard.system.names import Names
 
 _UNKNOWN: Final = ""  # the definition of a provisional job, which agrees with any
@@ -66,6 +68,10 @@ class Claims:
         self.by_id: dict[str, list[Claim]] = {}  # those of clients
         self._writers: dict[str, str] = {}  # the ids of those, by output
         self.inputs: Counter[str] = Counter()  # of the submitted jobs that have not ended
+        # The parents of submitted jobs that are not known to be done: a job's own, and the one
+        # list that its whole sweep has in common.
+        self.parents: dict[Task, tuple[list[JobRecord], list[JobRecord]]] = {}
+        self._has_due = any(record.due_outputs for record in attempts.records.values())
         self._index = OutputIndex()
         self._attempts = attempts
         self._records = attempts.records
@@ -86,9 +92,18 @@ class Claims:
             for path in claim.outputs:
                 self._writers.pop(path, None)
 
-    def is_awaited(self, job_id: str) -> bool:
-        """Whether a joined run is waiting for this job."""
-        return any(claim.is_pending for claim in self.by_id.get(job_id, ()))
+    def awaited(self) -> set[str]:
+        """The ids of the jobs for which a joined run or a submitted job is waiting."""
+        lists = {id(some): some for pair in self.parents.values() for some in pair}
+        claims = (claim for some in self.by_id.values() for claim in some if claim.is_pending)
+        return {claim.id for claim in claims} | {one.id for some in lists.values() for one in some}
+
+    def note_due(self, record: JobRecord, outputs: tuple[str, ...] = ()) -> None:
+        """Tie an unfinished job's record to its outputs: these, or those that a run gives it."""
+        if record.state not in FINAL and not record.due_outputs:
+            job = None if outputs else self.own_job(record.id) or self._others_claim(record.id)
+            self._records.change(record, due_outputs=job.outputs if job else outputs)
+            self._has_due = True
 
     def writer_id(self, path: str) -> str | None:
         """The job that makes a file, in any run that is going on."""
@@ -109,8 +124,10 @@ class Claims:
             self._graph, self._own, self._own_by_id = graph, [], {}
         attempts, reasons = self._attempts, {}
         out = self._out_by_output()
-        for job in jobs if self.by_id or attempts.open else ():
+        for job in jobs if self.by_id or attempts.open or self._has_due else ():
             self._make_room(job, out)
+            if self._has_due and job.outputs and not self._others_claim(job.id):
+                self._make_room_among_records(job)
             record = self._records.get(job.id)
             if record and (attempt := attempts.open.get(record.token)):
                 reasons[job.id] = attempt.order.reason or FORCED
@@ -139,11 +156,27 @@ class Claims:
         if not job.outputs:
             twin = self._others_claim(_alias(job.id, (), definition_of(job)))
         if holder and (not twin or twin.id != job.id) and self._can_run_beside(holder, job):
+            self.note_due(self._records[job.id], holder.outputs)
             self._rename(job.id, _alias(job.id, holder.outputs, holder.definition))
             if twin:
                 self._rename(twin.id, job.id)
         elif twin and not holder:
             self._rename(twin.id, job.id)
+
+    def _make_room_among_records(self, job: Job) -> None:
+        """Likewise for the unfinished jobs that no run wants any more."""
+        if other := self._due_of_another(job.id, job.outputs):
+            self._rename(job.id, _alias(job.id, other, _UNKNOWN))
+        twin = self._records.get(_alias(job.id, job.outputs, _UNKNOWN))
+        holder = self._records.get(job.id)
+        is_held = holder and holder.state is State.HELD  # which holds for any job with its id
+        if twin and twin.due_outputs and not is_held and not self._others_claim(twin.id):
+            self._rename(twin.id, job.id)
+
+    def _due_of_another(self, job_id: str, outputs: Collection[str]) -> tuple[str, ...]:
+        """The outputs for which the record with this id is kept, unless they are these."""
+        due = record.due_outputs if (record := self._records.get(job_id)) else ()
+        return due if due and set(due).isdisjoint(outputs) else ()
 
     def _can_run_beside(self, other: Claim, job: Job) -> bool:
         """Whether a job with the same id is other work, and not an earlier version of this."""
@@ -256,7 +289,10 @@ class Claims:
                     raise self._conflict(job.id, path, twin)
                 return twin.id
         alias = _alias(job.id, job.outputs, job.definition)
-        if self._any_claim(alias) or ((old := self._records.get(alias)) and old.run >= run):
+        old = self._records.get(alias)
+        if self._any_claim(alias) or (old and (old.run >= run or old.due_outputs)):
+            return alias
+        if job.outputs and self._due_of_another(job.id, job.outputs):
             return alias
         holder = self._any_claim(job.id)
         return alias if holder and not _is_same(holder, job.outputs, job.definition) else job.id

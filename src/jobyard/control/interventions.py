@@ -47,8 +47,9 @@ class Interventions:
             scheduler.halt("the run was interrupted")
             notice("Cancelling the running jobs. Ctrl-C again kills them at once.")
             self._sites.take_back()
+            awaited = self._claims.awaited()
             for task in [task for task in scheduler.in_flight if task.is_own]:
-                if self._claims.is_awaited(task.job.id):
+                if task.job.id in awaited:
                     scheduler.drop(task)
                 elif not task.record.intent:
                     scheduler.stop(task, State.CANCELLED, "interrupted", by_user=True)

@@ -509,6 +509,7 @@ class Scheduler:
             record.since = self.now
         elif state in FINAL:
             record.in_series, record.excused, record.not_before = False, False, 0.0
+            record.due_outputs = ()
         if task.delays:
             self.dependencies.release_producers(task)
         if task.client:

@@ -136,6 +136,10 @@ class BatchSite(Site):
         if not is_url(path):
             self._folders.discard(path)
 
+    @property
+    def has_only_joining_workers(self) -> bool:
+        return self.client.context.scheduler.pools[self.client.name].rules.only_pilots
+
     def keep_pilots(self, keeps: bool) -> None:
         self._pilots.keep(keeps)
 

@@ -39,12 +39,13 @@ class OpenSites(dict[str, Site]):
         self._closing = contextlib.ExitStack()
         self._has_taken_back = False
         self._main = LOCAL
+        self._wanted: set[str] = set()
 
     def open(
         self, wanted: Mapping[str, SiteSettings], main: str, *, offline: bool, serves: bool
     ) -> None:
         """Open this machine, the wanted sites, and those on which an earlier run has left jobs."""
-        context, self._main = self._context, main
+        context, self._main, self._wanted = self._context, main, set(wanted)
         self[LOCAL] = LocalSite(context)
         inherited = {one.record.site for one in context.allocations.mine()} - {LOCAL}
         if offline or not (wanted or inherited):
@@ -154,8 +155,10 @@ class OpenSites(dict[str, Site]):
     def wind_down(self, *, keeps_pilots: bool = False) -> None:
         for site in self.values():
             site.take_back()
-        for batch in self.batch.values():
-            batch.keep_pilots(keeps_pilots)
+        for name, batch in self.batch.items():
+            # Workers that a person has started for a killed run await that run, not this one.
+            is_for_another = batch.has_only_joining_workers and name not in self._wanted
+            batch.keep_pilots(keeps_pilots or is_for_another)
 
     def close(self) -> None:
         for site in self.values():

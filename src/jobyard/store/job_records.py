@@ -38,6 +38,7 @@ class RecordChanges(TypedDict, total=False):
     run: int
     parents: tuple[int, ...]
     common_parents: tuple[int, ...]
+    due_outputs: tuple[str, ...]
     memos: dict[str, bytes]
     record_file: str
     turn: int

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Final
 
 from msgspec import Struct
@@ -57,8 +58,7 @@ class DurableJobs:
         self._hasher = hasher
         self._followers: dict[str, _Follower] = {}
         self._writing: dict[str, Claim] = {}
-        # Those not known to be done: its own, and the one list that its whole sweep has in common.
-        self._parents: dict[Task, tuple[list[JobRecord], list[JobRecord]]] = {}
+        self._parents = claims.parents
         self._children: defaultdict[int, list[Task]] = defaultdict(list)  # by the row they await
         self._awaiting_digests: dict[Task, HashRequest] = {}
         self._backlogs: defaultdict[Rule, Backlog] = defaultdict(Backlog)
@@ -277,6 +277,7 @@ class DurableJobs:
         if queued.outputs:
             self._writing[record.id] = Claim(record.id, queued.outputs, record.id, client.run)
             self._claims.add(self._writing[record.id])
+            self._claims.note_due(record, queued.outputs)
             if record.state not in IN_FLIGHT:
                 self._claims.fetch_result(record, queued.outputs)
         if rule.executable and not parents and not stopped and record.state is State.WAITING:
@@ -335,6 +336,8 @@ class DurableJobs:
                 if not exists(path):
                     remedy = "Submit the job that makes it first, with --output or as --after."
                     raise JobyardError(f"the input {path} of {job.id} is missing", remedy)
+        for name in {*common, *chain.from_iterable(own)} & self._records.keys():
+            self._claims.note_due(self._records[name])
         return [self._records[name] for name in dict.fromkeys(common)], own
 
     def _jobs_of_rule(self, name: str) -> list[str]:

@@ -130,11 +130,10 @@ class JoinedJobs:
             one.ready, one.is_pending = None, False
             self._review(one.id)
             self._pass_on(one)
+        by_others = self._claims.awaited()
         for task in list(self._scheduler.in_flight):
             ours = [one for one in self._wants(task.job.id) if one.client is client]
-            is_shared = self._claims.is_awaited(task.job.id) or (
-                task.is_own and not self._scheduler.halted
-            )
+            is_shared = task.job.id in by_others or (task.is_own and not self._scheduler.halted)
             if ours and request.cancels and not is_shared and task.record.run <= client.run.number:
                 self._scheduler.stop(task, State.CANCELLED, "interrupted", by_user=True)
                 stopped.append(task)
@@ -285,6 +284,8 @@ class JoinedJobs:
         elif is_stale and not (is_ours and record.state is State.DONE):
             scheduler.reopen(self._attempts.task_for(record))
         records.change(record, run=max(run, record.run))
+        if one.id != one.name:
+            self._claims.note_due(record, one.outputs)
         if found.state is State.FAILED and record.state is State.WAITING and not is_ours:
             scheduler.refuse(self._attempts.task_for(record), found.reason)
         self._review(one.id)

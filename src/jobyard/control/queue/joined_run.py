@@ -106,6 +106,7 @@ class JoinedController(Controller):
         self._ordered: dict[str, Fingerprint] = {}
         self._running: dict[str, str] = {}  # the node of each that began before we ordered it
         self._ids: dict[int, str] = {}  # by row
+        self._aliased: list[JobRecord] = []  # their records there lack even what is unchanged here
         self._progress = queue.RunProgress()
         self._news: list[News] = []
         self._serial = 0
@@ -203,6 +204,7 @@ class JoinedController(Controller):
         record, theirs = self.records.get_or_add(news.id, news.record.rule), news.record
         if theirs.id != news.id:
             self.records.displace(record, ())
+            self._aliased.append(record)
         self._copy(theirs, record, is_out=news.state in IN_FLIGHT)
         record.state = State.WAITING if news.state in IN_FLIGHT else news.state
         record.reason, record.intent = "" if news.state in IN_FLIGHT else news.reason, None
@@ -247,6 +249,8 @@ class JoinedController(Controller):
         store = self.store
         self._discard_spent()
         progress, self._progress = self._progress, queue.RunProgress()
+        while self.execution and self._aliased:
+            self.records.save(self._aliased.pop())
         for record in store.staged("jobs").values() if self.execution else ():
             found = self._finding(record) if record.id in self._definitions else None
             if found and found != self._findings.get(record.id):
