@@ -105,7 +105,7 @@ def test_edits_touches_and_adoptions_are_not_passed_off_as_made(done):
     assert "adopted" in adopted["note"] and not adopted["command"]
     (done / "total").unlink()
     assert "(deleted since it was made)" in done.jobyard("provenance", "total").stdout
-    assert "no job here has made in/a.txt" in done.jobyard("provenance", "in/a.txt", expect=2).text
+    assert "no job here has in/a.txt as" in done.jobyard("provenance", "in/a.txt", expect=2).text
     assert "Did you mean 'total'" in done.jobyard("provenance", "totl", expect=2).text
 
 
@@ -136,6 +136,7 @@ def test_secrets_that_a_function_uses_are_hidden(project):
             job.output[0].write_text(str(len([API_TOKEN, LOGIN, MAX_TOKENS, wf.config["token"]])))
     """)
     more = "db=postgres://me:hunter2@db/x", "db_pass=hunter2", "password=20481632"
+    more += ("url=https://example.org/x?a=1&access_token=hunter2",)
     project.run("--set", "token=hunter2", *(word for one in more for word in ("--set", one)))
     assert "20481632" not in project.jobyard("provenance", "out").stdout
     assert "MAX_TOKENS=9" in project.jobyard("provenance", "out").stdout

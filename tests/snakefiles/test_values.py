@@ -3,8 +3,11 @@
 import json
 import re
 
+import pytest
 from support.project import until
 from support.snakefiles import forked
+
+from jobyard.formats.snakemake.script_config import ALL, config_keys
 
 VALUES = """
 import os
@@ -338,3 +341,31 @@ rule same:
     (step,) = json.loads(say(project, "provenance", "same", "--json"))["steps"]
     assert "adopted" in step["note"]
     assert not any(step[key] for key in ("recipe", "parameters", "own_files", "programs"))
+
+
+@pytest.mark.parametrize(
+    "script, keys",
+    [
+        ('def main(smk):\n    print(smk.config["a"])\nmain(snakemake)', ["a"]),
+        ('s = snakemake  # of snakemake\nprint(s.config.get("a"), snakemake.input)', ["a"]),
+        ("def main(smk):\n    helper.main(smk)\nmain(snakemake)", [ALL]),
+        ("def main(job):\n    pass\nmain(job=snakemake)", [ALL]),
+        ("from snakemake.script import snakemake\nprint(snakemake.output)", []),
+        ('echo ${snakemake_config["a"]} ${snakemake_config[b]}', ["a", "b"]),
+        ('echo "${!snakemake_config[@]}"', [ALL]),
+        ('x <- snakemake@config[["a"]]; y <- snakemake@config$b # (snakemake)', ["a", "b"]),
+        ("if (TRUE) { fit(x, snakemake) }", [ALL]),
+    ],
+)
+def test_the_settings_that_a_script_may_read(script, keys):
+    assert config_keys(script) == keys
+
+
+def test_a_script_is_in_the_provenance_and_a_file_in_its_parameters_counts(project):
+    project.write("Snakefile", "rule a:\n output: 'out'\n params: g='genes.txt'\n script: 'fit.py'")
+    project.write("fit.py", "open('out', 'w').write(open(snakemake.params.g).read())")
+    for genes in "one", "another":
+        project.write("genes.txt", genes)
+        project.run()
+        assert project.read("out") == genes
+    assert "fit.py" in project.json("provenance", "out")["runs"][0]["files"]

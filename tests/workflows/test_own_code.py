@@ -411,3 +411,41 @@ def test_a_run_with_nothing_to_do_opens_no_script(project):
     project.workflow(watch.replace("a[0])", "a[0], file=sys.stderr)") + RULE)
     assert "open scripts/lib/base.py" in project.run().text
     until(lambda: "open scripts/" not in project.run().text)  # once the stamps have settled
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "shell='id -U data/L1.fq,data/L2.fq || touch out'",
+        "shell='cat data/L[12].fq >out'",
+        "shell='cat data/L[1-3].fq >out'",
+        "shell='cat data/L{1,2}.fq >out'",
+        "shell='id @data/L2.fq || touch out'",
+        "shell='cat \"$READS\" >out', env={'READS': 'data/L2.fq'}",
+        "params={'reads': ['data/L2.fq']})(lambda job: job.output[0].touch()",
+    ],
+)
+def test_a_file_counts_however_it_is_named(project, rule):
+    write(project, {"data/L1.fq": "1", "data/L2.fq": "2", "data/L4.fq": "4"})
+    project.workflow(f"wf.job('a', output='out', {rule})")
+    project.run()
+    project.write("data/L4.fq", "other")
+    assert reasons(project) == []
+    project.write("data/L2.fq", "other")
+    (reason,) = reasons(project)
+    assert reason.startswith("data/L") and reason.endswith(" changed")
+
+
+def test_a_pattern_does_not_take_in_an_old_output_that_was_kept(project):
+    project.workflow("""
+        wf.job("part", output=directory("parts/a"), shell="mkdir parts/a; date +%N >parts/a/n")
+        wf.job("sum", input="parts/a", output="sum", shell="cat parts/*/n >sum")
+    """)
+    project.run()
+    project.write("parts/a/notes")
+    text = project.run("--force", "part", expect=1).text
+    (kept,) = project.path.glob("parts/a.kept-*")
+    assert f"matches parts/{kept.name}, an old output" in text
+    shutil.rmtree(kept)
+    project.run()
+    assert project.read("sum") == project.read("parts/a/n")

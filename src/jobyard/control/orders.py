@@ -31,6 +31,7 @@ from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.sizing import origins_of
 from jobyard.schedule.task import Task
 from jobyard.store.state_folder import write_for_jobs
+from jobyard.system.files import backup_in
 from jobyard.transfer.extra_files import gather_extra_files
 
 if TYPE_CHECKING:
@@ -71,6 +72,11 @@ class OrderBuilder:
         alone = task.site != LOCAL and not (may_share or isinstance(task.holder, Pilot))
         named = self._plan.inventory.finder.look_up(job)
         own = named.files
+        if backups := [one for one in map(backup_in, own.data.keys() - own.digests.keys()) if one]:
+            raise JobyardError(
+                f"a pattern in its command matches {min(backups)}, an old output that was kept",
+                "Delete that, or move it out of the pattern's reach.",
+            )
         # An estimate must not steer the job, which would then use, and so be given, ever more.
         stated = task.resources
         if task.estimates:

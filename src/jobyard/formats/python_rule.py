@@ -43,6 +43,7 @@ from jobyard.model.pattern import Pattern, escape_braces, fixed_folder
 from jobyard.model.references import References
 from jobyard.model.resources import Resources
 from jobyard.model.units import MIB, parse_size
+from jobyard.plan.references.per_job import value_references
 from jobyard.plan.references.shell import shell_references
 from jobyard.system.text import check_name, plain
 
@@ -219,6 +220,8 @@ class PythonRule(Rule):
         shell = self._shell
         if isinstance(shell, Template):
             return shell.references(job, _ANY_SETTING)
+        if self.function and job.details.params:
+            return *self._references, *value_references(job.details.params.values())
         return self._references
 
     def command(self, job: Job, setting: Setting) -> str:

@@ -16,6 +16,10 @@ _SECRET: Final = (
     r"|(?:api|access|private|secret)[_-]?key|authorization|(?:db|smtp|ftp|user)[_.-]?(?:pass|pwd))s?"
 )
 _URL_PASSWORD: Final = r'(://[^\s/:@"]*+:)[^\s/@"]++(?=@)'
+_URL_TOKEN: Final = (
+    r"(?i)([?&](?:[\w-]{0,40}(?:token|password|secret|signature|api[_-]?key)|key|sig)=)"
+    r"""[^\s&"'\\]++"""
+)
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -26,8 +30,10 @@ def is_secret(name: str, value: object) -> bool:
 
 
 def without_passwords(text: str) -> str:
-    """Hide the password in each URL."""
-    return re.sub(_URL_PASSWORD, rf"\1{HIDDEN}", text) if "://" in text else text
+    """Hide the password in each URL, and the tokens in its query."""
+    for secret in (_URL_PASSWORD, _URL_TOKEN) if "://" in text else ():
+        text = re.sub(secret, rf"\1{HIDDEN}", text)
+    return text
 
 
 def without_secret(name: str, described: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from enum import IntEnum
 from typing import Final
 
@@ -11,11 +12,12 @@ from jobyard.model.files import FileState
 
 UNKNOWN: Final = "$_"  # in a word, stands for text that only the running shell can know
 ANY_KEY: Final = "*"  # as a variable, says that the code looks variables up
+_CHARACTERS: Final = re.compile(r"\[[\w!^-]+\](?![^{]*\})")  # but not as in `{input[0]}`
 
 
 def is_pattern(word: str) -> bool:
     """Whether a word stands for all the files that match it, as `data/*.txt` does."""
-    return "*" in word or "?" in word
+    return "*" in word or "?" in word or ("[" in word and bool(_CHARACTERS.search(word)))
 
 
 class Role(IntEnum):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import stat
 import time
 from collections.abc import Callable, Iterator
@@ -94,6 +95,11 @@ def rename_beside(path: str, label: str) -> str:
         name = f"{first}-{number}"
     atomic.rename(path, name)
     return name
+
+
+def backup_in(path: str) -> str:
+    """Give the file or folder that `rename_beside` has named, if a path is or lies in one."""
+    return match[0] if (match := re.match(r".*\.(?:kept|failed)-\d{8}-\d{6}[-\d]*", path)) else ""
 
 
 def _move_to_trash(folder: str) -> str:

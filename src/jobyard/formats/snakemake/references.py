@@ -14,7 +14,7 @@ from snakemake.utils import format as format_command
 from jobyard.formats.function_imports import function_references
 from jobyard.formats.snakemake.values import NamedValues
 from jobyard.model.references import Reference, References, Role
-from jobyard.plan.references.per_job import CommandReferences
+from jobyard.plan.references.per_job import CommandReferences, value_references
 from jobyard.plan.references.shell import shell_references
 
 
@@ -25,7 +25,7 @@ def job_references(job: Any, folder: str, script: str, values: NamedValues) -> R
     """
     if script:
         runner = sys.executable if script.endswith(".py") else ""
-        return (Reference(Role.BODY, script, runner, folder),)
+        return Reference(Role.BODY, script, runner, folder), *_in_parameters(job, folder)
     found = _rule_references(job.rule, folder, values)
     return found.filled(partial(_fill, job)) if found.varies else found.fixed
 
@@ -41,6 +41,12 @@ def _rule_references(rule: Any, folder: str, values: NamedValues) -> CommandRefe
     commands = values.commands_in(rule.run_func)
     named = (one for command in commands for one in _in_command(command, folder))
     return CommandReferences([*(structs.replace(one, folder=folder) for one in wanted), *named])
+
+
+def _in_parameters(job: Any, folder: str) -> References:
+    with contextlib.suppress(Exception):  # one may need an input that is yet to come
+        return value_references(job.params if job.rule.params else (), folder)
+    return ()
 
 
 def _in_command(command: str, folder: str) -> References:

@@ -16,6 +16,7 @@ from typing import Any, Final, TypeGuard
 from jobyard.formats.describe import describe, describe_fully
 from jobyard.formats.function_imports import reachable
 from jobyard.formats.ordering import has_arbitrary_order, key_order
+from jobyard.formats.snakemake.script_config import config_keys
 from jobyard.formats.user_code import is_users
 from jobyard.formats.variables import conditions_of_code, conditions_of_function
 from jobyard.model.fingerprint import ORDER_OF, UNDECIDED
@@ -28,10 +29,6 @@ OF_THE_JOB: Final = frozenset(
     | {"bench_iteration", "name", "rulename"}
 )
 _KEYS: Final = frozenset({"wildcards", "params"})  # by which a body may pick from a table
-# As in snakemake.config["a"], snakemake@config[["a"]], snakemake@config$a and snakemake_config[a].
-_CONFIG_IN_SCRIPT: Final = re.compile(
-    r"""snakemake(?:[.@]config\b(?:(?:\[\[?|\.get\()["']([^"'\n]+)["']|\$(\w+))?|_config\[(\w+)\])"""
-)
 
 
 class NamedValues:
@@ -74,7 +71,7 @@ class NamedValues:
     def in_script(self, text: str, config: Scope) -> dict[str, str]:
         """Give the conditions for the settings that a script reads, or for all if it may."""
         found: dict[str, str] = {}
-        for key in _keys_in_script(text):
+        for key in config_keys(text):
             found |= (
                 self.of(f"config[{key!r}]", config.get(key)) if key else self.of("config", config)
             )
@@ -200,11 +197,6 @@ def _fields(command: str) -> list[str]:
         return list(dict.fromkeys(field for _, field, _, _ in Formatter().parse(command) if field))
     except ValueError:
         return []
-
-
-@cache
-def _keys_in_script(text: str) -> list[str]:
-    return sorted({"".join(match) for match in _CONFIG_IN_SCRIPT.findall(text)})
 
 
 @cache

@@ -16,6 +16,7 @@ from jobyard.model.job import Job, Rule
 from jobyard.model.references import ANY_KEY, UNKNOWN, OwnFiles, Reference, References, Role, Scan
 from jobyard.model.software import Software
 from jobyard.plan.graph import Graph
+from jobyard.plan.references.per_job import value_references
 from jobyard.plan.references.probe import FileProbe
 from jobyard.plan.references.shell import conda_path
 from jobyard.plan.references.variables import is_users_variable
@@ -100,7 +101,8 @@ class OwnFileFinder:
         if references == latest.references and software is latest.software:
             return latest
         path = _path_of(software) if software else None
-        every = [self._follow(one, path) for one in references if one.role is not Role.WRITTEN]
+        named = references + value_references(software.variables.values() if software else ())
+        every = [self._follow(one, path) for one in named if one.role is not Role.WRITTEN]
         key = tuple([one for one in every if not one.is_empty])
         if (files := self._merged.get(key)) is None:
             files = self._merged[key] = self._merge(key)

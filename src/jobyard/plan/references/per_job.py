@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
 from typing import Final
 
 from msgspec import structs
 
 from jobyard.model.references import Reference, References, Role
 from jobyard.plan.references.languages import is_code_name
-from jobyard.plan.references.shell import shell_references, split_words
+from jobyard.plan.references.shell import is_log, shell_references, split_words
 
 _has_placeholder: Final = re.compile(r"(?<![{$])\{[A-Za-z_][^{}\s]*\}").search
 _is_declared: Final = re.compile(r"\{input\b[^{}]*\}").fullmatch
 _may_be_path: Final = re.compile(r"[./*?]").search
+_is_like_path: Final = re.compile(r"(?=.*[./])(?!.*://)[^\0\n$*?]{1,999}").fullmatch
+_MOST_VALUES: Final = 1000  # a larger collection is data
 _is_no_source: Final = re.compile(
     r"\{(?:output|log|scratch|checkpoint|buffer|cores|threads|memory_mb|resources|attempt)\b"
 ).search
@@ -43,6 +46,18 @@ class CommandReferences:
         `fill` gives the shell text of a word with placeholders, or nothing if it cannot.
         """
         return (*self.fixed, *[new for one in self._open for new in _filled(one, fill)])
+
+
+def value_references(values: Iterable[object], folder: str = "") -> References:
+    """Give the files that parameters or variables name, to code that gets them as they are."""
+    found: list[Reference] = []
+    for value in values:
+        if isinstance(value, list | tuple | dict) and len(value) <= _MOST_VALUES:
+            found += value_references(value.values() if type(value) is dict else value, folder)
+        elif isinstance(value, str | PurePath) and _is_like_path(word := str(value)):
+            role = Role.SCRIPT if is_code_name(word) else Role.ARGUMENT
+            found += [Reference(role, word, folder=folder)] * (not is_log(word))
+    return tuple(found)
 
 
 def _may_name_source(one: Reference) -> bool:

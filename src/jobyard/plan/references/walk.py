@@ -24,6 +24,8 @@ from jobyard.plan.references.variables import variable_references
 
 _LONGEST_SCRIPT: Final = 4 << 20  # what follows is data
 _VARIABLE: Final = re.compile(r"\$\{(\w+)\}|\$(\w+)|\$\{[^}]*\}|\$.")
+_BRACES: Final = re.compile(r"\{+([^{}]*,[^{}]*)\}+")
+_MOST_BRACES: Final = 2  # in one word, since each multiplies the names
 _SET_FOR_JOB: Final = re.compile(r"_|\d+|PWD|(?:SLURM|OAR|PBS|JOBYARD)_\w+")
 _FIRST_LINE: Final = "#!"  # the `runner` of the command that a script's first line names
 _STANDARD_LIBRARY: Final = os.path.dirname(os.__file__)
@@ -102,12 +104,15 @@ class Walker:
                 self._run(path, word, "", place)
         elif role is Role.BODY:
             self._read(_short(reference.word), place, reference.runner)
-        elif is_pattern(word) and role in (Role.ARGUMENT, Role.SCRIPT):
+        elif role in (Role.ARGUMENT, Role.SCRIPT) and self._is_pattern(word, place):
             self._match(_short(_join(place.folder, word)), reference.runner, place)
         elif role is Role.ARGUMENT:
             path = self._locate(word, place)
             if path and not self._is_installed(path) and (state := self._watch(path)):
                 self._found.data[path] = state
+            elif not path:
+                others = (structs.replace(reference, word=one) for one in _files_within(word))
+                self._queue += [(one, outer) for one in others if not is_log(one.word)]
         elif role in (Role.COMMAND, Role.SCRIPT) and (path := self._locate(word, place)):
             self._run(path, os.path.basename(path), reference.runner, place)
 
@@ -149,6 +154,9 @@ class Walker:
             if not place.file:
                 break
         return ""
+
+    def _is_pattern(self, word: str, place: _Place) -> bool:
+        return is_pattern(word) and not self._probe.is_file(_short(_join(place.folder, word)))
 
     def _match(self, pattern: str, runner: str, place: _Place) -> None:
         """Take in the project's files that a pattern matches."""
@@ -322,6 +330,19 @@ class Walker:
         for path in map(_short, files):
             if not self._is_written(path) and not any(one in path for one in SITE_FOLDERS):
                 self._read(path, place)
+
+
+def _files_within(word: str) -> list[str]:
+    """Give what may be files in a word such as `L{1,2}.fq`, `a.fq,b.fq` or `@arguments.txt`."""
+    if len(_BRACES.findall(word)) > _MOST_BRACES:
+        return []
+    if braces := _BRACES.search(word):
+        parts = [
+            word[: braces.start()] + one + word[braces.end() :] for one in braces[1].split(",")
+        ]
+    else:
+        parts = word.removeprefix("@").split(",")
+    return [one for one in parts if one != word and " " not in one and re.search("[./]", one)]
 
 
 def _script_references(text: str, language: str) -> References:

@@ -106,9 +106,11 @@ class Snakefile(SnakefileResults):
         return str(getattr(environment, "name", None) or environment.path)
 
     def texts(self) -> dict[str, bytes]:
-        """Its own files and those of its conda environments, as they were read."""
+        """Its own files, its scripts and those of its conda environments, as they were read."""
         with self._inside():
             files = [one.get_path_or_uri(secret_free=True) for one in self._workflow.included]
+            scripts = ((one.basedir, one.script or one.notebook) for one in self._workflow.rules)
+            files += (os.path.join(str(at), name) for at, name in scripts if isinstance(name, str))
             if DeploymentMethod.CONDA in self._workflow.deployment_settings.deployment_method:
                 rules = (one for one in self._workflow.rules if isinstance(one.conda_env, str))
                 files += (os.path.join(str(one.basedir), one.conda_env) for one in rules)
