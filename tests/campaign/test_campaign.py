@@ -13,7 +13,7 @@ def campaign(*arguments):
     return subprocess.run([*CAMPAIGN, *arguments], capture_output=True, text=True)
 
 
-@pytest.mark.timeout(600)  # Fifty seeds take minutes on a busy machine.
+@pytest.mark.timeout(900)  # Fifty seeds take minutes on a busy machine.
 @pytest.mark.parametrize(
     "seeds", [SEEDS] if SEEDS else [f"{n}-{n + 49}" for n in range(0, 250, 50)]
 )

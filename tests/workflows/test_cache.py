@@ -165,3 +165,22 @@ def test_a_snakefiles_cache_directive(project, other):
         assert "--cache" not in one.run("Snakefile").text
     assert (ran(project), ran(other), other.read("index")) == (["index"], [], "ACGT")
     assert "Nothing to do" in other.run("Snakefile").text
+
+
+def test_an_entry_may_be_replaced_the_moment_that_it_is_whole(project, other, cache):
+    job = 'wf.job("a", output="out", cache=True, shell="echo made > out")'
+    other.workflow(job)
+    project.workflow(f"""
+        import os, subprocess, sys
+        {job}
+
+        def chmod(path, mode, usual=os.chmod, **more):
+            if str(path).endswith("/entry.json"):
+                words = sys.executable, "-m", "jobyard", "run", "--force", "a"
+                subprocess.run(words, cwd="{other.path}", check=True)
+            usual(path, mode, **more)
+
+        os.chmod = chmod
+    """)
+    assert "cache" not in project.run().text
+    assert other.read("out") == "made\n" and len(entries(cache)) == 1

@@ -88,9 +88,14 @@ class Cache:
             manifest = msgspec.json.encode(CacheEntry(name, origin, copies))
             (folder / _MANIFEST).write(TreeEntry(), [manifest])  # a part is no JSON, so no entry
             self._share(folder / _MANIFEST, 0o444)
-        except Exception:
+        except Exception as error:
             self.remove(name)
-            raise
+            # Once its manifest is there, the writer of a newer entry may remove it.
+            is_replaced = isinstance(error, FileNotFoundError) and any(
+                entry.name > name for entry in self.find(key)
+            )
+            if not is_replaced:
+                raise
         for other in self._names(key):
             if other < name and (self._read(other) or _is_abandoned(other)):
                 self.remove(other)
