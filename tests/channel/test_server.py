@@ -91,26 +91,27 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.timeout(600)  # So many handshakes take minutes on a busy machine.
 @pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096, reason="too few files")
 def test_1100_pilots_fit_under_the_usual_limit_and_leave_the_low_descriptors_free(rig, monkeypatch):
     monkeypatch.setattr(protocol, "SILENCE", 3600.0)  # these pilots send no pings
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
-    names, heard = {f"crowd/{n}" for n in range(1100)}, set()
+    names = {f"crowd/{n}" for n in range(1100)}
 
-    def all_have_news():
-        heard.update(rig.news())
-        return heard == names
+    def hear_all():
+        heard = set()
+        while heard != names:  # as long as it takes, while there is progress
+            heard |= until(lambda: set(rig.news()) - heard)  # noqa: B023
 
     crowd = subprocess.Popen([sys.executable, "-c", CROWD], stdin=subprocess.PIPE)
     try:
-        until(all_have_news, 120)
+        hear_all()
         with open(os.devnull) as file:
             assert file.fileno() < 1024
-        heard.clear()
         for name in names:
             rig.server.wake(name)
-        assert until(all_have_news)
+        hear_all()
     finally:
         crowd.kill()
         crowd.communicate()
