@@ -310,3 +310,20 @@ def test_a_large_output_of_a_late_writer_is_whole_and_keeps_its_time(project, si
     assert causes(project) == ["success"] * 3
     assert (project / "out/a").stat().st_mtime_ns == before
     assert "Nothing to do" in project.run(*site).stdout
+
+
+@in_every_way
+def test_a_job_sees_the_latest_of_the_files_that_it_only_names(project, site):
+    project.workflow("""
+        wf.rule("make", input="in/n", output="out/a", shell="cp {input} {output}")
+        wf.rule("use", output="copies/b", shell="cat out/a >{output}; sh code/say.sh >>{output}")
+        wf.target("out/a", "copies/b")
+    """)
+    place(project, make="n1", use="n2")
+    for word in "one", "another":
+        project.write("in/n", f"{word}\n")
+        project.write("code/draft", f"echo {word}")
+        (project / "code/draft").replace(project / "code/say.sh")
+        project.run(*site, seconds=PATIENCE)
+        assert project.lines("copies/b") == [word, word]
+    assert causes(project) == ["success"] * 4

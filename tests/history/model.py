@@ -41,6 +41,7 @@ class Rule:
     reader: str  # with `head`, many a change makes no difference to the output
     reads_config: bool
     inputs: list  # each a kind of source or a rule, and the route to it
+    undeclared: int | None = None  # the index of one that only its command names
 
     def output(self, choices, sample):
         root = choices["out"] if self.is_switched else "work"
@@ -82,8 +83,23 @@ def random_rules(random):
             reads_config=random.random() < 0.3,
             inputs=inputs,
         )
+        _leave_undeclared(rule)
         rules.append(rule)
     return rules
+
+
+def _leave_undeclared(rule):
+    """Have a command only name an output, if its other input brings that one's job along."""
+    if len(rule.inputs) == 2 and rule.body not in FUNCTIONS:
+        for index, (origin, route) in enumerate(rule.inputs):
+            is_one = origin in _ancestors(rule.inputs[1 - index][0]) and not origin.is_per_sample
+            if is_one and route in ("plain", "member") and origin.form in ("file", "folder"):
+                rule.undeclared = index
+
+
+def _ancestors(origin):
+    parents = [one for one, _ in getattr(origin, "inputs", ()) if isinstance(one, Rule)]
+    return {*parents, *(one for parent in parents for one in _ancestors(parent))}
 
 
 def _route(random, origin):
@@ -202,17 +218,19 @@ def _workflow(rules, choices):
 def _definition(rule, choices):
     name, word = rule_name(rule, choices), choices[f"{rule.id} command"]
     names = choices.get(f"{rule.id} names", "x")
-    inputs = ", ".join(
-        f"{key!r}: {'each' if _has_samples(origin) and not rule.is_per_sample else 'at'}"
+    files = {
+        key: f"{'each' if _has_samples(origin) and not rule.is_per_sample else 'at'}"
         f"({_spelling(origin, route, choices, '{s}')!r})"
         for key, (origin, route) in zip(names, rule.inputs, strict=True)
-    )
+    }
+    named = "" if rule.undeclared is None else f", 'named': {files.pop(names[rule.undeclared])}"
+    inputs = ", ".join(f"{key!r}: {path}" for key, path in files.items())
     output = f"at({rule.output(choices, '{s}')!r})"
     output = f"directory({output})" if rule.form == "folder" else output
     output = f"temp({output})" if rule.is_temporary else output
     words = repr(choices[f"{rule.id} parameter"]) + " + wf.config['word']" * rule.reads_config
     head = (
-        f"wf.rule({name!r}, input={{{inputs}}}, output={output}, params={{'p': {words}}}, "
+        f"wf.rule({name!r}, input={{{inputs}}}, output={output}, params={{'p': {words}{named}}}, "
         f"memory={choices[f'{rule.id} memory']!r}"
     )
     if rule.body in FUNCTIONS:
@@ -235,7 +253,7 @@ def _definition(rule, choices):
         "sh": f"sh scripts/{rule.id}.sh",
         "python": f"{shlex.quote(sys.executable)} scripts/{rule.id}.py",
     }[rule.body]
-    paths = " ".join(f"{{input.{key}}}" for key in sorted(names))
+    paths = " ".join(f"{{input.{k}}}" if k in files else "{params.named}" for k in sorted(names))
     rest = f"\"{word} {{params.p}}\" {{output}} {rule.form} '{rule.reader}' {paths}"
     return [f"{head}, shell={f'echo {{output}} >> ran.log; {start} {rest}'!r})"]
 

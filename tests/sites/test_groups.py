@@ -70,3 +70,15 @@ def test_a_pipeline_that_has_run_twice_is_restored_whole_when_the_store_is_lost(
     for path in project.path.glob(".jobyard/state.db*"):
         path.unlink()
     assert "to run" not in project.run(*site).text and project.read("out") == "2"
+
+
+def test_a_member_that_only_names_anothers_output_follows_it_there(project, site):
+    project.workflow("""
+        wf.job("names", output="b", group="g", shell="cat a > b")
+        wf.job("makes", input="source", output="a", group="g", shell="sleep 0.2; cp source a")
+    """)
+    for runs, text in enumerate("123", 1):
+        project.write("source", text)
+        project.run(*site)
+        assert project.read("b") == text and calls(project, "fake-submit") == runs
+    assert "Nothing to do" in project.run(*site).text

@@ -57,6 +57,7 @@ def test_the_users_own_code_travels_undeclared(project, queue, tmp_path, way):
     project.workflow("""
         import helpers, os
         wf.job("command", output="a", shell="bin/step a.yaml > a")
+        wf.job("names", output="c", shell="cat a > c")
 
         @wf.rule("function", output="b")
         def function(job):
@@ -69,6 +70,7 @@ def test_the_users_own_code_travels_undeclared(project, queue, tmp_path, way):
     route.start(project).finish()
     said, folder = project.lines("a")
     assert (said, project.read("b")) == ("1 set", "True True") and folder != str(project.path)
+    assert project.read("c") == project.read("a")
 
 
 FREEZE_AT_THE_DELETION = """

@@ -89,7 +89,8 @@ class CacheLookup:
                 continue
             if job in plan.forced or job in plan.questions.remade:
                 continue
-            is_blind = job in plan.graph.folders and not hits.keys().isdisjoint(job.parents)
+            is_indirect = job in plan.graph.folders or job in plan.graph.named
+            is_blind = is_indirect and not hits.keys().isdisjoint(job.parents)
             key = self._key(job) if job.rule.cache and not is_blind else ""
             if entry := self._find(key) if key else None:
                 hits[job] = entry.origin

@@ -10,7 +10,7 @@ from hashlib import sha256
 import msgspec
 
 from jobyard.model.errors import abridge
-from jobyard.model.fingerprint import UNDECIDED, Fingerprint
+from jobyard.model.fingerprint import Fingerprint
 from jobyard.model.job import Job
 from jobyard.model.layout import CHECKPOINTS
 from jobyard.model.records import IN_FLIGHT, JobRecord
@@ -30,6 +30,7 @@ def checkpoint_folder(job: Job, record: JobRecord, work: Fingerprint) -> str:
     if record.checkpoint:
         folder, saved = record.checkpoint
         is_same = (work.inputs, work.after) == (saved.inputs, saved.after)
+        is_same &= work.undecided == saved.undecided
         if is_same and _is_for(job, folder) and not work.change_since(saved):
             return folder
     elif record.token:  # format 1 named the folder after the parts that fingerprints had then
@@ -37,7 +38,7 @@ def checkpoint_folder(job: Job, record: JobRecord, work: Fingerprint) -> str:
             parts = work.code, work.params, inputs, work.after
             if fresh.exists(folder := f"{top}/{_name(msgspec.json.encode(parts))}"):
                 return folder
-    is_open = UNDECIDED in (*work.inputs.values(), *work.after.values())
+    is_open = bool(work.undecided)
     return f"{top}/{_outputs_name(job)}-{'open-' * is_open}{_name(msgspec.json.encode(work))}"
 
 

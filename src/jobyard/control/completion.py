@@ -565,6 +565,12 @@ def _complete_fingerprint(order: Order, records: JobRecords) -> None:
         if digest == UNDECIDED:
             state = made.get(path) or (observe(path) if whole else None)
             fingerprint.inputs[path] = state.version if state else "unproven"
+    if (named := fingerprint.own_files) and UNDECIDED in named.values():
+        fingerprint.own_files = {
+            path: made[path].contents if digest == UNDECIDED else digest
+            for path, digest in named.items()
+            if digest != UNDECIDED or path in made
+        }
     for job, version in fingerprint.after.items():
         if version == UNDECIDED:
             fingerprint.after[job] = results[job].version if job in results else "unproven"

@@ -83,6 +83,7 @@ class Intermediates:
                 yield output, "" if is_needed_here else self._storage_of(job)
         for folder in self._graph.folders.get(job, {}).values():
             yield from ((output, "") for output in folder.outputs.values())
+        yield from ((output, "") for output in self._graph.outputs_named_by(job))
 
     def _storage_of(self, job: Job) -> str:
         return self._storages.get(job.rule.site or self._on, "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from hashlib import sha256
 from typing import TYPE_CHECKING
 
@@ -72,11 +72,7 @@ class OrderBuilder:
         alone = task.site != LOCAL and not (may_share or isinstance(task.holder, Pilot))
         named = self._plan.inventory.finder.look_up(job)
         own = named.files
-        if backups := [one for one in map(backup_in, own.data.keys() - own.digests.keys()) if one]:
-            raise JobyardError(
-                f"a pattern in its command matches {min(backups)}, an old output that was kept",
-                "Delete that, or move it out of the pattern's reach.",
-            )
+        self._refuse_backups(job, own)
         # An estimate must not steer the job, which would then use, and so be given, ever more.
         stated = task.resources
         if task.estimates:
@@ -145,6 +141,8 @@ class OrderBuilder:
             programs=own.installed,
             requested=record.requested,
         )
+        if job in self._plan.graph.named:
+            order.named = self._named_outputs(job, undecided)
         if logs := rule.logs(job):
             order.logs = tuple(path for path in logs if not path.startswith("/dev/"))
         if record.result and not self._plan.inventory.absent.isdisjoint(job.outputs):
@@ -181,6 +179,28 @@ class OrderBuilder:
             for mate in mates:
                 mate.peers = replace(mate.peers, mates=tuple(one.token for one in mates))
         return order
+
+    def _refuse_backups(self, job: Job, own: OwnFiles) -> None:
+        """Fail a job that would take an old output, which was set aside, for one more input."""
+        if found := [one for one in map(backup_in, own.data.keys() - own.digests.keys()) if one]:
+            raise JobyardError(
+                f"a pattern in its command matches {min(found)}, an old output that was kept",
+                "Delete that, or move it out of the pattern's reach.",
+            )
+        for folder, contents in self._plan.graph.folders.get(job, {}).items():
+            if found := self._plan.inventory.backups_among(contents):
+                raise JobyardError(
+                    f"its input {folder} holds {min(found)}, an old output that was kept",
+                    "Delete that, or move it out of the folder.",
+                )
+
+    def _named_outputs(self, job: Job, undecided: Container[Job]) -> dict[str, str]:
+        graph, made = self._plan.graph, self._plan.inventory.made
+        return {
+            path: UNDECIDED if graph.producers[path] in undecided else made[path].digest
+            for path in graph.outputs_named_by(job)
+            if path in made or graph.producers[path] in undecided
+        }
 
     def _sources(self, job: Job, fingerprint: Fingerprint, own: OwnFiles) -> tuple[FileState, ...]:
         """The files that the fingerprint speaks for, less those that jobs may rightly write in."""

@@ -38,7 +38,9 @@ class SourceCheck:
 
     def note_new_files(self, attempt: Attempt, view: View) -> None:
         """Find the named files that an attempt has made, however it has ended."""
-        known = self._jobs_write.union([one.path for one in attempt.order.sources])
+        known = self._jobs_write.union(
+            [one.path for one in attempt.order.sources], attempt.order.named
+        )
         names = attempt.order.may_write if attempt.started else ()
         for path in (p for name in names for p in (glob(name) if is_pattern(name) else [name])):
             with contextlib.suppress(OSError, ValueError, JobyardError):

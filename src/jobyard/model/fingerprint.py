@@ -20,6 +20,7 @@ STAND_INS: Final = ".snakemake/jobyard"
 NAME_OF: Final = "the name of "
 UNSEEN_SOURCE: Final = "a source"  # in place of a stand-in, for such files that no job makes
 WILDCARDS: Final = "a wildcard's value"  # the condition that has those which the code uses
+MATCH_OF: Final = "an output that matches "  # with a pattern, the name of one of the own files
 _SYSTEM: Final = ("/bin/", "/sbin/", "/lib/", "/usr/", "/System/")
 _VARIABLE: Final = "$"  # starts the conditions that stand for environment variables
 _IN_SCRIPT: Final = "$$"  # starts those of them that were found in the job's own files
@@ -34,7 +35,7 @@ class Fingerprint(Struct, array_like=True, gc=False):
     after: dict[str, str]  # job id to the version of its result
     # Each of these is None in a record that is older than the field; see `completed_from`.
     conditions: dict[str, str] | None = None  # see `Rule.conditions`
-    own_files: dict[str, str] | None = None  # the user's files that it names or imports, to digest
+    own_files: dict[str, str] | None = None  # the undeclared files that it names or imports
     # Installed programs, and "package NAME", to a digest or a version, a space, and the path.
     programs: dict[str, str] | None = None
 
@@ -42,6 +43,12 @@ class Fingerprint(Struct, array_like=True, gc=False):
     def conditions_of_rule(self) -> dict[str, str]:
         """The conditions that `Rule.conditions` gave, for which no file is read."""
         return {k: v for k, v in (self.conditions or {}).items() if not k.startswith(_IN_SCRIPT)}
+
+    @property
+    def undecided(self) -> set[str]:
+        """The files and prerequisites that are yet to be rebuilt."""
+        parts = self.inputs, self.after, self.own_files or {}
+        return {name for part in parts for name, digest in part.items() if digest == UNDECIDED}
 
     def change_since(self, old: Fingerprint) -> str:
         """Why a result made under `old` is stale, or nothing if it is not known to be."""
@@ -141,6 +148,8 @@ def variable_conditions(values: Mapping[str, str], *, in_script: bool = False) -
 
 
 def _completed(old: dict[str, str] | None, new: dict[str, str] | None) -> dict[str, str] | None:
+    if new and UNDECIDED in new.values():
+        new = {name: value for name, value in new.items() if value != UNDECIDED}
     return new | old if old and new else old or new
 
 

@@ -122,6 +122,7 @@ class Order(Struct, omit_defaults=True, gc=False):
     logs: tuple[str, ...] = ()  # see `Rule.logs`
     origins: dict[str, str] = {}  # by resource, where an amount is from that its rule does not give
     requested: tuple[str, ...] = ()  # see `Graph.requested`; for a store that is rebuilt
+    named: dict[str, str] = {}  # see `Graph.named`; each output to its digest
 
     def __post_init__(self) -> None:
         self.reason = without_secret_change(self.reason)  # an old record may have one
@@ -130,7 +131,7 @@ class Order(Struct, omit_defaults=True, gc=False):
         """Drop what only an open attempt needs, so that the history stays small."""
         self.fingerprint, self.replaces, self.executable.argument = None, (), b""
         self.sources = self.previous = self.may_write = self.executable.imports = ()
-        self.cache, self.programs = None, {}
+        self.cache, self.programs, self.named = None, {}, {}
         if (moved := self.transfers).buffer or moved.extra_files or moved.own_files:
             self.transfers = structs.replace(moved, buffer=b"", extra_files=None, own_files=())
 
@@ -140,9 +141,15 @@ class Order(Struct, omit_defaults=True, gc=False):
         return self.resources.memory or self.conditions.default_memory
 
     @property
+    def needed(self) -> dict[str, str]:
+        """Its inputs, and the outputs of others that it names, with their versions."""
+        declared = self.fingerprint.inputs if self.fingerprint else {}
+        return self.named | declared if self.named else declared
+
+    @property
     def inputs(self) -> dict[str, str]:
-        """The inputs that existed when it was ordered, with their digests."""
-        digests = self.fingerprint.inputs.items() if self.fingerprint else ()
+        """Those of the `needed` files that existed when it was ordered, with their digests."""
+        digests = self.needed.items()
         return {path: one.partition(MADE_BY)[0] for path, one in digests if one != UNDECIDED}
 
     @property

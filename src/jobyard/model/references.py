@@ -63,6 +63,8 @@ class OwnFiles(Struct, frozen=True, gc=False):
     data: dict[str, FileState] = {}  # other files that the command names, such as configuration
     loaded: dict[str, FileState] = {}  # modules that must be there; see `Role.LOADED`
     digests: dict[str, str] = {}  # of `code` and `data`, by path or by pattern, for a fingerprint
+    # By pattern, the digests of the matches that jobs outside the graph have made.
+    made_elsewhere: dict[str, dict[str, str]] = {}
     programs: dict[str, str] = {}  # as `Fingerprint.programs` has them
     installed: dict[str, FileState] = {}  # for each but the system's, a file that shows a change
     watched: frozenset[str] = frozenset()  # the paths of `code`, as `Setting.watched` has them

@@ -11,7 +11,7 @@ from itertools import chain
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import PIPE, TEMP
 from jobyard.model.job import Job, Rule
-from jobyard.plan.graph import FolderInput, mark_of, parents_first
+from jobyard.plan.graph import FolderInput, circles, mark_of
 from jobyard.plan.prerequisites import MOST_LINKS
 from jobyard.plan.search import Finder
 from jobyard.system.names import Names, join
@@ -77,13 +77,13 @@ class FolderInputs:
             became = grown[1:] if grown and node is grown[0] else ()
             return [*node.parents, *reading.get(node, ()), *after, *became]
 
-        circles = _circles(makers, needs)
+        circle_of: dict[_Node, int] = circles(makers, needs)
         shared: dict[tuple[str, bool], FolderInput] = {}
         for job, folders in reading.items():
             for folder in filter(makers.get, folders):
-                key = folder, circles.get(job) == circles[folder]
+                key = folder, circle_of.get(job) == circle_of[folder]
                 if key not in shared:
-                    first = (m for m in makers[folder] if not key[1] or circles[m] != circles[job])
+                    first = (m for m in makers[folder] if circle_of[m] != circle_of.get(job))
                     shared[key] = self._folder_input(contents[folder], dict.fromkeys(first))
                 self._add(job, folder, shared[key])
 
@@ -213,23 +213,3 @@ class _Outputs:
             first = bisect_left(self._sorted, (start,))
             for entry, path in self._sorted[first : bisect_left(self._sorted, (start[:-1] + "0",))]:
                 yield join(folder, entry[len(start) :]), path
-
-
-def _circles(roots: Iterable[_Node], needs: Callable[[_Node], Sequence[_Node]]) -> dict[_Node, int]:
-    """Number all that the roots need. Those that need each other get the same number."""
-    needed_by: dict[_Node, list[_Node]] = {root: [] for root in roots}
-    stack = list(needed_by)
-    while stack:
-        for needed in needs(node := stack.pop()):
-            if needed not in needed_by:
-                needed_by[needed] = []
-                stack.append(needed)
-            needed_by[needed].append(node)
-    numbers: dict[_Node, int] = {}
-    for number, first in enumerate(reversed(parents_first(needed_by, needs))):
-        stack = [first]
-        while stack:
-            if (node := stack.pop()) not in numbers:
-                numbers[node] = number
-                stack += needed_by[node]
-    return numbers

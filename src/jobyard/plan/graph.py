@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 from msgspec import Struct
 
 from jobyard.model.job import Job
+from jobyard.model.references import is_pattern
 
 Node = TypeVar("Node", bound=Hashable)
 
@@ -41,6 +42,8 @@ class Graph(Struct):
     would_make: Callable[[str], Sequence[Job]] = lambda _: ()  # a source, if they had their inputs
     aliases: dict[str, str] = {}  # inputs that reach an output through a link or `..`, to its name
     folders: dict[Job, dict[str, FolderInput]] = {}  # for each job that reads any
+    # For each job, the outputs that it names and does not declare, by their path or by a pattern.
+    named: dict[Job, dict[str, tuple[str, ...]]] = {}
     enclosed: dict[str, str] = {}  # outputs that lie in a temporary folder, to that folder
     requested: set[str] = set()  # outputs that are not temporary because the user has named them
     left: set[str] = set()  # temporary outputs that stay because `--until` stops at them
@@ -60,14 +63,22 @@ class Graph(Struct):
         return next(output for output in outputs if path.startswith(output + "/"))
 
     def reads_indirectly(self, job: Job) -> bool:
-        """Whether it reaches an output through a link, `..` or a folder that holds it."""
-        return job in self.folders or any(path in self.aliases for path in job.inputs)
+        """Whether it reaches an output through a link, `..`, a pattern or a folder."""
+        if job in self.folders or any(map(is_pattern, self.named.get(job, ()))):
+            return True
+        return any(path in self.aliases for path in job.inputs)
+
+    def outputs_named_by(self, job: Job) -> list[str]:
+        """The outputs of others that its command names, and that it need not have declared."""
+        return [path for paths in self.named.get(job, {}).values() for path in paths]
 
     def outputs_read_by(self, job: Job) -> Iterator[str]:
         """Every output that the job needs to be there, whatever name it knows it by."""
         found = [self.output_at(path) for path in job.inputs if path in self.producers]
         for folder in self.folders[job].values() if job in self.folders else ():
             found += folder.outputs.values()
+        if job in self.named:
+            found += self.outputs_named_by(job)
         yield from found
         yield from filter(None, map(self.enclosed.get, found)) if self.enclosed else ()
 
@@ -93,3 +104,23 @@ def parents_first(
             else:
                 ordered.append(trail.pop()[0])
     return ordered
+
+
+def circles(roots: Iterable[Node], needs: Callable[[Node], Sequence[Node]]) -> dict[Node, int]:
+    """Number all that the roots need. Those that need each other get the same number."""
+    needed_by: dict[Node, list[Node]] = {root: [] for root in roots}
+    stack = list(needed_by)
+    while stack:
+        for needed in needs(node := stack.pop()):
+            if needed not in needed_by:
+                needed_by[needed] = []
+                stack.append(needed)
+            needed_by[needed].append(node)
+    numbers: dict[Node, int] = {}
+    for number, first in enumerate(reversed(parents_first(needed_by, needs))):
+        stack = [first]
+        while stack:
+            if (node := stack.pop()) not in numbers:
+                numbers[node] = number
+                stack += needed_by[node]
+    return numbers

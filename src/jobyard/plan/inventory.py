@@ -12,17 +12,20 @@ from typing import Final
 from msgspec import structs
 
 from jobyard.model.files import DIRECTORY, TEMP, FileState, folders_above, is_url
-from jobyard.model.fingerprint import UNDECIDED, Fingerprint
+from jobyard.model.fingerprint import MATCH_OF, UNDECIDED, Fingerprint
 from jobyard.model.job import Job
 from jobyard.model.records import JobRecord, Result
+from jobyard.model.references import OwnFiles, is_pattern
 from jobyard.model.software import IMAGE
 from jobyard.plan.graph import FolderInput, Graph, mark_of
 from jobyard.plan.references.finder import Knowledge, OwnFileFinder
 from jobyard.plan.results import OtherResults
 from jobyard.system.digests import LARGE, hash_listing
+from jobyard.system.files import original_of
 from jobyard.system.former_digests import carried_over, is_former
 from jobyard.system.fresh import View
 from jobyard.system.hasher import Hasher
+from jobyard.system.names import join, split
 from jobyard.system.observe import catalogue, measure, observe, walk
 
 NEVER_SEEN: Final = "never seen"  # in place of a digest
@@ -196,6 +199,8 @@ class Inventory:
         if own.variables and (read := self.finder.variable_conditions(job.rule, own.variables)):
             conditions = conditions | read
         digests = own.digests
+        if job in self._graph.named:
+            digests = digests | self._named_digests(job, own, undecided)
         if digests and job.rule.ancient:
             digests = {path: one for path, one in digests.items() if path not in job.rule.ancient}
         return Fingerprint(code, params, inputs, after, conditions, digests, own.programs)
@@ -231,6 +236,12 @@ class Inventory:
             if is_former(whole.digest) or self.absent.isdisjoint(folders[folder].outputs.values())
         }
         return structs.replace(old, inputs=old.inputs | same) if same else old
+
+    def backups_among(self, found: FolderInput) -> list[str]:
+        """The earlier versions of a folder's outputs that lie beside them."""
+        folders = {split(name)[0] for name in found.outputs}
+        paths = (join(one, name) for one in folders for name in self.finder.probe.names_in(one))
+        return [path for path in paths if original_of(path) in found.outputs]
 
     def absent_producers(self, job: Job) -> dict[Job, str]:
         """The jobs that must run again before `job` can, each with the file that it needs."""
@@ -280,6 +291,24 @@ class Inventory:
     def _if_unread(self, path: str, known: FileState | None) -> list[FileState]:
         state = None if is_url(path) else observe(path, known, self.view, reads_large=False)
         return [state] if state and state.is_unread else []
+
+    def _named_digests(self, job: Job, own: OwnFiles, undecided: Container[Job]) -> dict[str, str]:
+        """The digests of the outputs that a job names and does not declare.
+
+        Each is as its job made it. The one that names it may write in it, as in a database.
+        """
+        digests = {}
+        for word, paths in self._graph.named[job].items():
+            makers = {self._producers[path] for path in paths}
+            results = filter(None, map(self._result, makers))
+            made = {state.path: state.contents for one in results for state in one.outputs}
+            name = MATCH_OF + word if is_pattern(word) else word
+            if any(maker in undecided for maker in makers):
+                digests[name] = UNDECIDED
+            elif found := {path: made[path] for path in paths if path in made}:
+                found |= own.made_elsewhere.get(word, {})
+                digests[name] = found.get(word) or hash_listing("", found)
+        return digests
 
     def _folder_digests(self, job: Job, undecided: Container[Job]) -> dict[str, str]:
         """The digests of a job's folders, where they differ as its input from the disk's."""

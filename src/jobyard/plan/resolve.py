@@ -1,7 +1,4 @@
-"""Build the graph of jobs that the targets need.
-
-Work back from the targets to the graph of jobs that they need.
-"""
+"""Work back from the targets to the graph of jobs that they need."""
 
 from __future__ import annotations
 
@@ -19,6 +16,7 @@ from jobyard.model.job import NOTHING, Blueprint, Job, Rule
 from jobyard.plan.folder_inputs import FolderInputs
 from jobyard.plan.graph import Graph, parents_first
 from jobyard.plan.logs import LogCheck
+from jobyard.plan.named_outputs import NamedOutputs
 from jobyard.plan.pipes import link_pipes
 from jobyard.plan.prerequisites import can_wait_for_growth, found_too_late, link_prerequisites
 from jobyard.plan.search import Finder
@@ -83,6 +81,9 @@ class Resolver:
                 self._early.setdefault(job.rule.name, []).append(job)
             if has_after:
                 self._await_growth(graph)
+        self._named_outputs = NamedOutputs(graph)
+        if self._named_outputs.link(graph.jobs):
+            graph.jobs = parents_first(graph.jobs)
         graph.asked_for = self._asked_for
         graph.would_make = blueprint.would_make or finder.makers
         graph.default_jobs = () if self._targets else blueprint.default_jobs
@@ -126,6 +127,7 @@ class Resolver:
         for field in "rule", "inputs", "details", "parents", "after", "provisional":
             setattr(job, field, getattr(successor, field))
         link_pipes(graph, [*new, job])
+        self._named_outputs.link([*new, job])
         return new
 
     def _link_folders(self, *, has_after: bool) -> bool:

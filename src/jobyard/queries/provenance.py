@@ -10,6 +10,7 @@ import json
 import os
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Final, TypeVar
 
@@ -18,6 +19,7 @@ from msgspec import Raw, Struct, structs
 from jobyard.model.errors import JobyardError, closest
 from jobyard.model.files import MADE_BY, PIPE, TEMP, FileState, folders_above, is_url, normal_path
 from jobyard.model.fingerprint import (
+    MATCH_OF,
     NAME_OF,
     ORDER_OF,
     UNSEEN_SOURCE,
@@ -211,6 +213,16 @@ class Tracer:
                 return
             yield self._outputs[index]
 
+    def outputs_named(self, name: str, reader: str) -> list[str]:
+        """The outputs for which one of a job's own files stands. A source stands for none."""
+        if not name.startswith(MATCH_OF):
+            return [name] if name in self._rows else []
+        row, _ = self._jobs.get(reader, (0, ""))
+        parts = name.removeprefix(MATCH_OF).split("/")
+        parents = self._store.read_keys("jobs", _JobPaths, self._record(row).parents if row else ())
+        paths = (one.path for job in parents if job.result for one in job.result.outputs)
+        return sorted(path for path in paths if all(map(fnmatchcase, path.split("/"), parts)))
+
     def is_parent(self, path: str, reader: str) -> bool:
         """Whether an output's job was a parent of this one, when that was last planned."""
         row, _ = self._jobs.get(reader, (0, ""))
@@ -354,13 +366,19 @@ class _Walk:
         elif attempt and (run := self._tracer.run(attempt.run)) and run.file and not run.version:
             # 0.1.0 recorded none of these, and the upgrade filled in those of its own day.
             fingerprint = structs.replace(fingerprint, conditions=None, own_files={}, programs={})
+        own_files = {}
+        for name, digest in (fingerprint.own_files or {}).items():
+            if named := list(self._named_outputs(name, digest, made)):
+                inputs += (one for one in named if one.path not in result.fingerprint.inputs)
+            else:
+                own_files[name] = digest
         step = TracedStep(
             number,
             made.job,
             made.job.partition("[")[0],
             fingerprint.code,
             *_settings(fingerprint),
-            fingerprint.own_files or {},
+            own_files,
             {
                 name: TracedProgram(*found.partition(" ")[::2])
                 for name, found in (fingerprint.programs or {}).items()
@@ -413,6 +431,17 @@ class _Walk:
         if not file.steps:
             self._sources[path, digest] = file
         return file
+
+    def _named_outputs(self, name: str, digest: str, reader: OtherResult) -> Iterator[TracedFile]:
+        """The outputs behind a path or a pattern that a command names, as the job saw them."""
+        token = reader.result.token
+        for path in self._tracer.outputs_named(name, reader.job):
+            makers = self._tracer.makers(path)
+            if path == name:
+                makers = [one for one in makers if _state(one, path).contents == digest]
+            if self._has_room() and (maker := _latest(makers, token)):
+                state = _state(maker, path)
+                yield TracedFile(path, state.contents, state.size, self._of(maker))
 
     def _of(self, maker: OtherResult) -> tuple[int]:
         return (self.add(maker),)

@@ -257,8 +257,8 @@ def _steps(order: Order, sandbox: bool, grace: float | None) -> list[str]:
     for parent in order.peers.awaited:
         journal = Spool(parent.allocation).journal if parent.allocation else '"$stem.journal"'
         steps.append(f"needs {journal} {parent.token}")
-    if order.peers.awaited and order.fingerprint:
-        steps += (f"[ -e {quote(path)} ] || give_back" for path in order.fingerprint.inputs)
+    if order.peers.awaited:
+        steps += (f"[ -e {quote(path)} ] || give_back" for path in order.needed)
     ours = {old.path for old in order.replaces if not is_url(old.path) and is_as_made(old)}
     ours.update(path for path in order.files if is_only_logs(path, order.logs))
     for path in order.files:
@@ -298,7 +298,7 @@ def _files_used(order: Order) -> list[str]:
     journals = (
         Spool(parent.allocation).journal for parent in order.peers.awaited if parent.allocation
     )
-    inputs = order.fingerprint.inputs if order.fingerprint else ()
+    inputs = dict.fromkeys([*order.needed, *(one.path for one in order.sources)])
     own = (
         order.executable.function,
         order.conditions.checkpoint_folder,

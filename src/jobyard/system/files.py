@@ -18,6 +18,7 @@ from jobyard.system import atomic
 # NFS keeps a deleted file under another name while some process has it open.
 _STILL_OPEN: Final = frozenset({errno.EBUSY, errno.ENOTEMPTY})
 _GONE: Final = frozenset({errno.ENOENT, errno.ESTALE})
+_BACKUP: Final = r"(.*)\.(?:kept|failed)-\d{8}-\d{6}[-\d]*"
 
 # Gives the name by which to change a file. A controller's stops working once it loses its lease.
 Gate = Callable[[str], str]
@@ -99,7 +100,12 @@ def rename_beside(path: str, label: str) -> str:
 
 def backup_in(path: str) -> str:
     """Give the file or folder that `rename_beside` has named, if a path is or lies in one."""
-    return match[0] if (match := re.match(r".*\.(?:kept|failed)-\d{8}-\d{6}[-\d]*", path)) else ""
+    return match[0] if (match := re.match(_BACKUP, path)) else ""
+
+
+def original_of(backup: str) -> str:
+    """Give the path that `rename_beside` has changed to this one, if it has."""
+    return match[1] if (match := re.fullmatch(_BACKUP, backup)) else ""
 
 
 def _move_to_trash(folder: str) -> str:

@@ -32,7 +32,7 @@ class Preconditions:
         view, folders = fresh.View(), []
         inputs: dict[str, str] = {}
         for order in orders if view.may_be_stale else ():
-            inputs |= order.fingerprint.inputs if order.fingerprint else {}
+            inputs |= {one.path: one.digest for one in order.sources} | order.needed
             folders += _working_folders(order)
         view.refresh(chain(inputs, chain.from_iterable(map(_names, orders))))
         new = {path: digest for path, digest in inputs.items() if self._seen.get(path) != digest}
@@ -95,9 +95,9 @@ def _parents_elsewhere(order: Order) -> list[Parent]:
 
 
 def _awaited_inputs(order: Order) -> list[str]:
-    if order.transfers.buffer or not order.fingerprint:  # the job reads the copies in its buffer
+    if order.transfers.buffer:  # the job reads the copies in its buffer
         return []
-    inputs = order.fingerprint.inputs if _parents_elsewhere(order) else order.inputs
+    inputs = order.needed if _parents_elsewhere(order) else order.inputs
     return [path for path in inputs if not is_url(path)]
 
 

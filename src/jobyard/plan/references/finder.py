@@ -167,6 +167,11 @@ class OwnFileFinder:
                     files.data[path], files.digests[path] = state, state.contents
             for pattern, matches in found.matches.items():
                 self.has_patterns = True
+                files.made_elsewhere[pattern] = {
+                    path: state.contents
+                    for path, state in matches.items()
+                    if self._others.of_path(path)
+                }
                 if sources := {p: state for p, state in matches.items() if self._is_source(p)}:
                     files.data.update(sources)
                     contents = {path: state.contents for path, state in sources.items()}

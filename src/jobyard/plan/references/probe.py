@@ -94,11 +94,7 @@ class FileProbe:
 
     def names_like(self, folder: str, pattern: str) -> list[str]:
         """List the names in a folder that a shell's pattern matches."""
-        # Each of many jobs may have a pattern of its own, so the literal ends narrow it down.
-        names, (start, *_, end) = self.names_in(folder), re.split(r"[][*?]", pattern)
-        names = names[bisect_left(names, start) : bisect_left(names, start + chr(sys.maxunicode))]
-        names = [name for name in names if name.endswith(end) and (start or name[0] != ".")]
-        return fnmatch.filter(names, pattern) if names else []
+        return names_like(self.names_in(folder), pattern)
 
     def variable(self, name: str) -> str | None:
         if name not in self.evidence.variables:
@@ -119,6 +115,15 @@ class FileProbe:
                 return Scan(path, version, "", ())
             self._save_scan(scan)
         return scan
+
+
+def names_like(names: list[str], pattern: str) -> list[str]:
+    """List those of the sorted names that a shell's pattern matches."""
+    # Each of many jobs may have a pattern of its own, so the literal ends narrow it down.
+    start, *_, end = re.split(r"[][*?]", pattern)
+    names = names[bisect_left(names, start) : bisect_left(names, start + chr(sys.maxunicode))]
+    names = [name for name in names if name.endswith(end) and (start or name[:1] != ".")]
+    return fnmatch.filter(names, pattern) if names else []
 
 
 def _digest(name: str) -> str:

@@ -111,7 +111,7 @@ class Walker:
             if path and not self._is_installed(path) and (state := self._watch(path)):
                 self._found.data[path] = state
             elif not path:
-                others = (structs.replace(reference, word=one) for one in _files_within(word))
+                others = (structs.replace(reference, word=one) for one in files_within(word))
                 self._queue += [(one, outer) for one in others if not is_log(one.word)]
         elif role in (Role.COMMAND, Role.SCRIPT) and (path := self._locate(word, place)):
             self._run(path, os.path.basename(path), reference.runner, place)
@@ -332,7 +332,7 @@ class Walker:
                 self._read(path, place)
 
 
-def _files_within(word: str) -> list[str]:
+def files_within(word: str) -> list[str]:
     """Give what may be files in a word such as `L{1,2}.fq`, `a.fq,b.fq` or `@arguments.txt`."""
     if len(_BRACES.findall(word)) > _MOST_BRACES:
         return []

@@ -1,0 +1,172 @@
+"""A job depends on the outputs of others that its command names, though it declares none."""
+
+import pytest
+
+PARTS = """
+    wf.rule("part", input="{s}.in", output="parts/{s}.txt",
+            shell="sleep 0.2; head -n1 {input} > {output}")
+    wf.target(expand("parts/{s}.txt", s=list(wf.config.get("samples", "ab"))))
+"""
+SNAKEFILE = """
+rule all:
+    input: "sum", "table"
+rule sum:
+    output: "sum"
+    params: table="./table"
+    shell: "cat {params.table} > {output}"
+rule table:
+    input: "a.in"
+    output: "table"
+    shell: "sleep 0.2; head -n1 {input} > {output}"
+"""
+
+
+@pytest.fixture
+def project(project):
+    for name in "abc":
+        project.write(f"{name}.in", f"{name}\n")
+    return project
+
+
+def ran(project, *arguments):
+    """The jobs that a run starts."""
+    before = len(project.history()) if (project / ".jobyard").exists() else 0
+    project.run(*arguments)
+    attempts = sorted(project.history(), key=lambda one: one["started"])
+    return [one["job"] for one in attempts[before:]]
+
+
+def steps(project, file):
+    return {step["job"]: step for step in project.json("provenance", file)["steps"]}
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        'shell="cat made/table > sum"',
+        'shell="cd made && sort < ./table > ../sum"',
+        'shell="cat {params.p} > sum", params={"p": "made/table"}',
+        'shell="cat made/{table,table} | uniq > sum"',
+        'shell="cat made/t*e > sum"',
+        'shell="cat */table > sum"',
+    ],
+)
+@pytest.mark.parametrize("output", ['"made/table"', 'directory("made")'])
+def test_it_waits_for_the_output_and_reruns_when_that_differs(project, reader, output):
+    project.workflow(f"""
+        wf.job("sum", output="sum", {reader})
+        wf.job("table", input="a.in", output={output},
+               shell="mkdir -p made; sleep 0.1; head -n1 a.in > made/table")
+    """)
+    assert ran(project, "-j2") == ["table", "sum"]
+    project.write("a.in", "a\nmore\n")
+    assert ran(project) == ["table"]
+    project.write("a.in", "new\n")
+    assert ran(project) == ["table", "sum"] and project.read("sum") == "new\n"
+
+
+def test_a_snakefile(project):
+    pytest.importorskip("snakemake")
+    project.write("Snakefile", SNAKEFILE)
+    project.run("-j2")
+    project.write("a.in", "new\n")
+    project.run("-j2")
+    assert project.read("sum") == "new\n"
+    assert "Nothing to do" in project.run().text
+
+
+def test_a_function_that_is_given_its_name_and_a_script_that_a_job_writes(project):
+    project.workflow("""
+        @wf.rule("copy", output="copy", params={"script": "step.sh"})
+        def copy(job):
+            job.output[0].write_text(open(job.params.script).read())
+
+        wf.job("call", output="said", shell="sh step.sh > said")
+        wf.job("write", input="a.in", output="step.sh", shell="echo echo $(cat a.in) > step.sh")
+        wf.target("copy", "said")
+        wf.target("step.sh")
+    """)
+    project.run("-j1")
+    project.write("a.in", "new\n")
+    project.run("-j1")
+    assert (project.read("said"), project.read("copy")) == ("new\n", "echo new\n")
+
+
+def test_a_pattern_gains_and_loses_a_match_and_provenance_follows_it(project):
+    project.workflow(PARTS + '    wf.job("sum", output="sum", shell="cat parts/*.txt > sum")')
+    project.run("-j4")
+    assert project.lines("sum") == ["a", "b"]
+    assert ran(project, "--set", "samples=abc") == ["part[s=c]", "sum"]
+    assert project.lines("sum") == ["a", "b", "c"]
+    found = steps(project, "sum")
+    assert [one["path"] for one in found["sum"]["inputs"]] == [f"parts/{s}.txt" for s in "abc"]
+    assert len(found) == 4 and not found["sum"]["own_files"]
+    assert ran(project) == ran(project, "sum") == ran(project, "sum", "parts/a.txt") == []
+    (project / "parts/c.txt").unlink()
+    reasons = [job["reason"] for job in project.json("run", "-n")["jobs"]]
+    assert reasons == ["an output that matches parts/*.txt changed"]
+
+
+def test_other_targets_rerun_nothing(project):
+    project.workflow(PARTS + '    wf.job("sum", output="sum", shell="cat parts/a.txt > sum")')
+    project.run()
+    assert ran(project, "sum") == ran(project, "sum", "parts/a.txt") == ran(project) == []
+    assert list(steps(project, "sum")) == ["part[s=a]", "sum"]
+    project.write("a.in", "new\n")
+    assert "it reruns if part[s=a] has a new result" in project.jobyard("why", "sum").stdout
+    assert ran(project, "parts/a.txt") == ["part[s=a]"]
+    assert [job["reason"] for job in project.json("run", "-n")["jobs"]] == ["parts/a.txt changed"]
+
+
+def test_a_temporary_one_stays_for_it_and_is_made_again(project):
+    body = """
+        wf.job("index", input="a.in", output=[temp("index"), "flag"], shell="tee {output} < a.in")
+        wf.job("first", input="index", output="first", shell="cp index first")
+        wf.job("use", input="first", output="used", shell="cat %s > used")
+    """
+    project.workflow(body % "index")
+    assert ran(project) == ["index", "first", "use"] and not (project / "index").exists()
+    assert ran(project) == []
+    project.workflow(body % "index index")
+    assert ran(project) == ["index", "use"] and project.lines("used") == ["a", "a"]
+
+
+def test_no_job_waits_for_itself_or_reruns_for_what_it_writes(project):
+    project.write("add.sh", 'date +%N >> "$1"')
+    project.workflow("""
+        wf.job("create", output="rows.db", shell="echo head > rows.db")
+        wf.job("load", after="create", output="loaded.txt", shell="sh add.sh rows.db > {output}")
+        wf.job("last", input="loaded.txt", output="last.txt", shell="date +%N > {output}")
+        wf.job("one", output="one.x", shell="cat two.x *.x > {output} || date +%N > {output}")
+        wf.job("two", output="two.x", shell="cat one.x > {output} || date +%N > {output}")
+        wf.job("write", output=pipe("p"), shell="cat read.y || true; echo piped > p")
+        wf.job("read", input="p", output="read.y", shell="cat p > {output}")
+    """)
+    assert len(ran(project, "-j2")) == 7
+    assert ran(project, "-j2") == [] and len(project.lines("rows.db")) == 2
+
+
+def test_jobs_that_are_found_in_mid_run(project):
+    project.workflow("""
+        wf.job("list", output="list", decides=True, shell="echo x y > list")
+        wf.job("table", input="a.in", output="table", shell="sleep 0.5; cp a.in table")
+        wf.rule("each", output="{s}.res", shell="cat table > {output}")
+        wf.job("all", output="all", shell="cat {input} > all", input=lambda _: expand(
+            "{s}.res", s=wf.outputs_of("list")[0].read_text().split()))
+    """)
+    project.run("-j3")
+    project.write("a.in", "new\n")
+    project.run("-j3")
+    assert project.lines("all") == ["new", "new"] and ran(project) == []
+
+
+def test_the_cache_tells_its_versions_apart(project, tmp_path):
+    project.workflow("""
+        wf.job("table", input="a.in", output="table", shell="cp a.in table")
+        wf.job("sum", output="sum", cache=True, shell="cat table > sum; echo >> count.log")
+    """)
+    for text in "a\n", "new\n", "a\n":
+        project.write("a.in", text)
+        project.run("--cache", tmp_path / "cache")
+        assert project.read("sum") == text
+    assert len(project.lines("count.log")) == 2
