@@ -170,3 +170,47 @@ def test_the_cache_tells_its_versions_apart(project, tmp_path):
         project.run("--cache", tmp_path / "cache")
         assert project.read("sum") == text
     assert len(project.lines("count.log")) == 2
+
+
+@pytest.mark.parametrize("targets", ["index all table", "outer index all table"])
+@pytest.mark.parametrize("first", [(), ("list",)])
+def test_it_does_not_wait_for_a_job_that_turns_out_to_need_it(project, targets, first):
+    project.workflow("""
+        wf.job("list", output="list", decides=True, shell="echo x y > list")
+        wf.job("table", input="a.in", output="table.txt", shell="sleep 0.2; cp a.in table.txt")
+        wf.job("index", output="index", shell="cat t*.txt > index; ls *.txt")
+        wf.rule("each", input="index", output="{s}.res", shell="cat index > {output}")
+        listed = lambda _: expand("{s}.res", s=wf.outputs_of("list")[0].read_text().split())
+        wf.job("outer", input=listed, output="outer", shell="cat {input} > outer")
+        wf.job("all", input=listed, output="all.txt", shell="cat {input} > all.txt")
+    """)
+    targets = targets.split()
+    project.run(*first or targets)
+    project.run("-j3", *targets)
+    assert project.lines("all.txt") == ["a", "a"] and ran(project, *targets) == []
+    project.write("a.in", "new\n")
+    (project / "list").unlink()
+    project.run("-j3", *targets)
+    assert project.lines("all.txt") == ["new", "new"] and ran(project, *targets) == []
+
+
+def test_a_declared_pattern_gains_a_match_that_is_not_declared(project):
+    project.workflow(
+        PARTS
+        + """
+    wf.job("sum", input=["parts/a.txt", "parts/b.txt"], output="sum", shell="cat parts/*.txt > sum")
+    """
+    )
+    project.run()
+    assert ran(project, "--set", "samples=abc") == ["part[s=c]", "sum"]
+    assert project.lines("sum") == ["a", "b", "c"] and ran(project, "--set", "samples=abc") == []
+
+
+def test_a_result_that_was_made_in_a_run_without_the_other_job(project):
+    project.workflow(PARTS + '    wf.job("sum", output="sum", shell="cat parts/*.txt > sum")')
+    project.run("parts/a.txt", "parts/b.txt")
+    project.run("sum")
+    project.write("a.in", "new\n")
+    project.run("parts/a.txt")
+    assert ran(project) == ["sum"] and project.lines("sum") == ["new", "b"]
+    assert ran(project) == []

@@ -105,7 +105,7 @@ class CacheLookup:
         inventory = self._plan.inventory
         if not record or not record.result or inventory.absent.isdisjoint(job.outputs):
             return False
-        return not inventory.fingerprint(job).change_since(record.result.fingerprint)
+        return not inventory.change_since(job, inventory.fingerprint(job), record.result)
 
     def _key(self, job: Job) -> str:
         try:

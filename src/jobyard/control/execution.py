@@ -295,6 +295,7 @@ class Execution:
         """Plan the jobs that a provisional one turns out to need, and no others."""
         plan, job, scheduler = self.plan, task.job, self._scheduler
         assert plan.growth
+        plan.growth.unlinked.clear()
         if not plan.growth.unfold(job):
             self._revive(task, plan.growth.lacking(job))
             return
@@ -318,6 +319,9 @@ class Execution:
         task.uses_cache = fresh.uses_cache
         task.priority = task.priority if job.rule.priority is None else job.rule.priority
         scheduler.dependencies.grow(task, new, tasks, self._typical)
+        for one, lost in plan.growth.unlinked:
+            planning.record_parents(one, self._records)
+            scheduler.dependencies.unlink(one, lost)
         self._add_finalizers(new)
         inventory = plan.inventory
         outputs = (path for one in new for path in one.outputs)

@@ -146,7 +146,7 @@ class OrderBuilder:
         if logs := rule.logs(job):
             order.logs = tuple(path for path in logs if not path.startswith("/dev/"))
         if record.result and not self._plan.inventory.absent.isdisjoint(job.outputs):
-            order.restores = not fingerprint.change_since(record.result.fingerprint)
+            order.restores = not self._plan.inventory.change_since(job, fingerprint, record.result)
         if task.estimates or record.overrides or rule.set_resources:
             note_estimates(order, task)
         if not order.replaces:

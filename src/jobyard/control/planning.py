@@ -29,6 +29,7 @@ from jobyard.plan.results import OtherResults
 from jobyard.plan.staleness import FORCED, Assessment, Assessor
 from jobyard.schedule.capacity import Capacity
 from jobyard.schedule.task import Task
+from jobyard.store.job_records import JobRecords
 from jobyard.system import machine
 from jobyard.system.files import is_protected
 from jobyard.system.hasher import Hasher
@@ -388,9 +389,7 @@ def record_jobs(
         if job in forced or (record.forced and job not in pending):
             records.change(record, forced=forced.get(job, ""))
         if job.parents or record.parents:
-            rows = tuple([records.get_or_add(one.id, one.rule.name).row for one in job.parents])
-            if rows != record.parents:
-                records.change(record, parents=rows)
+            record_parents(job, records)
         if job.rule.coverage and job not in pending and not (record.result or record.failed_as):
             records.change(record, failed_as=inventory.fingerprint(job))  # an accepted failure
         if job in memos and memos[job] != record.memos:
@@ -403,3 +402,9 @@ def record_jobs(
     inventory.unsaved.clear()
     plan.forced.clear()
     plan.questions.remade.clear()
+
+
+def record_parents(job: Job, records: JobRecords) -> None:
+    rows = tuple([records.get_or_add(one.id, one.rule.name).row for one in job.parents])
+    if rows != (record := records[job.id]).parents:
+        records.change(record, parents=rows)

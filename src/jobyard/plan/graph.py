@@ -21,6 +21,8 @@ class GraphResolver(Protocol):
 
     def extend(self, graph: Graph, job: Job, unfolded: Sequence[Job]) -> list[Job]: ...
 
+    def unlink(self, grown: Job) -> dict[Job, set[Job]]: ...
+
 
 class FolderInput(Struct, eq=False, gc=False):
     """The outputs that lie in a folder which a job reads, by the names that they have there."""

@@ -25,6 +25,7 @@ class Growth:
         assert graph.resolver
         self.memos: dict[Job, dict[str, bytes]] = {}  # for the records; see `Rule.memo`
         self.consulted: set[Job] = set()  # the jobs on whose outputs the graph's shape rests
+        self.unlinked: list[tuple[Job, set[Job]]] = []  # jobs, and the parents that they have lost
         self._graph = graph
         self._resolver = graph.resolver
         self._records = records
@@ -51,12 +52,15 @@ class Growth:
                     trail[parent] = iter(parent.parents)
                     continue
                 visit(job)
+                unlinked = len(self.unlinked)
                 if (
                     job.provisional
                     and not any(one in pending for one in job.awaited)
                     and self.unfold(job)
                 ):
                     trail[job] = iter(job.parents)
+                    if len(self.unlinked) > unlinked:  # the trail may have led through them
+                        trail = {root: iter(root.parents)}
                 else:
                     walked.add(job)
                     yield job
@@ -80,6 +84,7 @@ class Growth:
         if memo:
             self.memos.setdefault(job, {})[key] = memo
         self._on_new(self._resolver.extend(self._graph, job, found))
+        self.unlinked += self._resolver.unlink(job).items()
         self.consulted.update(deciders)
         self._walked.discard(job)
         return True

@@ -205,6 +205,24 @@ class Inventory:
             digests = {path: one for path, one in digests.items() if path not in job.rule.ancient}
         return Fingerprint(code, params, inputs, after, conditions, digests, own.programs)
 
+    def change_since(self, job: Job, new: Fingerprint, result: Result) -> str:
+        """Say why a job's result is stale, if it is known to be.
+
+        For a named output of which the result has no digest, the order of the attempts decides.
+        """
+        change, known = new.change_since(result.fingerprint), result.fingerprint.own_files
+        if change or known is None or not result.token or job not in self._graph.named:
+            return change
+        for word, paths in self._graph.named[job].items():
+            name = _name_of(word)
+            if name not in known and (new.own_files or {}).get(name, UNDECIDED) != UNDECIDED:
+                for maker in {self._producers[path] for path in paths}:
+                    if (made := self._result(maker)) and self._same_since(
+                        maker, made
+                    ) > result.token:
+                        return f"{name} changed"
+        return ""
+
     def state_of(self, path: str) -> FileState | None:
         """An input as fingerprints now take it."""
         return self.made.get(path) or self._source(path)
@@ -302,7 +320,7 @@ class Inventory:
             makers = {self._producers[path] for path in paths}
             results = filter(None, map(self._result, makers))
             made = {state.path: state.contents for one in results for state in one.outputs}
-            name = MATCH_OF + word if is_pattern(word) else word
+            name = _name_of(word)
             if any(maker in undecided for maker in makers):
                 digests[name] = UNDECIDED
             elif found := {path: made[path] for path in paths if path in made}:
@@ -372,3 +390,8 @@ class Inventory:
     def _result(self, job: Job) -> Result | None:
         record = self._records.get(job.id)
         return self.unsaved.get(job) or (record.result if record else None)
+
+
+def _name_of(word: str) -> str:
+    """The name, among a job's own files, of the outputs that a word names."""
+    return MATCH_OF + word if is_pattern(word) else word

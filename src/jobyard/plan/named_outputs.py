@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
+from operator import attrgetter
 
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import DIRECTORY, PIPE, folders_above, normal_path
@@ -33,6 +34,8 @@ class NamedOutputs:
         self._listed: set[str] = set()
         self._indexed = 0  # how many of the graph's `producers` are in the listings
         self._links = 0
+        self._declared: dict[Job, tuple[Job, ...]] = {}  # the parents that each had before
+        self._provisional: set[Job] = set()  # those that a job may be waiting for by a name
 
     def link(self, jobs: Sequence[Job]) -> bool:
         """Link these jobs, which are new in the graph. False if none names another's output.
@@ -56,8 +59,10 @@ class NamedOutputs:
             return [*node.parents, *graph.pipelines.get(node, ()), *naming.get(node, ())]
 
         circle_of: dict[_Node, int] = circles(naming, needs)
+        self._provisional.update(n for n in circle_of if isinstance(n, Job) and n.provisional)
         shared: dict[tuple[str, bool], tuple[str, ...]] = {}
         for job, words in naming.items():
+            self._declared[job] = job.parents
             for word in words:
                 key = word, circle_of[word] == circle_of[job]
                 if key not in shared:
@@ -67,6 +72,25 @@ class NamedOutputs:
                 if shared[key]:
                     self._add(job, word, shared[key])
         return True
+
+    def unlink(self, grown: Job) -> dict[Job, set[Job]]:
+        """Stop jobs from waiting for one that has turned out to need them.
+
+        Returns the parents that each has lost.
+        """
+        if grown not in self._provisional:
+            return {}
+        graph, circle_of = self._graph, circles([grown], attrgetter("parents"))
+        self._provisional.update(job for job in circle_of if job.provisional)
+        circle = {job for job, number in circle_of.items() if number == circle_of[grown]}
+        lost = {}
+        for job in circle & graph.named.keys():
+            before, job.parents = job.parents, self._declared[job]
+            for word, paths in graph.named.pop(job).items():
+                if first := tuple(path for path in paths if graph.producers[path] not in circle):
+                    self._add(job, word, first)
+            lost[job] = set(before).difference(job.parents)
+        return lost
 
     def _words(self, job: Job) -> list[str]:
         if (references := job.rule.references(job)) != self._latest[0]:

@@ -130,6 +130,10 @@ class Resolver:
         self._named_outputs.link([*new, job])
         return new
 
+    def unlink(self, grown: Job) -> dict[Job, set[Job]]:
+        """See `NamedOutputs.unlink`."""
+        return self._named_outputs.unlink(grown)
+
     def _link_folders(self, *, has_after: bool) -> bool:
         """Make the readers of folders wait for the jobs that write there. False if none need."""
         finder, known = self._finder, -1

@@ -144,7 +144,7 @@ class Assessor:
     def check_again(self, job: Job, result: Result) -> str:
         """Why a job must run, now that its parents are done. This may raise a question."""
         fingerprint = self._inventory.fingerprint(job)
-        change = fingerprint.change_since(result.fingerprint)
+        change = self._inventory.change_since(job, fingerprint, result)
         if change and (loss := self.lost_sources.loss(job, fingerprint, result.fingerprint)):
             return self.lost_sources.ask_to_replace(job, result, fingerprint, loss)
         return change
@@ -160,7 +160,7 @@ class Assessor:
                 old = inventory.with_folders_as_read(job, result.fingerprint)
                 if old is not result.fingerprint:
                     result = inventory.unsaved[job] = structs.replace(result, fingerprint=old)
-            if change := fingerprint.change_since(result.fingerprint):
+            if change := inventory.change_since(job, fingerprint, result):
                 loss = self.lost_sources.loss(job, fingerprint, result.fingerprint)
                 if not loss or self._check_outputs(job, result):
                     self._changed.add(job)

@@ -93,8 +93,14 @@ class Dependencies:
         for blocker in blockers:
             if blocker.children and task in blocker.children:
                 blocker.children.remove(task)
-                task.blockers -= 1
+                task.blockers -= not _are_grouped(task, blocker)
         self._scheduler.advance(task)
+
+    def unlink(self, job: Job, former_parents: Iterable[Job]) -> None:
+        """Let a job start without these, which are no longer its parents."""
+        tasks = self._scheduler.tasks
+        if task := tasks.get(job.id):
+            self.unblock(task, [tasks[one.id] for one in former_parents if one.id in tasks])
 
     def redo(self, task: Task, ancestors: Sequence[Task]) -> None:
         """Run these ancestors again before `task`, whatever became of them."""
