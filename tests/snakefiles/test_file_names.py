@@ -31,10 +31,11 @@ rule table:
 """,
     )
     (project / "latest").symlink_to("results")
-    project.write("results/table", "left over")
-    for text, arguments in ("old", ["--force", "table"]), ("new", []):
+    project.write("source", "first")
+    run(project, "results/table")
+    for text in "old", "new":
         project.write("source", text)
-        run(project, *arguments)
+        run(project)
         assert project.lines("ran")[0] == "table"
         assert project.read("by_link") == project.read("by_folder") == text
     run(project)

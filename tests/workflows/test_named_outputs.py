@@ -104,7 +104,7 @@ def test_a_pattern_gains_and_loses_a_match_and_provenance_follows_it(project):
     assert ran(project) == ran(project, "sum") == ran(project, "sum", "parts/a.txt") == []
     (project / "parts/c.txt").unlink()
     reasons = [job["reason"] for job in project.json("run", "-n")["jobs"]]
-    assert reasons == ["an output that matches parts/*.txt changed"]
+    assert reasons == ["the output parts/*.txt changed"]
 
 
 def test_other_targets_rerun_nothing(project):
@@ -115,7 +115,9 @@ def test_other_targets_rerun_nothing(project):
     project.write("a.in", "new\n")
     assert "it reruns if part[s=a] has a new result" in project.jobyard("why", "sum").stdout
     assert ran(project, "parts/a.txt") == ["part[s=a]"]
-    assert [job["reason"] for job in project.json("run", "-n")["jobs"]] == ["parts/a.txt changed"]
+    for targets in (), ("sum",):
+        reasons = [job["reason"] for job in project.json("run", "-n", *targets)["jobs"]]
+        assert len(reasons) == 1 and reasons[0].endswith("parts/a.txt changed")
 
 
 def test_a_temporary_one_stays_for_it_and_is_made_again(project):
@@ -214,3 +216,68 @@ def test_a_result_that_was_made_in_a_run_without_the_other_job(project):
     project.run("parts/a.txt")
     assert ran(project) == ["sum"] and project.lines("sum") == ["new", "b"]
     assert ran(project) == []
+
+
+@pytest.mark.parametrize("reader", ["cat made/table", "cat made/t*"])
+@pytest.mark.parametrize("output", ['"made/table"', 'directory("made")'])
+def test_a_change_counts_whatever_the_targets_were_before(project, reader, output):
+    project.workflow(f"""
+        wf.job("sum", output="sum", shell="{reader} > sum")
+        wf.job("table", input="a.in", output={output}, shell="mkdir -p made; cp a.in made/table")
+        wf.job("other", output="other", shell="touch other")
+    """)
+    for targets in ["table"], ["sum"]:
+        project.run(*targets)
+    for number, targets in enumerate(
+        [(), ("sum", "table"), (), ("sum", "table"), ("sum", "table")]
+    ):
+        project.write("a.in", f"{number}\n")
+        project.run(*targets)
+        assert project.read("sum") == f"{number}\n"
+    assert ran(project, "sum") == ran(project) == []
+
+
+def test_a_path_whose_job_has_run_alone(project):
+    project.workflow(PARTS + '    wf.job("sum", output="sum", shell="cat parts/a.txt > sum")')
+    project.run()
+    project.write("a.in", "new\n")
+    project.run("parts/a.txt")
+    assert ran(project, "sum") == ["sum"] and project.read("sum") == "new\n"
+    assert ran(project, "sum") == ran(project) == []
+
+
+def test_targets_that_leave_out_a_later_job_a_temporary_file_or_a_database(project):
+    project.write("add.sh", 'echo row >> "$1"')
+    project.workflow("""
+        wf.job("a", input="a.in", output="a.txt", shell="cp a.in a.txt")
+        wf.job("b", input="b.in", output=[temp("b.txt"), "flag"], shell="tee {output} < b.in")
+        wf.job("sum", output="sum", after="a", shell="cat *.txt > sum")
+        wf.job("final", input="sum", output="final.txt", shell="cp sum final.txt")
+        wf.job("create", output="rows.db", shell="echo head > rows.db")
+        wf.job("load", output="loaded", shell="sh add.sh rows.db > loaded")
+    """)
+    project.run("-j2")
+    for _ in range(2):
+        assert ran(project, "sum", "load") == ran(project) == []
+    assert project.lines("sum") == ["a", "b"] and project.lines("rows.db") == ["head", "row"]
+
+
+def test_a_declared_file_in_an_output_folder_counts_alone(project):
+    project.workflow("""
+        wf.job("make", input=["a.in", "b.in"], output=directory("d"), shell="mkdir d; cp {input} d")
+        wf.job("use", input="d/a.in", output="used", shell="cat d/a.in > used")
+    """)
+    project.run()
+    project.write("b.in", "new\n")
+    assert ran(project) == ["make"]
+
+
+def test_the_cache_tells_apart_the_matches_whose_jobs_are_not_in_the_run(project, tmp_path):
+    reader = '    wf.job("sum", output="sum", cache=True, shell="cat parts/*.txt > sum")'
+    project.workflow(PARTS + reader)
+    for text in "a", "new":
+        project.write("a.in", f"{text}\n")
+        project.run("parts/a.txt")
+        (project / "sum").unlink(missing_ok=True)
+        project.run("sum", "--cache", tmp_path / "cache")
+        assert project.lines("sum") == [text]

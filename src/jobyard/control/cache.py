@@ -19,7 +19,7 @@ from jobyard.control.planning import Plan
 from jobyard.model.cache import CacheSettings, CacheUse
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import FileState, folders_above, is_url
-from jobyard.model.fingerprint import UNDECIDED
+from jobyard.model.fingerprint import UNDECIDED, Fingerprint, word_of
 from jobyard.model.job import Job
 from jobyard.model.order import Conditions, Executable, ExitHandling, Order, Transfers
 from jobyard.model.outcome import Outcome
@@ -133,10 +133,22 @@ class CacheLookup:
             if not is_url(path) and not _DIGEST.fullmatch(version):
                 raise _Uncacheable(f"its input {path} is an empty flag, or has no known contents")
         programs = {name: one.partition(" ")[0] for name, one in (made_from.programs or {}).items()}
-        anywhere = structs.replace(made_from, inputs=inputs, after={}, programs=programs)
+        own_files = self._own_files(job, made_from)
+        anywhere = structs.replace(
+            made_from, inputs=inputs, after={}, own_files=own_files, programs=programs
+        )
         wildcards = job.id.removeprefix(job.rule.name)
         facts = _FORMAT, anywhere, job.inputs, job.outputs, wildcards
         return hash_bytes(msgspec.msgpack.encode(facts, order="sorted"))
+
+    def _own_files(self, job: Job, made_from: Fingerprint) -> dict[str, str]:
+        """A job's own files, with each output that it names, whatever the run's targets are."""
+        inventory = self._plan.inventory
+        files = {k: digest for k, digest in (made_from.own_files or {}).items() if not word_of(k)}
+        for matches in inventory.finder.look_up(job).files.made_elsewhere.values():
+            files |= matches
+        states = map(inventory.state_of, self._plan.graph.outputs_named_by(job))
+        return files | {state.path: state.contents for state in states if state}
 
     def _find(self, key: str) -> CacheEntry | None:
         if time.monotonic() < self._not_before:

@@ -19,7 +19,7 @@ from jobyard.control.sources import SourceCheck
 from jobyard.control.tracker import AttemptTracker, EndedAttempt
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, STREAMED, FileState, is_url
-from jobyard.model.fingerprint import UNDECIDED
+from jobyard.model.fingerprint import UNDECIDED, word_of
 from jobyard.model.job import LOCAL, NOTHING
 from jobyard.model.messages import Receipt
 from jobyard.model.order import Order
@@ -567,9 +567,9 @@ def _complete_fingerprint(order: Order, records: JobRecords) -> None:
             fingerprint.inputs[path] = state.version if state else "unproven"
     if (named := fingerprint.own_files) and UNDECIDED in named.values():
         fingerprint.own_files = {
-            path: made[path].contents if digest == UNDECIDED else digest
-            for path, digest in named.items()
-            if digest != UNDECIDED or path in made
+            name: made[word_of(name)].contents if digest == UNDECIDED else digest
+            for name, digest in named.items()
+            if digest != UNDECIDED or word_of(name) in made
         }
     for job, version in fingerprint.after.items():
         if version == UNDECIDED:

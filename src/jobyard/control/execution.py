@@ -319,9 +319,9 @@ class Execution:
         task.uses_cache = fresh.uses_cache
         task.priority = task.priority if job.rule.priority is None else job.rule.priority
         scheduler.dependencies.grow(task, new, tasks, self._typical)
-        for one, lost in plan.growth.unlinked:
-            planning.record_parents(one, self._records)
-            scheduler.dependencies.unlink(one, lost)
+        for freed, lost in plan.growth.unlinked:
+            planning.record_parents(freed, self._records)
+            scheduler.dependencies.unlink(freed, lost)
         self._add_finalizers(new)
         inventory = plan.inventory
         outputs = (path for one in new for path in one.outputs)

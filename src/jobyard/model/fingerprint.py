@@ -20,7 +20,9 @@ STAND_INS: Final = ".snakemake/jobyard"
 NAME_OF: Final = "the name of "
 UNSEEN_SOURCE: Final = "a source"  # in place of a stand-in, for such files that no job makes
 WILDCARDS: Final = "a wildcard's value"  # the condition that has those which the code uses
-MATCH_OF: Final = "an output that matches "  # with a pattern, the name of one of the own files
+# Starts the names of own files that other jobs make. A path or a pattern follows, and perhaps a
+# second line, which tells apart the sets of matches that different runs have.
+NAMED: Final = "the output "
 _SYSTEM: Final = ("/bin/", "/sbin/", "/lib/", "/usr/", "/System/")
 _VARIABLE: Final = "$"  # starts the conditions that stand for environment variables
 _IN_SCRIPT: Final = "$$"  # starts those of them that were found in the job's own files
@@ -124,6 +126,11 @@ def is_stand_in(path: str) -> bool:
     return f"{STAND_INS}/" in path
 
 
+def word_of(name: str) -> str:
+    """The path or pattern of the outputs for which an own file's name stands, if it does."""
+    return name.removeprefix(NAMED).partition("\n")[0] if name.startswith(NAMED) else ""
+
+
 def real_names(path: str, conditions: Mapping[str, str] | None) -> list[str]:
     """The files that a job's input or output stands for. Most stand for themselves."""
     return (conditions or {}).get(NAME_OF + path, "").splitlines() or [path]
@@ -211,7 +218,7 @@ def _parameter_changed(old: Mapping[str, str], new: Mapping[str, str]) -> str:
 
 def _values_changed(message: str, old: Mapping[str, str], new: Mapping[str, str]) -> str:
     changed = [
-        name
+        name.partition("\n")[0]
         for name, value in new.items()
         if value != old.get(name, value) and UNDECIDED not in (value, old[name])
     ]

@@ -113,8 +113,8 @@ class Growth:
 
         with self._inventory.fresh_view(()):
             jobs = assessor.assess(self.walk([job], pending, catch_up))
-        self._graph.jobs += jobs[:-1]
         self._check_acyclic(job, lambda one: one in fresh or is_unfinished(one))
+        self._graph.jobs += jobs[:-1]
         return jobs
 
     def _check_acyclic(self, job: Job, is_unfinished: Callable[[Job], bool]) -> None:

@@ -12,12 +12,12 @@ from typing import Final
 from msgspec import structs
 
 from jobyard.model.files import DIRECTORY, TEMP, FileState, folders_above, is_url
-from jobyard.model.fingerprint import MATCH_OF, UNDECIDED, Fingerprint
+from jobyard.model.fingerprint import UNDECIDED, Fingerprint
 from jobyard.model.job import Job
 from jobyard.model.records import JobRecord, Result
-from jobyard.model.references import OwnFiles, is_pattern
 from jobyard.model.software import IMAGE
 from jobyard.plan.graph import FolderInput, Graph, mark_of
+from jobyard.plan.named_digests import NamedDigests
 from jobyard.plan.references.finder import Knowledge, OwnFileFinder
 from jobyard.plan.results import OtherResults
 from jobyard.system.digests import LARGE, hash_listing
@@ -87,6 +87,7 @@ class Inventory:
         self._readers: Counter[str] = Counter()  # with buffers, among the first `_counted` jobs
         self._counted = 0
         self.finder = OwnFileFinder(graph, others, self._source, knowledge)
+        self._named = NamedDigests(graph, others, self._result)
         self._producers = graph.producers
         self._records = records
         self._sources = sources
@@ -200,28 +201,14 @@ class Inventory:
             conditions = conditions | read
         digests = own.digests
         if job in self._graph.named:
-            digests = digests | self._named_digests(job, own, undecided)
+            digests = digests | self._named.digests(job, own, undecided)
         if digests and job.rule.ancient:
             digests = {path: one for path, one in digests.items() if path not in job.rule.ancient}
         return Fingerprint(code, params, inputs, after, conditions, digests, own.programs)
 
     def change_since(self, job: Job, new: Fingerprint, result: Result) -> str:
-        """Say why a job's result is stale, if it is known to be.
-
-        For a named output of which the result has no digest, the order of the attempts decides.
-        """
-        change, known = new.change_since(result.fingerprint), result.fingerprint.own_files
-        if change or known is None or not result.token or job not in self._graph.named:
-            return change
-        for word, paths in self._graph.named[job].items():
-            name = _name_of(word)
-            if name not in known and (new.own_files or {}).get(name, UNDECIDED) != UNDECIDED:
-                for maker in {self._producers[path] for path in paths}:
-                    if (made := self._result(maker)) and self._same_since(
-                        maker, made
-                    ) > result.token:
-                        return f"{name} changed"
-        return ""
+        """Say why a job's result is stale, if it is known to be."""
+        return new.change_since(result.fingerprint) or self._named.change_since(job, new, result)
 
     def state_of(self, path: str) -> FileState | None:
         """An input as fingerprints now take it."""
@@ -310,24 +297,6 @@ class Inventory:
         state = None if is_url(path) else observe(path, known, self.view, reads_large=False)
         return [state] if state and state.is_unread else []
 
-    def _named_digests(self, job: Job, own: OwnFiles, undecided: Container[Job]) -> dict[str, str]:
-        """The digests of the outputs that a job names and does not declare.
-
-        Each is as its job made it. The one that names it may write in it, as in a database.
-        """
-        digests = {}
-        for word, paths in self._graph.named[job].items():
-            makers = {self._producers[path] for path in paths}
-            results = filter(None, map(self._result, makers))
-            made = {state.path: state.contents for one in results for state in one.outputs}
-            name = _name_of(word)
-            if any(maker in undecided for maker in makers):
-                digests[name] = UNDECIDED
-            elif found := {path: made[path] for path in paths if path in made}:
-                found |= own.made_elsewhere.get(word, {})
-                digests[name] = found.get(word) or hash_listing("", found)
-        return digests
-
     def _folder_digests(self, job: Job, undecided: Container[Job]) -> dict[str, str]:
         """The digests of a job's folders, where they differ as its input from the disk's."""
         digests = {}
@@ -390,8 +359,3 @@ class Inventory:
     def _result(self, job: Job) -> Result | None:
         record = self._records.get(job.id)
         return self.unsaved.get(job) or (record.result if record else None)
-
-
-def _name_of(word: str) -> str:
-    """The name, among a job's own files, of the outputs that a word names."""
-    return MATCH_OF + word if is_pattern(word) else word

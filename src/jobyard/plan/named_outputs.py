@@ -6,7 +6,6 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
-from operator import attrgetter
 
 from jobyard.model.errors import JobyardError
 from jobyard.model.files import DIRECTORY, PIPE, folders_above, normal_path
@@ -36,6 +35,9 @@ class NamedOutputs:
         self._links = 0
         self._declared: dict[Job, tuple[Job, ...]] = {}  # the parents that each had before
         self._provisional: set[Job] = set()  # those that a job may be waiting for by a name
+        self._settled: set[Job] = (
+            set()
+        )  # behind no provisional job, so in no circle that is to come
 
     def link(self, jobs: Sequence[Job]) -> bool:
         """Link these jobs, which are new in the graph. False if none names another's output.
@@ -48,7 +50,7 @@ class NamedOutputs:
             for word in () if job.provisional else self._words(job):
                 if (found := outputs.get(word)) is None:
                     found = outputs[word] = frozenset(self._outputs_named_by(word))
-                if found and not _declares(job, found):
+                if found and word not in job.inputs and not _declares(job, found):
                     naming.setdefault(job, []).append(word)
         if not naming:
             return False
@@ -56,7 +58,7 @@ class NamedOutputs:
         def needs(node: _Node) -> Sequence[_Node]:
             if isinstance(node, str):
                 return [graph.producers[path] for path in outputs[node]]
-            return [*node.parents, *graph.pipelines.get(node, ()), *naming.get(node, ())]
+            return [*self._starts_after(node), *naming.get(node, ())]
 
         circle_of: dict[_Node, int] = circles(naming, needs)
         self._provisional.update(n for n in circle_of if isinstance(n, Job) and n.provisional)
@@ -73,6 +75,12 @@ class NamedOutputs:
                     self._add(job, word, shared[key])
         return True
 
+    def prepare_for_growth(self) -> None:
+        """Note the jobs that growth cannot touch, so that no later search goes through them."""
+        for job in self._graph.jobs:
+            if not job.provisional and self._settled.issuperset(self._starts_after(job)):
+                self._settled.add(job)
+
     def unlink(self, grown: Job) -> dict[Job, set[Job]]:
         """Stop jobs from waiting for one that has turned out to need them.
 
@@ -80,7 +88,7 @@ class NamedOutputs:
         """
         if grown not in self._provisional:
             return {}
-        graph, circle_of = self._graph, circles([grown], attrgetter("parents"))
+        graph, circle_of = self._graph, circles([grown], self._starts_after)
         self._provisional.update(job for job in circle_of if job.provisional)
         circle = {job for job, number in circle_of.items() if number == circle_of[grown]}
         lost = {}
@@ -91,6 +99,9 @@ class NamedOutputs:
                     self._add(job, word, first)
             lost[job] = set(before).difference(job.parents)
         return lost
+
+    def _starts_after(self, job: Job) -> Sequence[Job]:
+        return () if job in self._settled else (*job.parents, *self._graph.pipelines.get(job, ()))
 
     def _words(self, job: Job) -> list[str]:
         if (references := job.rule.references(job)) != self._latest[0]:

@@ -19,7 +19,6 @@ from msgspec import Raw, Struct, structs
 from jobyard.model.errors import JobyardError, closest
 from jobyard.model.files import MADE_BY, PIPE, TEMP, FileState, folders_above, is_url, normal_path
 from jobyard.model.fingerprint import (
-    MATCH_OF,
     NAME_OF,
     ORDER_OF,
     UNSEEN_SOURCE,
@@ -27,9 +26,11 @@ from jobyard.model.fingerprint import (
     Fingerprint,
     is_stand_in,
     real_names,
+    word_of,
 )
 from jobyard.model.provenance import ALL_PARAMS, HIDDEN, VARIABLES, Origin, without_secret
 from jobyard.model.records import Attempt, OtherResult, Result, Run
+from jobyard.model.references import is_pattern
 from jobyard.model.resources import Resources
 from jobyard.plan.choosing import choose, spellings
 from jobyard.plan.graph import parents_first
@@ -213,12 +214,12 @@ class Tracer:
                 return
             yield self._outputs[index]
 
-    def outputs_named(self, name: str, reader: str) -> list[str]:
-        """The outputs for which one of a job's own files stands. A source stands for none."""
-        if not name.startswith(MATCH_OF):
-            return [name] if name in self._rows else []
+    def outputs_named(self, word: str, reader: str) -> list[str]:
+        """The outputs that a job has named by a path or a pattern."""
+        if word in self._rows or not is_pattern(word):
+            return [word] if word in self._rows else []
         row, _ = self._jobs.get(reader, (0, ""))
-        parts = name.removeprefix(MATCH_OF).split("/")
+        parts = word.split("/")
         parents = self._store.read_keys("jobs", _JobPaths, self._record(row).parents if row else ())
         paths = (one.path for job in parents if job.result for one in job.result.outputs)
         return sorted(path for path in paths if all(map(fnmatchcase, path.split("/"), parts)))
@@ -366,12 +367,14 @@ class _Walk:
         elif attempt and (run := self._tracer.run(attempt.run)) and run.file and not run.version:
             # 0.1.0 recorded none of these, and the upgrade filled in those of its own day.
             fingerprint = structs.replace(fingerprint, conditions=None, own_files={}, programs={})
-        own_files = {}
+        own_files, named = {}, dict[str, TracedFile]()
         for name, digest in (fingerprint.own_files or {}).items():
-            if named := list(self._named_outputs(name, digest, made)):
-                inputs += (one for one in named if one.path not in result.fingerprint.inputs)
+            word = word_of(name) or ("" if is_pattern(name) else name)  # that stands for sources
+            if found := {one.path: one for one in self._named_outputs(word, digest, made)}:
+                named |= found
             else:
-                own_files[name] = digest
+                own_files[word or name] = digest
+        inputs += (one for path, one in named.items() if path not in result.fingerprint.inputs)
         step = TracedStep(
             number,
             made.job,
@@ -432,12 +435,12 @@ class _Walk:
             self._sources[path, digest] = file
         return file
 
-    def _named_outputs(self, name: str, digest: str, reader: OtherResult) -> Iterator[TracedFile]:
+    def _named_outputs(self, word: str, digest: str, reader: OtherResult) -> Iterator[TracedFile]:
         """The outputs behind a path or a pattern that a command names, as the job saw them."""
         token = reader.result.token
-        for path in self._tracer.outputs_named(name, reader.job):
+        for path in self._tracer.outputs_named(word, reader.job):
             makers = self._tracer.makers(path)
-            if path == name:
+            if path == word:
                 makers = [one for one in makers if _state(one, path).contents == digest]
             if self._has_room() and (maker := _latest(makers, token)):
                 state = _state(maker, path)
