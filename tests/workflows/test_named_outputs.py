@@ -19,6 +19,24 @@ rule table:
     output: "table"
     shell: "sleep 0.2; head -n1 {input} > {output}"
 """
+CHECKPOINT = """
+rule all:
+    input: "sum.in", "index"
+checkpoint split:
+    output: "list"
+    shell: "echo x > list"
+rule index:
+    output: "index"
+    shell: "cat *.in > index"
+rule each:
+    input: "index"
+    output: "res/{s}"
+    shell: "cp index {output}"
+rule gather:
+    input: lambda w: expand("res/{s}", s=open(checkpoints.split.get().output[0]).read().split())
+    output: "sum.in"
+    shell: "cat {input} > {output}"
+"""
 
 
 @pytest.fixture
@@ -281,3 +299,11 @@ def test_the_cache_tells_apart_the_matches_whose_jobs_are_not_in_the_run(project
         (project / "sum").unlink(missing_ok=True)
         project.run("sum", "--cache", tmp_path / "cache")
         assert project.lines("sum") == [text]
+
+
+def test_a_checkpoint_whose_output_has_gone_hides_which_job_is_the_later(project):
+    pytest.importorskip("snakemake")
+    project.write("Snakefile", CHECKPOINT)
+    project.run()
+    (project / "list").unlink()
+    assert ran(project) == [] and project.lines("sum.in") == ["a", "b", "c"]

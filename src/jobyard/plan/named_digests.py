@@ -13,7 +13,7 @@ from jobyard.model.fingerprint import NAMED, UNDECIDED, Fingerprint, word_of
 from jobyard.model.job import Job
 from jobyard.model.records import Result
 from jobyard.model.references import OwnFiles, is_pattern
-from jobyard.plan.graph import Graph
+from jobyard.plan.graph import Graph, parents_first
 from jobyard.plan.results import OtherResults
 from jobyard.system.digests import hash_listing
 
@@ -48,10 +48,9 @@ class NamedDigests:
         if old is None:  # an upgrade reruns nothing
             return ""
         for name, word, paths in self._named_by(job) if result.token else ():
-            if name not in old and now.get(name, UNDECIDED) != UNDECIDED:
-                results = (self._result_of(self._graph.producers[path]) for path in paths)
-                if any(made and made.token > result.token for made in results):
-                    return f"{NAMED}{word} changed"
+            is_new = name not in old and now.get(name, UNDECIDED) != UNDECIDED
+            if is_new and any(self._is_made_since(path, result.token) for path in paths):
+                return f"{NAMED}{word} changed"
         for name, digest in old.items():
             if name not in now and (path := word_of(name)):
                 states = (s for one in self._others.of_path(path) for s in one.result.outputs)
@@ -71,6 +70,15 @@ class NamedDigests:
                 name += "\n" + hash_listing("", dict.fromkeys(paths, ""))
             if paths:
                 yield name, word, paths
+
+    def _is_made_since(self, path: str, token: int) -> bool:
+        """Whether an output is from a later attempt, and not by a job that may need that one."""
+        maker = self._graph.producers[path]
+        if not (result := self._result_of(maker)) or result.token <= token:
+            return False
+        return not self._graph.resolver or not any(
+            job.provisional for job in parents_first([maker])
+        )
 
     def _as_made(self, path: str) -> str | None:
         maker = self._graph.producers[path]
