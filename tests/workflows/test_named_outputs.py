@@ -122,7 +122,7 @@ def test_a_pattern_gains_and_loses_a_match_and_provenance_follows_it(project):
     assert ran(project) == ran(project, "sum") == ran(project, "sum", "parts/a.txt") == []
     (project / "parts/c.txt").unlink()
     reasons = [job["reason"] for job in project.json("run", "-n")["jobs"]]
-    assert reasons == ["the output parts/*.txt changed"]
+    assert reasons == ["the output parts/*.txt has lost a match"]
 
 
 def test_other_targets_rerun_nothing(project):
@@ -307,3 +307,26 @@ def test_a_checkpoint_whose_output_has_gone_hides_which_job_is_the_later(project
     project.run()
     (project / "list").unlink()
     assert ran(project) == [] and project.lines("sum.in") == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("declared", [[], ["parts/a.txt", "parts/b.txt"]])
+def test_a_target_hides_no_lost_match_and_no_identical_rebuild(project, declared):
+    project.workflow(f"""{PARTS}
+    wf.job("sum", input={declared}, output="sum", shell="cat parts/*.txt > sum")
+    """)
+    project.run("--set", "samples=abc")
+    project.write("c.in", "c\nmore\n")
+    assert ran(project, "sum", "part", "--set", "samples=abc") == ["part[s=c]"]
+    assert ran(project, "sum", "part") == ran(project, "sum") == []
+    (project / "parts/c.txt").unlink()
+    assert ran(project, "sum", "part") == ["sum"] and project.lines("sum") == ["a", "b"]
+    assert ran(project) == []
+
+
+def test_a_result_that_read_an_edited_output_as_a_source(project):
+    project.workflow(PARTS + '    wf.job("sum", output="sum", shell="cat parts/a.txt > sum")')
+    project.run("part")
+    project.write("parts/a.txt", "half\n")
+    project.run("sum")
+    project.write("parts/a.txt", "a\n")
+    assert ran(project) == ["sum"] and project.lines("sum") == ["a"]

@@ -20,9 +20,7 @@ STAND_INS: Final = ".snakemake/jobyard"
 NAME_OF: Final = "the name of "
 UNSEEN_SOURCE: Final = "a source"  # in place of a stand-in, for such files that no job makes
 WILDCARDS: Final = "a wildcard's value"  # the condition that has those which the code uses
-# Starts the names of own files that other jobs make. A path or a pattern follows, and perhaps a
-# second line, which tells apart the sets of matches that different runs have.
-NAMED: Final = "the output "
+NAMED: Final = "the output "  # starts the name of an own file that a job makes; see `NamedDigests`
 _SYSTEM: Final = ("/bin/", "/sbin/", "/lib/", "/usr/", "/System/")
 _VARIABLE: Final = "$"  # starts the conditions that stand for environment variables
 _IN_SCRIPT: Final = "$$"  # starts those of them that were found in the job's own files

@@ -38,7 +38,6 @@ class Graph(Struct):
     temporary: set[str]  # outputs to delete after their last reader
     pipelines: dict[Job, tuple[Job, ...]] = {}  # for each end of a pipe, all that start with it
     resolver: GraphResolver | None = None  # if it has provisional jobs, or had
-    is_whole: bool = False  # no target narrows it, and it does not grow
     builds: dict[str, Job] = {}  # by id, the jobs that were added to build others' software
     asked_for: Sequence[Sequence[str]] = ()  # paths
     default_jobs: Sequence[Job] = ()  # those that are targets without being asked for

@@ -87,7 +87,7 @@ class Inventory:
         self._readers: Counter[str] = Counter()  # with buffers, among the first `_counted` jobs
         self._counted = 0
         self.finder = OwnFileFinder(graph, others, self._source, knowledge)
-        self._named = NamedDigests(graph, others, self._result)
+        self._named = NamedDigests(graph, others, self.finder, self._result, self.made)
         self._producers = graph.producers
         self._records = records
         self._sources = sources
@@ -201,7 +201,7 @@ class Inventory:
             conditions = conditions | read
         digests = own.digests
         if job in self._graph.named:
-            digests = digests | self._named.digests(job, own, undecided)
+            digests = digests | self._named.digests(job, undecided)
         if digests and job.rule.ancient:
             digests = {path: one for path, one in digests.items() if path not in job.rule.ancient}
         return Fingerprint(code, params, inputs, after, conditions, digests, own.programs)

@@ -86,7 +86,6 @@ class Resolver:
             graph.jobs = parents_first(graph.jobs)
         if graph.resolver:
             self._named_outputs.prepare_for_growth()
-        graph.is_whole = not (self._targets or blueprint.made_for or graph.resolver)
         graph.asked_for = self._asked_for
         graph.would_make = blueprint.would_make or finder.makers
         graph.default_jobs = () if self._targets else blueprint.default_jobs
