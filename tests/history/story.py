@@ -195,7 +195,11 @@ class Story:
         self.said = run.text
         assert status == 0 or kind == "kill" or (upset and status == 1), run.text
         ran, now = self.take_log(), self.jobs()
-        if status == 0:  # with the code of its start or of its end, but with the data of its end
+        # A job that imports it in its body has the new module, and one that came with it the old.
+        bodies = {job.rule.body for job in jobs.values()}
+        is_split = self.has_changed("module of functions") and bodies >= {*model.FUNCTIONS}
+        if status == 0 and not is_split:
+            # With the code of its start or of its end, but with the data of its end.
             is_as_planned = kind == "code" and not self.wrong_contents(jobs, targets)
             self.check_contents(jobs if is_as_planned else now, targets)
         self.check_need(jobs, targets, ran, missing, upset, is_whole=status == 0)
@@ -241,7 +245,8 @@ class Story:
         for one in upstream:
             upstream += [maker for maker in jobs[one].makers if not self.exists(maker)]
         inputs = [path for one in upstream for path in jobs[one].inputs]
-        find = "find", "-L", *inputs, "-newer", output
+        newest = output + "/part.txt" * (jobs[output].rule.form == "folder")
+        find = "find", "-L", *inputs, "-newer", newest
         return bool(subprocess.run(find, cwd=self.project.path, capture_output=True).stdout)
 
     def command(self):
@@ -342,6 +347,9 @@ class Story:
     def jobs(self, *targets):
         targets = targets or model.default_targets(self.rules, self.choices)
         return model.clean_build(self.rules, self.choices, targets)
+
+    def has_changed(self, name):
+        return self.choices.get(name) != self.versions[-1].get(name)
 
     def program(self):
         return self.choices.get("program"), self.choices.get("program build")

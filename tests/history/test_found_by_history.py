@@ -18,3 +18,48 @@ def test_an_output_deleted_from_a_folder_under_its_reader_is_made_again(project,
     project.write("../go")
     run.finish()
     assert project.read("all") == "a\n"
+
+
+@pytest.mark.parametrize("name", ["parts/{s}/n", "alias/{s}", "alias/{s}/n", "data/../parts/{s}"])
+def test_dropping_a_sample_asks_nothing_about_its_deleted_temporary_files(project, name):
+    for sample in "ab":
+        project.write(f"data/{sample}", sample)
+    (project / "alias").symlink_to("parts")
+    project.workflow(f"""
+        wf.rule("part", input="data/{{s}}", output=temp(directory("parts/{{s}}")),
+                shell="mkdir {{output}}; cp {{input}} {{output}}/n")
+        wf.rule("gather", input=expand({name!r}, s=list(wf.config["samples"])), output="all",
+                shell="find -L {{input}} -type f | xargs cat > all")
+        wf.target("all")
+    """)
+    project.run("--set", "samples=ab")
+    project.run("--set", "samples=b")
+    assert project.read("all") == "b"
+
+
+def test_a_link_is_judged_only_when_the_output_that_it_leads_to_is_made(project):
+    project.workflow("""
+        n = wf.config["n"]
+        wf.job("make", output="shared", shell=f"echo {n} > shared")
+        wf.job("link", input="shared", output=f"link{n}", shell="ln -s shared {output}")
+        wf.job("read", input=f"link{n}", output=f"copy{n}",
+               shell="echo {output} >> ran; cp {input} {output}")
+    """)
+    for n in "121":
+        assert "Keeping" not in project.run("--set", f"n={n}").text
+    assert project.lines("ran") == ["copy1", "copy2"]
+
+
+def test_a_job_that_died_with_its_run_is_in_no_other_run_s_way(project):
+    project.workflow("""
+        n = wf.config["n"]
+        wf.job("fit", output="out", shell=f"touch began; echo {n} > out; [ {n} = 2 ] || sleep 60")
+    """)
+    run = project.start("--set", "n=1")
+    until((project / "began").exists)
+    run.kill()
+    for worker in project.workers():
+        worker.kill()
+    until(lambda: not project.kill_processes())
+    project.run("--set", "n=2")
+    assert project.read("out") == "2\n"

@@ -434,23 +434,3 @@ def test_a_file_counts_however_it_is_named(project, rule):
     project.write("data/L2.fq", "other")
     (reason,) = reasons(project)
     assert reason.startswith("data/L") and reason.endswith(" changed")
-
-
-@pytest.mark.parametrize(
-    ("reader", "verb"),
-    [('input="parts/a", shell="cat parts/*/n', "matches"), ('input="parts", shell="sh s', "holds")],
-)
-def test_no_job_takes_in_an_old_output_that_was_kept(project, reader, verb):
-    project.write("s", "cat parts/*/n")
-    project.workflow(f"""
-        wf.job("part", output=directory("parts/a"), shell="mkdir parts/a; date +%N >parts/a/n")
-        wf.job("sum", output="sum", {reader} >sum")
-    """)
-    project.run()
-    project.write("parts/a/notes")
-    text = project.run("--force", "part", expect=1).text
-    (kept,) = project.path.glob("parts/a.kept-*")
-    assert f"{verb} parts/{kept.name}, an old output" in text
-    shutil.rmtree(kept)
-    project.run()
-    assert project.read("sum") == project.read("parts/a/n")

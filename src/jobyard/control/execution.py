@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from jobyard.control import planning
+from jobyard.control.backups import move_out_of_reach
 from jobyard.control.options import Options
 from jobyard.control.orders import OrderBuilder
 from jobyard.control.planning import Plan, record_jobs, record_plan
@@ -166,6 +167,7 @@ class Execution:
             if alongside and not task.reason:
                 task.reason = f"it is handed out with {alongside[0].job.id}, which reruns"
             if not task.reason and (result := task.record.result):
+                move_out_of_reach(job, self.plan, self._attempts.notice)
                 task.reason = self.plan.assessor.check_again(job, result)
                 if self._stops_to_ask():
                     return

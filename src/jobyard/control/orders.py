@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from jobyard.control.backups import move_out_of_reach
 from jobyard.control.checkpoints import checkpoint_folder
 from jobyard.control.planning import Plan
 from jobyard.control.tracker import AttemptTracker
@@ -31,7 +32,6 @@ from jobyard.schedule.pilots import Pilot
 from jobyard.schedule.sizing import origins_of
 from jobyard.schedule.task import Task
 from jobyard.store.state_folder import write_for_jobs
-from jobyard.system.files import backup_in
 from jobyard.transfer.extra_files import gather_extra_files
 
 if TYPE_CHECKING:
@@ -63,6 +63,8 @@ class OrderBuilder:
         job, rule, record, policy = task.job, task.job.rule, task.record, task.policy
         token = self._attempts.records.new_token()
         undecided = {self._attempts.scheduler.tasks[parent.job].job for parent in parents}
+        if not self._attempts.read_only:
+            move_out_of_reach(job, self._plan, self._attempts.notice)
         fingerprint = self._plan.inventory.fingerprint(job, undecided)
         folder = ""
         if policy.checkpoint:
@@ -72,7 +74,6 @@ class OrderBuilder:
         alone = task.site != LOCAL and not (may_share or isinstance(task.holder, Pilot))
         named = self._plan.inventory.finder.look_up(job)
         own = named.files
-        self._refuse_backups(job, own)
         # An estimate must not steer the job, which would then use, and so be given, ever more.
         stated = task.resources
         if task.estimates:
@@ -179,20 +180,6 @@ class OrderBuilder:
             for mate in mates:
                 mate.peers = replace(mate.peers, mates=tuple(one.token for one in mates))
         return order
-
-    def _refuse_backups(self, job: Job, own: OwnFiles) -> None:
-        """Fail a job that would take an old output, which was set aside, for one more input."""
-        if found := [one for one in map(backup_in, own.data.keys() - own.digests.keys()) if one]:
-            raise JobyardError(
-                f"a pattern in its command matches {min(found)}, an old output that was kept",
-                "Delete that, or move it out of the pattern's reach.",
-            )
-        for folder, contents in self._plan.graph.folders.get(job, {}).items():
-            if found := self._plan.inventory.backups_among(contents):
-                raise JobyardError(
-                    f"its input {folder} holds {min(found)}, an old output that was kept",
-                    "Delete that, or move it out of the folder.",
-                )
 
     def _named_outputs(self, job: Job, undecided: Container[Job]) -> dict[str, str]:
         graph, made = self._plan.graph, self._plan.inventory.made

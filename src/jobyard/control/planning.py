@@ -208,10 +208,10 @@ def obsolete_attempts(plan: Plan, attempts: AttemptTracker) -> list[tuple[Task, 
     return list(found.items())
 
 
-def check_ours_to_stop(
+def refusal_to_stop(
     obsolete: Iterable[tuple[Task, str]], attempts: AttemptTracker, source: Source
-) -> None:
-    """Refuse to stop a job that another workflow or configuration has started."""
+) -> JobyardError | None:
+    """The error, if another workflow or configuration has started one of these jobs."""
     for task, reason in obsolete:
         record = task.record
         run = attempts.store.find_run(attempts.open[record.token].run)
@@ -221,10 +221,11 @@ def check_ours_to_stop(
             whose = (
                 f" of run {run.number}" + f" (`{run.command}`)" * bool(run.command) if run else ""
             )
-            raise JobyardError(
+            return JobyardError(
                 f"{record.id}{whose} is still out, and this run would have to stop it: {reason}",
                 f"Let it end, or stop it with `jobyard cancel '{record.id}'`.",
             )
+    return None
 
 
 def check_answered(plan: Plan) -> None:

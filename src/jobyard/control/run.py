@@ -310,19 +310,26 @@ class _Run:
             planning.check_answered(plan)
             if not obsolete:
                 return plan
-            planning.check_ours_to_stop(obsolete, self._attempts, self._source)
-            planning.check_plan(plan, self._options)  # a refused run stops nothing
-            self._plan_disk(plan)
-            for task, reason in obsolete:
-                if not task.record.intent and not self._attempts.has_receipt(task.record.token):
-                    self._attempts.notice(f"Stopping {task.job.id} of the last run: {reason}.")
-                self._scheduler.stop(task, State.CANCELLED, reason, by_user=False)
-            self._controller.interventions.takes_requests = True
-            self._controller.run_until(
-                lambda: all(task.record.state not in IN_FLIGHT for task, _ in obsolete)  # noqa: B023
-            )
+            self._end_obsolete(obsolete, plan)
             # Their partial outputs are gone now, and may have been taken for sources.
             self._graph = resolve(self._blueprint, self._source.targets)
+
+    def _end_obsolete(self, obsolete: Sequence[tuple[Task, str]], plan: Plan) -> None:
+        """Stop the attempts that are in this run's way. Another run's must have ended already."""
+        controller = self._controller
+        if refusal := planning.refusal_to_stop(obsolete, self._attempts, self._source):
+            if controller.sites.are_caught_up():
+                raise refusal
+            controller.run_until(controller.sites.are_caught_up, dispatches=False)
+            return  # it may have died with its run
+        planning.check_plan(plan, self._options)  # a refused run stops nothing
+        self._plan_disk(plan)
+        for task, reason in obsolete:
+            if not task.record.intent and not self._attempts.has_receipt(task.record.token):
+                self._attempts.notice(f"Stopping {task.job.id} of the last run: {reason}.")
+            self._scheduler.stop(task, State.CANCELLED, reason, by_user=False)
+        controller.interventions.takes_requests = True
+        controller.run_until(lambda: all(one.record.state not in IN_FLIGHT for one, _ in obsolete))
 
     def _policies_of_orphans(self, plan: Plan) -> dict[Task, Policy]:
         orphans = {task.job.id: task for task in self._scheduler.in_flight if task.is_orphan}

@@ -21,11 +21,9 @@ from jobyard.plan.named_digests import NamedDigests
 from jobyard.plan.references.finder import Knowledge, OwnFileFinder
 from jobyard.plan.results import OtherResults
 from jobyard.system.digests import LARGE, hash_listing
-from jobyard.system.files import original_of
 from jobyard.system.former_digests import carried_over, is_former
 from jobyard.system.fresh import View
 from jobyard.system.hasher import Hasher
-from jobyard.system.names import join, split
 from jobyard.system.observe import catalogue, measure, observe, walk
 
 NEVER_SEEN: Final = "never seen"  # in place of a digest
@@ -219,6 +217,13 @@ class Inventory:
         (self.made if state.path in self.made else self._sources)[state.path] = state
         self._recent.pop(state.path, None)
 
+    def look_at_edited(self, outputs: Iterable[FileState]) -> None:
+        """Look again at those of a result's outputs that were found changed."""
+        for old in outputs:
+            seen = self.made.get(old.path, old)
+            if seen.digest != old.digest and (now := observe(old.path, seen, View())):
+                self.made[old.path] = now
+
     def size_and_time(self, path: str) -> tuple[int, int]:
         if state := self.made.get(path) or self._recent.get(path):
             return state.size, state.mtime
@@ -241,12 +246,6 @@ class Inventory:
             if is_former(whole.digest) or self.absent.isdisjoint(folders[folder].outputs.values())
         }
         return structs.replace(old, inputs=old.inputs | same) if same else old
-
-    def backups_among(self, found: FolderInput) -> list[str]:
-        """The earlier versions of a folder's outputs that lie beside them."""
-        folders = {split(name)[0] for name in found.outputs}
-        paths = (join(one, name) for one in folders for name in self.finder.probe.names_in(one))
-        return [path for path in paths if original_of(path) in found.outputs]
 
     def absent_producers(self, job: Job) -> dict[Job, str]:
         """The jobs that must run again before `job` can, each with the file that it needs."""

@@ -22,6 +22,7 @@ from jobyard.plan.inventory import Inventory
 from jobyard.plan.questions import Questions
 from jobyard.plan.results import OtherResults
 from jobyard.system import fresh
+from jobyard.system.names import Names
 from jobyard.system.observe import exists
 
 
@@ -34,6 +35,7 @@ class LostSources:
         self._others = others
         self._inventory = inventory
         self._questions = questions
+        self._names = Names()
         self._seen: set[str] = set()
         self._empty: dict[str, bool] = {}
 
@@ -78,17 +80,25 @@ class LostSources:
         seen = set(stack)
         while stack:
             path = stack.pop()
-            if is_url(path) or not self._graph.producers.keys().isdisjoint(
-                [path, *folders_above(path)]
-            ):
+            if is_url(path):
                 continue
-            if makers := self._others.of_path(path):
+            places = self._places_of(path)
+            if any(map(self._graph.producers.__contains__, places)):
+                continue
+            if makers := next(filter(None, map(self._others.of_path, places)), None):
                 inputs = makers[0].result.fingerprint.inputs.keys() - seen
                 seen |= inputs
                 stack += inputs
-            elif not exists(path, self._inventory.view) and not self._is_temporary(path):
+            elif not exists(path, self._inventory.view) and not any(
+                map(self._is_temporary, places)
+            ):
                 gone.append(path)
         return gone
+
+    def _places_of(self, path: str) -> list[str]:
+        """The outputs that a file may be or lie in, under any of its names."""
+        names = path, *self._names.further(path)
+        return [place for name in names for place in (name, *folders_above(name))]
 
     def _is_temporary(self, path: str) -> bool:
         """Whether a rule would make this file only for a while, so that it was no source."""

@@ -147,6 +147,8 @@ class Assessor:
         change = self._inventory.change_since(job, fingerprint, result)
         if change and (loss := self.lost_sources.loss(job, fingerprint, result.fingerprint)):
             return self.lost_sources.ask_to_replace(job, result, fingerprint, loss)
+        if not change:
+            self._inventory.look_at_edited(result.outputs)  # a link may lead to a parent's output
         return change
 
     def _check(self, job: Job, result: Result) -> str | None:
@@ -236,7 +238,8 @@ class Assessor:
         own = self._records.get(job.id)
         if own and own.state is not State.DONE and not self._may_adopt:
             return f"output {new.path} changed during a run that was cut short"
-        if not is_stand_in(new.path):
+        waits = any(parent in self.found.pending for parent in job.parents)
+        if not is_stand_in(new.path) and not (waits and os.path.islink(new.path)):
             self.found.edited.append(new.path)
         return ""
 

@@ -137,6 +137,9 @@ class OpenSites(dict[str, Site]):
         prefixes = {name: site.client.staging.storage for name, site in self.batch.items()}
         return {name: prefix for name, prefix in prefixes.items() if prefix}
 
+    def are_caught_up(self) -> bool:
+        return all(site.is_caught_up for site in self.values())
+
     def stop(self, allocation: Allocation, token: int, *, at_once: bool = False) -> None:
         if (
             allocation.is_mine

@@ -42,6 +42,12 @@ class Site(ABC):
         self._context = client.context
         self._events = client.context.events
         self._is_polling = False
+        self._was_polled = False
+
+    @property
+    def is_caught_up(self) -> bool:
+        """Whether the back end has been asked about what an earlier run has left there."""
+        return self._was_polled or self._client.unsubmitted.issuperset(self._client.allocations)
 
     def collect(self) -> None:
         """Take in the back end's answers and the workers' journals, and ask again if it is time."""
@@ -141,7 +147,7 @@ class Site(ABC):
         return set(filter(fence, names))
 
     def _polled(self, asked: list[Allocation], urgent: bool, answers: Answers | Exception) -> None:
-        self._is_polling = False
+        self._is_polling, self._was_polled = False, True
         self._client.timer.asked(time.monotonic(), urgent=urgent)
         self._answered(answers if isinstance(answers, Exception) else None)
         if isinstance(answers, Exception):

@@ -89,12 +89,16 @@ def empty_trash() -> None:
 
 def rename_beside(path: str, label: str) -> str:
     """Give a file a free name that ends with the label and the time. Returns that name."""
+    atomic.rename(path, name := name_beside(path, label))
+    return name
+
+
+def name_beside(path: str, label: str) -> str:
     name = first = f"{path}.{label}-{time.strftime('%Y%m%d-%H%M%S')}"
     number = 1
     while os.path.lexists(name):
         number += 1
         name = f"{first}-{number}"
-    atomic.rename(path, name)
     return name
 
 
