@@ -107,7 +107,7 @@ class Story:
         linked = {path for job in jobs.values() if job.rule.form == "link" for path in job.makers}
         job = self.random.choice(list(jobs.values()))
         is_known = self.choices == self.versions[-1] and job.output in self.made_from
-        if is_known and job.output not in linked | self.unrecorded:
+        if is_known and self.exists(job.output) and job.output not in linked | self.unrecorded:
             name = model.rule_name(job.rule, self.choices)
             name += f"[s={job.sample}]" * job.rule.is_per_sample
             self.jobyard("clean", name)
@@ -318,7 +318,9 @@ class Story:
             else:
                 has_changed = self.made_from.get(output) != self.basis(job)
             assert is_lacking or has_changed or output in upset, f"{output} was made needlessly"
-            is_remade = job.rule.is_temporary and upset
+            # It goes when its readers are found up to date, and one may then be wanted back.
+            has_absent_reader = any(self.may_be_absent(jobs[one]) for one in readers)
+            is_remade = job.rule.is_temporary and (upset or has_absent_reader)
             assert count == 1 or output in upset or is_remade, f"{output} was made {count} times"
         for output, job in jobs.items():
             if output in ran or output in self.unrecorded:

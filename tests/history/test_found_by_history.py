@@ -63,3 +63,20 @@ def test_a_job_that_died_with_its_run_is_in_no_other_run_s_way(project):
     until(lambda: not project.kill_processes())
     project.run("--set", "n=2")
     assert project.read("out") == "2\n"
+
+
+def test_another_configuration_s_job_that_is_still_out_makes_no_result_stale(project):
+    project.workflow("""
+        n = wf.config["n"]
+        wf.job("fit", output=f"out{n}", shell=f"echo {n} >> ran; touch began{n} out{n}; "
+               f"until [ -e go{n} ]; do sleep 0.02; done")
+    """)
+    project.write("go1")
+    project.run("--set", "n=1")
+    run = project.start("--set", "n=2")
+    until((project / "began2").exists)
+    run.kill()
+    assert "Nothing to do" in project.run("--set", "n=1").text
+    project.write("go2")
+    project.run("--set", "n=2")
+    assert project.lines("ran") == ["1", "2"]

@@ -92,7 +92,8 @@ class JobRecords(dict[str, JobRecord]):
         old = record.id
         other = self.get_or_add(job_id, record.rule)
         self[job_id], self[old], record.id, other.id = record, other, job_id, old
-        other.token = max(other.token, record.token)  # so that no order under that id looks new
+        if other.token < record.token:  # no order under that id may look new, nor look like its own
+            other.token = self.new_token()
         self.change(other, planned=False)
         self.save(record)
 
