@@ -80,3 +80,20 @@ def test_another_configuration_s_job_that_is_still_out_makes_no_result_stale(pro
     project.write("go2")
     project.run("--set", "n=2")
     assert project.lines("ran") == ["1", "2"]
+
+
+@pytest.mark.parametrize("detour", [[], ["out=B"]], ids=["renamed", "another configuration"])
+def test_a_temporary_folder_that_came_out_the_same_is_remembered_as_such(project, detour):
+    project.workflow("""
+        out = wf.config.get("out", "A")
+        wf.job(wf.config.get("name", "part"), output=temp(directory(f"{out}/part")),
+               shell="mkdir {output}; echo {output} > {output}/n")
+        wf.job("member", input=f"{out}/part/n", output=f"{out}/member", shell="cp {input} {output}")
+        wf.job("whole", input=f"{out}/part", output=f"{out}/whole", shell="ls {input} > {output}")
+    """)
+    project.run()
+    project.run("--force", "whole")
+    for setting in detour:
+        project.run("--set", setting)
+    for _ in range(2):
+        assert "Nothing to do" in project.run("--set", "name=part" + "s" * (not detour)).text

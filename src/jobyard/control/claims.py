@@ -266,7 +266,7 @@ class Claims:
         holder = records.get(self._makers.get(outputs[0], ""))
         other = records.displaced(outputs[0]) if records.has_displaced else None
         if holder and holder.result and holder.result.is_of(outputs):
-            other = OtherResult(holder.id, holder.result)
+            other = OtherResult(holder.id, holder.result, same_since=holder.same_since)
         if other or own:
             records.take_over(record, outputs, other)
         self._makers.update(dict.fromkeys(outputs, record.id))

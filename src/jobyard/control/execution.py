@@ -173,7 +173,7 @@ class Execution:
                     return
                 if self.plan.questions.kept or self.plan.questions.remade:
                     record_jobs([job], self.plan, self._attempts, growing=job)
-                    self._give_notices()
+                self._give_notices()
                 if not task.reason:
                     scheduler.skip(task)
                     return

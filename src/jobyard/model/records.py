@@ -69,6 +69,7 @@ class OtherResult(Struct, gc=False):
     job: str
     result: Result
     key: str = ""  # the output that it is stored under, once its job's record holds another
+    same_since: tuple[str, int] | None = None  # see `JobRecord`
 
 
 class Override(Struct, array_like=True, frozen=True, gc=False):

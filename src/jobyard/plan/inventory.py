@@ -88,6 +88,7 @@ class Inventory:
         self._named = NamedDigests(graph, others, self.finder, self._result, self.made)
         self._producers = graph.producers
         self._records = records
+        self._others = others
         self._sources = sources
         self._save_source = save_source
         self._is_stored = is_stored
@@ -217,13 +218,6 @@ class Inventory:
         (self.made if state.path in self.made else self._sources)[state.path] = state
         self._recent.pop(state.path, None)
 
-    def look_at_edited(self, outputs: Iterable[FileState]) -> None:
-        """Look again at those of a result's outputs that were found changed."""
-        for old in outputs:
-            seen = self.made.get(old.path, old)
-            if seen.digest != old.digest and (now := observe(old.path, seen, View())):
-                self.made[old.path] = now
-
     def size_and_time(self, path: str) -> tuple[int, int]:
         if state := self.made.get(path) or self._recent.get(path):
             return state.size, state.mtime
@@ -347,8 +341,8 @@ class Inventory:
         return _MISSING
 
     def _same_since(self, job: Job, result: Result) -> int:
-        record = self._records.get(job.id)
-        version, token = (record and record.same_since) or ("", 0)
+        holder = self._others.taken.get(job) or self._records.get(job.id)
+        version, token = (holder and holder.same_since) or ("", 0)
         return token if version == result.version else result.token
 
     def _version(self, job: Job) -> str:

@@ -78,7 +78,7 @@ class OtherResults:
         outputs = {job.id: job.outputs for job in self._graph.jobs} if done else {}
         for record in done:
             if (result := record.result) and not result.is_of(outputs.get(record.id, ())):
-                other = OtherResult(record.id, result)
+                other = OtherResult(record.id, result, same_since=record.same_since)
                 for state in result.outputs:
                     by_path.setdefault(state.path, []).append(other)
         return by_path

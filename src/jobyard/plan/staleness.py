@@ -25,6 +25,7 @@ from jobyard.plan.questions import Questions
 from jobyard.plan.renumbering import moved_results
 from jobyard.plan.results import OtherResults
 from jobyard.plan.touch import take_as_done
+from jobyard.system.fresh import View
 from jobyard.system.observe import exists, measure, observe
 
 FORCED: Final = "it was forced"
@@ -91,6 +92,7 @@ class Assessor:
         self.lost_sources = LostSources(graph, others, inventory, questions)
         self._has_others = others.exist()
         self._changed: set[Job] = set()  # whose fingerprints differ from those of their results
+        self._changed_links: dict[Job, list[FileState]] = {}  # a parent may yet change them back
         self._unrecorded: dict[Job, None] = {}  # whose outputs can be adopted
         self._dormant: set[Job] = set()  # those of them whose outputs, all temporary, are absent
         self._times: dict[str, int] = {}  # of their outputs
@@ -147,9 +149,18 @@ class Assessor:
         change = self._inventory.change_since(job, fingerprint, result)
         if change and (loss := self.lost_sources.loss(job, fingerprint, result.fingerprint)):
             return self.lost_sources.ask_to_replace(job, result, fingerprint, loss)
-        if not change:
-            self._inventory.look_at_edited(result.outputs)  # a link may lead to a parent's output
-        return change
+        return change or self._check_links(job)
+
+    def _check_links(self, job: Job) -> str:
+        """Judge the changed outputs that are links, now that what they lead to has been made."""
+        made = self._inventory.made
+        for old in self._changed_links.pop(job, ()):
+            if not (new := observe(old.path, old, View())):
+                return f"output {old.path} is missing"
+            if new.digest != old.digest and (problem := self._check_changed_output(job, old, new)):
+                return problem
+            made[old.path] = new
+        return ""
 
     def _check(self, job: Job, result: Result) -> str | None:
         pending, inventory = self.found.pending, self._inventory
@@ -215,10 +226,11 @@ class Assessor:
                     return f"output {path} is missing"
                 self._inventory.absent.add(path)
                 state = old
-            elif state.digest != old.digest and (
-                problem := self._check_changed_output(job, old, state)
-            ):
-                return problem
+            elif state.digest != old.digest:
+                if os.path.islink(path) and any(one in self.found.pending for one in job.parents):
+                    self._changed_links.setdefault(job, []).append(old)
+                elif problem := self._check_changed_output(job, old, state):
+                    return problem
             made[path] = state
             states.append(state if state.digest == old.digest else old)  # an edit is never ours
         if (outputs := tuple(states)) != result.outputs:
@@ -238,8 +250,7 @@ class Assessor:
         own = self._records.get(job.id)
         if own and own.state is not State.DONE and not self._may_adopt:
             return f"output {new.path} changed during a run that was cut short"
-        waits = any(parent in self.found.pending for parent in job.parents)
-        if not is_stand_in(new.path) and not (waits and os.path.islink(new.path)):
+        if not is_stand_in(new.path):
             self.found.edited.append(new.path)
         return ""
 

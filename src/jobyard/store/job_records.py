@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TypedDict, Unpack
 
+from msgspec import structs
+
 from jobyard.model.files import FileState
 from jobyard.model.fingerprint import Fingerprint
 from jobyard.model.outcome import Cause
@@ -107,7 +109,7 @@ class JobRecords(dict[str, JobRecord]):
         if result := record.result:
             wanted = set(outputs)
             if key := next((s.path for s in result.outputs if s.path not in wanted), None):
-                self._store.save_result(OtherResult(record.id, result, key))
+                self._store.save_result(OtherResult(record.id, result, key, record.same_since))
                 self.has_displaced = True
 
     def take_over(
@@ -122,11 +124,13 @@ class JobRecords(dict[str, JobRecord]):
                 if (stored := self.displaced(path)) and stored.result.is_of(outputs):
                     self._store.delete_result(path)
         self.change(record, result=other.result if other else None, node=None)
+        if other and other.same_since:
+            self.change(record, same_since=other.same_since)
 
     def amend(self, other: OtherResult, result: Result) -> None:
         """Replace a result where it is kept."""
         if other.key:
-            self._store.save_result(OtherResult(other.job, result, other.key))
+            self._store.save_result(structs.replace(other, result=result))
         else:
             self.change(self[other.job], result=result)
 
