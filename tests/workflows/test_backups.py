@@ -8,6 +8,8 @@ PART = """
 """
 READERS = {
     "pattern": 'input="out/parts/a", shell="echo sum >>ran; cat out/parts/*/n >sum"',
+    "pattern of folders": 'input="out/parts/a", '
+    'shell="echo sum >>ran; find out/parts/* -name n | xargs cat >sum"',
     "folder": 'input="out/parts", shell="echo sum >>ran; find {input}/ -name n | xargs cat >sum"',
     "above": 'input="out", shell="echo sum >>ran; find {input}/ -name n | xargs cat >sum"',
     "link": 'input="latest", shell="echo sum >>ran; find {input}/ -name n | xargs cat >sum"',
@@ -23,7 +25,7 @@ def build_and_edit(project, reader):
 
 
 def notes(project):
-    return [path.read_text() for path in project.path.glob("**/*.kept-*/**/a.kept-*/notes")]
+    return [path.read_text() for path in project.path.glob(".kept-*/**/a.kept-*/notes")]
 
 
 @pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
@@ -51,26 +53,40 @@ class TestABackupThatAJobWouldRead:
         assert project.read("sum") == "new\n" and notes(project) == ["mine"]
 
 
-def test_it_moves_on_when_a_job_comes_to_read_the_folder_above(project):
-    build_and_edit(project, READERS["folder"])
-    project.run("--force", "part")
-    project.workflow(PART + f'    wf.job("sum", output="sum", {READERS["above"]})')
-    project.run()
-    assert project.read("sum") == "old\n" and notes(project) == ["mine"]
-
-
-def test_a_job_that_reads_the_whole_project_fails_instead(project):
-    build_and_edit(project, 'input="out/parts/a", shell="cat */*/*/n >sum"')
-    project.write("source", "new\n")
-    text = project.run(expect=1).text
-    (backup,) = project.path.glob("out/parts/a.kept-*")
-    assert f"an old output that was kept, out/parts/{backup.name}" in text
-    assert not list(project.path.parent.glob("*.kept-*"))
-
-
-def test_a_pattern_may_ask_for_them(project):
+@pytest.mark.parametrize(
+    "rules",
+    [
+        'wf.job("sum", input=".", output="sum", shell="touch sum")',
+        'wf.job("sum", input="out", output="sum", shell="touch sum"); '
+        'wf.job("compare", input=["sum", BACKUP + "/n"], output="same", shell="touch same")',
+    ],
+    ids=["it reads the whole project", "another job has it as its input"],
+)
+def test_a_job_fails_if_moving_it_would_not_do(project, rules):
     build_and_edit(project, READERS["folder"])
     project.run("part", "--force", "part")
-    project.workflow(PART + '    wf.job("list", output="list", shell="cat out/*/*.kept-*/n >list")')
+    (backup,) = (path.relative_to(project.path) for path in project.path.glob("out/*/a.kept-*"))
+    project.workflow(f"{PART}    BACKUP = '{backup}'; {rules}")
+    assert f"{backup.name}, an old output that was kept" in project.run(expect=1).text
+    assert (project / backup).exists()
+
+
+def test_another_project_s_is_left_alone(project):
+    project.write(backup := "../other/a.kept-20260101-120000", "theirs")
+    project.workflow('wf.job("sum", output="sum", shell="cat ../other/* > sum")')
+    assert backup in project.run(expect=1).text and project.read(backup) == "theirs"
+
+
+@pytest.mark.parametrize(
+    "rule, text",
+    [
+        ('shell="cat out/*/*.kept-*/n > list"', "old\n"),
+        ("""shell=f"echo {' '.join(glob_wildcards('out/parts/{s}/n').s)} > list" """, "a\n"),
+    ],
+)
+def test_a_pattern_finds_them_only_if_it_asks_for_them(project, rule, text):
+    build_and_edit(project, READERS["folder"])
+    project.run("part", "--force", "part")
+    project.workflow(PART + f'    wf.job("list", output="list", {rule})')
     project.run()
-    assert project.read("list") == "old\n"
+    assert project.read("list") == text

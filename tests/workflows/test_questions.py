@@ -181,6 +181,27 @@ class TestSourcesThatHaveGone:
         assert "total" not in ran(project)
 
 
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        'wf.job("fetch", output=directory("data"), shell="mkdir -p data/raw; touch data/raw/a")',
+        'wf.job("fetch", output="data/raw/a", shell="touch data/raw/a")',
+    ],
+)
+def test_sources_that_have_gone_are_asked_about_though_a_rule_once_made_them(project, earlier):
+    project.workflow(earlier)
+    project.run()
+    project.workflow("""
+        import glob
+        wf.rule("unpack", input="{s}.tar", output=temp(directory("data/{s,r.w}")), shell="false")
+        wf.job("sum", input=glob.glob("data/raw/*"), output="sum", shell="echo {input} > sum")
+        wf.target("sum")
+    """)
+    project.run()
+    (project / "data").rename(project / "disk")
+    assert "data/raw is missing" in asked(project)
+
+
 def test_a_new_program_is_not_mixed_with_a_result_that_cannot_be_made_again(project, tmp_path):
     (program := tmp_path / "env/bin/aligner").parent.mkdir(parents=True)
     program.write_text("#!/bin/sh\necho 1\n")

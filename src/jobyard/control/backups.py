@@ -5,67 +5,85 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from itertools import takewhile
-from pathlib import Path
+from glob import glob
 
 from jobyard.control.planning import Plan
 from jobyard.model.errors import JobyardError, abridge
-from jobyard.model.files import folders_above
+from jobyard.model.files import mirrored
 from jobyard.model.job import Job
-from jobyard.model.references import is_pattern
+from jobyard.plan.graph import FolderInput
+from jobyard.plan.references.walk import Closure
 from jobyard.system import atomic
-from jobyard.system.files import backup_in, name_beside, original_of
+from jobyard.system.files import backup_in, name_beside, names_backups, original_of
 from jobyard.system.names import Names, join, split
 
 
-def move_out_of_reach(job: Job, plan: Plan, notice: Callable[[str], None]) -> None:
-    """Move the backups that a job would read to a new folder, beside the one that it reads.
+class Backups:
+    def __init__(self, plan: Plan, notice: Callable[[str], None]) -> None:
+        self._plan = plan
+        self._notice = notice
+        self._clear: set[FolderInput | Closure] = set()  # many jobs may read the same
+        self._makers: set[Job] = set()  # of the outputs in those folders
 
-    Raises `JobyardError` where that cannot be done.
-    """
-    found: dict[str, set[str]] = {}
-    for folder, backup in _backups_read_by(job, plan):
-        found.setdefault(folder, set()).add(backup)
-    for folder in sorted(found):  # the outermost first
-        if backups := sorted(filter(os.path.lexists, found[folder])):
-            place = _move(backups, folder)
-            notice(f"Moved {abridge(backups)} into {place}, out of the way of {job.id}.")
-    if found:
-        plan.inventory.look_again()
+    def move_out_of_reach(self, job: Job) -> None:
+        """Move the backups that a job would read to a hidden folder, or raise `JobyardError`."""
+        folders, inventory = self._plan.graph.folders.get(job, {}), self._plan.inventory
+        patterns = (one for one in inventory.finder.look_up(job).watching if one.matches)
+        read: list[FolderInput | Closure] = [*folders.values(), *patterns]
+        if not (unseen := [one for one in read if one not in self._clear]):
+            return
+        if found := sorted({path for one in unseen for path in self._among(one)}):
+            self._check_movable(found, reads_all="." in map(os.path.relpath, folders))
+            place = _move(found)
+            self._notice(f"Moved {abridge(found)} into {place}, out of the way of {job.id}.")
+            inventory.look_again()
+        self._clear.update(unseen)
+        self._makers.update(*(one.makers for one in unseen if isinstance(one, FolderInput)))
 
+    def note_result(self, job: Job) -> None:
+        """Look again if this job, which has run, may have left a backup where there was none."""
+        if job in self._makers:
+            self._clear.clear()
+            self._makers.clear()
 
-def _backups_read_by(job: Job, plan: Plan) -> Iterator[tuple[str, str]]:
-    """Each with the folder that is an input, or with the one in which a pattern starts."""
-    finder = plan.inventory.finder
-    for folder, contents in plan.graph.folders.get(job, {}).items():
-        parents = {split(name)[0] for name in contents.outputs}
-        inner = {one for parent in parents for one in (parent, *folders_above(parent))}
-        inner -= {folder, *folders_above(folder)}
-        for one in folder, *inner:
-            for path in (join(one, name) for name in finder.probe.names_in(one)):
-                if (original := original_of(path)) in contents.outputs or original in inner:
-                    yield folder, path
-    for closure in finder.look_up(job).watching:
-        for pattern, matches in closure.matches.items():
-            if ".kept-" not in pattern and ".failed-" not in pattern:  # or they are what it wants
-                start = "/".join(takewhile(lambda part: not is_pattern(part), pattern.split("/")))
-                yield from ((start or ".", one) for one in map(backup_in, matches) if one)
+    def _among(self, read: FolderInput | Closure) -> Iterator[str]:
+        """Those that lie beside the outputs in a folder, or that a pattern matches."""
+        if isinstance(read, FolderInput):
+            names_in = self._plan.inventory.finder.probe.names_in
+            for folder in {split(name)[0] for name in read.outputs}:
+                paths = (join(folder, name) for name in names_in(folder))
+                yield from (path for path in paths if original_of(path) in read.outputs)
+        else:
+            patterns = (one for one in read.matches if not names_backups(one))
+            yield from filter(None, (backup_in(path) for one in patterns for path in glob(one)))
 
-
-def _move(backups: list[str], folder: str) -> str:
-    problem = f"it would read an old output that was kept, {abridge(backups)}"
-    remedy = "Delete that, or move it away."
-    real = Names().real(folder)
-    if Path.cwd().is_relative_to(os.path.abspath(real)):  # what is beside it is not the project's
-        raise JobyardError(problem, remedy)
-    place = name_beside(real, "kept")
-    try:
+    def _check_movable(self, backups: list[str], *, reads_all: bool) -> None:
+        """Refuse unless they are of this project's outputs, and no job has one as its input."""
+        graph, others, names = self._plan.graph, self._plan.assessor.others, Names()
+        inputs = {names.entry(backup_in(p)) for j in graph.jobs for p in j.inputs if backup_in(p)}
         for backup in backups:
-            destination = join(place, backup.removeprefix(folder + "/"))
+            originals = original_of(backup), original_of(entry := names.entry(backup))
+            is_ours = any(one in graph.producers or others.of_path(one) for one in originals)
+            if reads_all or not is_ours or entry in inputs:
+                raise _refusal(backup)
+
+
+def _move(backups: list[str]) -> str:
+    """Move these to a new folder in the project's, and return its name."""
+    place = name_beside("", "kept")
+    for backup in backups:
+        destination = join(place, mirrored(backup))
+        try:
             os.makedirs(split(destination)[0], exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):  # another run has moved it
+            with contextlib.suppress(FileNotFoundError):  # it was found under two names
                 atomic.rename(backup, destination)
-    except OSError as error:
-        problem += f", which cannot be moved ({error.strerror})"
-        raise JobyardError(problem, remedy) from None
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                os.removedirs(split(destination)[0])
+            raise _refusal(backup, f", and that cannot be moved: {error.strerror}") from None
     return place
+
+
+def _refusal(backup: str, more: str = "") -> JobyardError:
+    problem = f"it would read {backup}, an old output that was kept{more}"
+    return JobyardError(problem, "Delete that, or move it away.")

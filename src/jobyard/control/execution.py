@@ -8,7 +8,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Final
 
 from jobyard.control import planning
-from jobyard.control.backups import move_out_of_reach
 from jobyard.control.options import Options
 from jobyard.control.orders import OrderBuilder
 from jobyard.control.planning import Plan, record_jobs, record_plan
@@ -167,7 +166,7 @@ class Execution:
             if alongside and not task.reason:
                 task.reason = f"it is handed out with {alongside[0].job.id}, which reruns"
             if not task.reason and (result := task.record.result):
-                move_out_of_reach(job, self.plan, self._attempts.notice)
+                self.orders.backups.move_out_of_reach(job)
                 task.reason = self.plan.assessor.check_again(job, result)
                 if self._stops_to_ask():
                     return
@@ -227,6 +226,7 @@ class Execution:
         if disk:
             disk.sizes.learn(job, result)
         inventory.add(result.outputs)
+        self.orders.backups.note_result(job)
         self._scheduler.dependencies.sweep(self._temporary.note_changes(job.outputs))
         if result.token in self._restored:  # an earlier run may have gone on to delete them
             temporary = self.plan.graph.temporary

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from jobyard.control.backups import move_out_of_reach
+from jobyard.control.backups import Backups
 from jobyard.control.checkpoints import checkpoint_folder
 from jobyard.control.planning import Plan
 from jobyard.control.tracker import AttemptTracker
@@ -44,6 +44,7 @@ class OrderBuilder:
         self, plan: Plan, attempts: AttemptTracker, cache: CacheLookup | None = None
     ) -> None:
         self.hides_gpus = False  # some job has been given GPUs, so the others see none
+        self.backups = Backups(plan, attempts.notice)
         self._plan = plan
         self._cache = cache
         self._attempts = attempts
@@ -64,7 +65,7 @@ class OrderBuilder:
         token = self._attempts.records.new_token()
         undecided = {self._attempts.scheduler.tasks[parent.job].job for parent in parents}
         if not self._attempts.read_only:
-            move_out_of_reach(job, self._plan, self._attempts.notice)
+            self.backups.move_out_of_reach(job)
         fingerprint = self._plan.inventory.fingerprint(job, undecided)
         folder = ""
         if policy.checkpoint:

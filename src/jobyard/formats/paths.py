@@ -14,6 +14,7 @@ from jobyard.model.files import DIRECTORY, PIPE, PROTECTED, TEMP, is_url, normal
 from jobyard.model.pattern import Pattern, escape_braces
 from jobyard.model.units import parse_size
 from jobyard.system import fresh
+from jobyard.system.files import backup_in, names_backups
 from jobyard.system.observe import urls_below
 from jobyard.system.text import check_name
 
@@ -95,6 +96,7 @@ def glob_wildcards(pattern: PathLike) -> Found:
     """The values of each wildcard among existing files, in sorted order of their paths.
 
     As in a shell, names that start with a dot are found only where the pattern has the dot.
+    Likewise for the old outputs that Jobyard has kept.
     """
     parsed = Pattern(normal_path(as_text(pattern)))
     match = parsed.regex({}).fullmatch
@@ -108,6 +110,8 @@ def glob_wildcards(pattern: PathLike) -> Found:
             "Check its name. If it may be absent, test for that before glob_wildcards().",
         )
     matches = list(filter(None, map(match, paths)))
+    if not names_backups(parsed.text):
+        matches = [one for one in matches if not backup_in(one[0])]
     values = {name: [check_name(one[name]) for one in matches] for name in parsed.names}
     found = Found(values.values())
     vars(found).update(values)

@@ -79,31 +79,26 @@ class LostSources:
         stack, gone = list(paths), []
         seen = set(stack)
         while stack:
-            path = stack.pop()
-            if is_url(path):
+            if is_url(path := stack.pop()):
                 continue
-            places = self._places_of(path)
-            if any(map(self._graph.producers.__contains__, places)):
+            names = path, *self._names.further(path)
+            places = [place for name in names for place in (name, *folders_above(name))]
+            if not self._graph.producers.keys().isdisjoint(places):
                 continue
-            if makers := next(filter(None, map(self._others.of_path, places)), None):
-                inputs = makers[0].result.fingerprint.inputs.keys() - seen
+            is_there = exists(path, self._inventory.view)
+            # An output is a source once no rule would make it again.
+            made = (one for one in places if self._others.of_path(one))
+            if output := next((one for one in made if is_there or self._marks_of(one)), ""):
+                inputs = self._others.of_path(output)[0].result.fingerprint.inputs.keys() - seen
                 seen |= inputs
                 stack += inputs
-            elif not exists(path, self._inventory.view) and not any(
-                map(self._is_temporary, places)
-            ):
+            elif not is_there and not any(m & TEMP for one in names for m in self._marks_of(one)):
                 gone.append(path)
         return gone
 
-    def _places_of(self, path: str) -> list[str]:
-        """The outputs that a file may be or lie in, under any of its names."""
-        names = path, *self._names.further(path)
-        return [place for name in names for place in (name, *folders_above(name))]
-
-    def _is_temporary(self, path: str) -> bool:
-        """Whether a rule would make this file only for a while, so that it was no source."""
-        makers = (job for job in self._graph.would_make(path) if path in job.outputs)
-        return any(mark_of(job, path) & TEMP for job in makers)
+    def _marks_of(self, path: str) -> list[int]:
+        """The marks that each job which would make this file gives it."""
+        return [mark_of(job, path) for job in self._graph.would_make(path) if path in job.outputs]
 
     def _is_empty(self, folder: str) -> bool:
         """Hidden files do not count, nor do links that lead nowhere."""

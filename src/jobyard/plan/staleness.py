@@ -92,7 +92,8 @@ class Assessor:
         self.lost_sources = LostSources(graph, others, inventory, questions)
         self._has_others = others.exist()
         self._changed: set[Job] = set()  # whose fingerprints differ from those of their results
-        self._changed_links: dict[Job, list[FileState]] = {}  # a parent may yet change them back
+        # Links that a parent may yet change back, each with the reason to rerun if it does not.
+        self._changed_links: dict[Job, list[tuple[FileState, str]]] = {}
         self._unrecorded: dict[Job, None] = {}  # whose outputs can be adopted
         self._dormant: set[Job] = set()  # those of them whose outputs, all temporary, are absent
         self._times: dict[str, int] = {}  # of their outputs
@@ -153,13 +154,14 @@ class Assessor:
 
     def _check_links(self, job: Job) -> str:
         """Judge the changed outputs that are links, now that what they lead to has been made."""
-        made = self._inventory.made
-        for old in self._changed_links.pop(job, ()):
+        for old, problem in self._changed_links.pop(job, ()):
             if not (new := observe(old.path, old, View())):
                 return f"output {old.path} is missing"
-            if new.digest != old.digest and (problem := self._check_changed_output(job, old, new)):
-                return problem
-            made[old.path] = new
+            if new.digest != old.digest:
+                if problem:
+                    return problem
+                self.found.edited.append(old.path)
+            self._inventory.made[old.path] = new
         return ""
 
     def _check(self, job: Job, result: Result) -> str | None:
@@ -227,10 +229,13 @@ class Assessor:
                 self._inventory.absent.add(path)
                 state = old
             elif state.digest != old.digest:
+                problem = self._check_changed_output(job, old, state)
                 if os.path.islink(path) and any(one in self.found.pending for one in job.parents):
-                    self._changed_links.setdefault(job, []).append(old)
-                elif problem := self._check_changed_output(job, old, state):
+                    self._changed_links.setdefault(job, []).append((old, problem))
+                elif problem:
                     return problem
+                elif not is_stand_in(path):
+                    self.found.edited.append(path)
             made[path] = state
             states.append(state if state.digest == old.digest else old)  # an edit is never ours
         if (outputs := tuple(states)) != result.outputs:
@@ -250,8 +255,6 @@ class Assessor:
         own = self._records.get(job.id)
         if own and own.state is not State.DONE and not self._may_adopt:
             return f"output {new.path} changed during a run that was cut short"
-        if not is_stand_in(new.path):
-            self.found.edited.append(new.path)
         return ""
 
     def _check_unrecorded(self, job: Job, record: JobRecord | None) -> str | None:

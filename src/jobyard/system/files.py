@@ -107,6 +107,11 @@ def backup_in(path: str) -> str:
     return match[0] if (match := re.match(_BACKUP, path)) else ""
 
 
+def names_backups(pattern: str) -> bool:
+    """Whether a pattern is written to match what `rename_beside` has named."""
+    return ".kept-" in pattern or ".failed-" in pattern
+
+
 def original_of(backup: str) -> str:
     """Give the path that `rename_beside` has changed to this one, if it has."""
     return match[1] if (match := re.fullmatch(_BACKUP, backup)) else ""
