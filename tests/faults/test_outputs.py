@@ -33,11 +33,14 @@ class TestSentAhead:
             run.signal(signal.SIGSTOP)
         yard.open("hundredth")
         until(lambda: b'"returned"' in yard.spool("journal").read_bytes())
+        journal = yard.spool("journal").read_bytes()
         run.signal(signal.SIGCONT)
         run.finish(expect=1)
         assert project.lines("ledger")[-1] == "fail hundredth"
         assert project.json("status")["counts"].get("waiting") == 200
         assert len(project.history()) == 100
+        # A controller that has read only a part of the journal must not fill the freed places.
+        assert journal.rindex(b'"receipt"') < journal.index(b'"returned"')
 
     def test_draining_takes_them_back(self, project, yard, run):
         run.signal(signal.SIGTERM)

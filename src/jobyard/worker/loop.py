@@ -424,11 +424,6 @@ class Worker:
             del self._pipelines[order.peers.mates]
         log = self._capture.release(slot, order.token)
         self._urgent |= not self._queue or made is None
-        if made is None and not awaits_copy and self._settings.halt_on_failure:
-            # The controller decides whether the run goes on; until it has heard, nothing starts.
-            self._flush()
-            self._failed_at = self._journal.size
-            self._give_back_queue()
         missing = made is None and not all(map(fresh.View().exists, order.files))
         steady = bool(order.sources) and have_stamps(order.sources)
         receipt = Receipt(order.token, outcome, made, log, vouched, delivered, missing, steady)
@@ -437,11 +432,23 @@ class Worker:
             receipt.has_unread |= state.is_unread
         if receipt.has_unread and not self._settings.sandbox:  # whose results must first get home
             self._hash_outputs(order, receipt)
+        elif made is None and not awaits_copy and self._settings.halt_on_failure:
+            self._report_failure(receipt)
         else:
             self._journal.add(receipt)
         if order.conditions.scratch and os.path.lexists(order.conditions.scratch):
             self._flush()
             remove_quietly(order.conditions.scratch)
+
+    def _report_failure(self, receipt: Receipt) -> None:
+        """Start nothing until the controller has heard of it, and decided whether the run goes on.
+
+        The receipt goes first, since the controller may read a write that is only half done.
+        """
+        self._flush()
+        self._failed_at, self._urgent = self._journal.size, True
+        self._journal.add(receipt)
+        self._give_back_queue()
 
     def _hash_outputs(self, order: Order, receipt: Receipt) -> None:
         """Start hashing a job's large outputs.
