@@ -314,7 +314,10 @@ class Story:
             else:
                 is_lacking = output in missing
             if output in self.unrecorded:
-                has_changed = any(maker in ran for maker in job.makers)
+                before = list(job.makers)
+                for one in before:
+                    before += jobs[one].makers
+                has_changed = any(maker in ran for maker in before)
             else:
                 has_changed = self.made_from.get(output) != self.basis(job)
             assert is_lacking or has_changed or output in upset, f"{output} was made needlessly"
