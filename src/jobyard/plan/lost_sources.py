@@ -86,15 +86,20 @@ class LostSources:
             if not self._graph.producers.keys().isdisjoint(places):
                 continue
             is_there = exists(path, self._inventory.view)
-            # An output is a source once no rule would make it again.
-            made = (one for one in places if self._others.of_path(one))
-            if output := next((one for one in made if is_there or self._marks_of(one)), ""):
-                inputs = self._others.of_path(output)[0].result.fingerprint.inputs.keys() - seen
+            if result := self._result_behind(places, is_there=is_there):
+                inputs = result.fingerprint.inputs.keys() - seen
                 seen |= inputs
                 stack += inputs
             elif not is_there and not any(m & TEMP for one in names for m in self._marks_of(one)):
                 gone.append(path)
         return gone
+
+    def _result_behind(self, places: Iterable[str], *, is_there: bool) -> Result | None:
+        """The result that has one of these. A missing file that no rule would make is a source."""
+        for place in places:
+            if (others := self._others.of_path(place)) and (is_there or self._marks_of(place)):
+                return others[0].result
+        return None
 
     def _marks_of(self, path: str) -> list[int]:
         """The marks that each job which would make this file gives it."""

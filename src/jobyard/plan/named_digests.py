@@ -15,7 +15,7 @@ from jobyard.model.fingerprint import NAMED, UNDECIDED, Fingerprint, word_of
 from jobyard.model.job import Job
 from jobyard.model.records import Result
 from jobyard.model.references import is_pattern
-from jobyard.plan.graph import Graph, mark_of, parents_first
+from jobyard.plan.graph import Graph, mark_of
 from jobyard.plan.references.finder import OwnFileFinder
 from jobyard.plan.results import OtherResults
 from jobyard.system.digests import hash_listing
@@ -89,8 +89,7 @@ class NamedDigests:
         maker = self._graph.producers[path]
         if not (result := self._result_of(maker)) or not 0 < reader.token < result.token:
             return False
-        before = parents_first([maker]) if self._graph.resolver else ()
-        return not any(job.provisional for job in before)  # that one may need the reader
+        return not (self._graph.resolver and maker.provisional)  # it may need the reader
 
     def _has_lost_a_match(self, job: Job, pattern: str, had: int) -> bool:
         """Whether a pattern has fewer matches, in the graph and outside it, but still has some."""

@@ -35,9 +35,7 @@ class NamedOutputs:
         self._links = 0
         self._declared: dict[Job, tuple[Job, ...]] = {}  # the parents that each had before
         self._provisional: set[Job] = set()  # those that a job may be waiting for by a name
-        self._settled: set[Job] = (
-            set()
-        )  # behind no provisional job, so in no circle that is to come
+        self._settled: set[Job] = set()  # behind no provisional job, so in no circle to come
 
     def link(self, jobs: Sequence[Job]) -> bool:
         """Link these jobs, which are new in the graph. False if none names another's output.

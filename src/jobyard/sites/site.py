@@ -47,7 +47,7 @@ class Site(ABC):
     @property
     def is_caught_up(self) -> bool:
         """Whether the back end has been asked about what an earlier run has left there."""
-        return self._was_polled or self._client.unsubmitted.issuperset(self._client.allocations)
+        return self._was_polled or not self._has_submitted
 
     def collect(self) -> None:
         """Take in the back end's answers and the workers' journals, and ask again if it is time."""
@@ -55,7 +55,7 @@ class Site(ABC):
         client.deliver_answers()
         self._read_journals()
         client.allocations = [one for one in client.allocations if not one.is_over]
-        if not self._is_polling and not client.unsubmitted.issuperset(client.allocations):
+        if not self._is_polling and self._has_submitted:
             urgent = self._has_urgent_question()
             if client.timer.is_due(time.monotonic(), urgent=urgent):
                 self._poll(urgent)
@@ -104,6 +104,11 @@ class Site(ABC):
         self._client.close()
 
     # Polling
+
+    @property
+    def _has_submitted(self) -> bool:
+        """Whether there is any allocation to ask the back end about."""
+        return not self._client.unsubmitted.issuperset(self._client.allocations)
 
     def _read_journals(self) -> None:
         for allocation in self._client.allocations:

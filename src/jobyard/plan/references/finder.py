@@ -149,9 +149,18 @@ class OwnFileFinder:
             if one.role is Role.WRITTEN
         }
 
-    def _is_source(self, match: str) -> bool:
-        """Whether no job writes a file, in this graph or another: all must agree on a pattern."""
-        return match not in self._written_by_commands and not self._others.of_path(match)
+    def _divide(self, matches: dict[str, FileState]) -> tuple[dict[str, str], dict[str, FileState]]:
+        """The digests of the matches that other graphs' jobs made, and those that no job writes.
+
+        All graphs must agree on a pattern's sources.
+        """
+        made, sources = {}, {}
+        for path, state in matches.items():
+            if self._others.of_path(path):
+                made[path] = state.contents
+            elif path not in self._written_by_commands:
+                sources[path] = state
+        return made, sources
 
     def _merge(self, every: Iterable[Closure]) -> OwnFiles:
         files, names = OwnFiles(), set[str]()
@@ -167,12 +176,9 @@ class OwnFileFinder:
                     files.data[path], files.digests[path] = state, state.contents
             for pattern, matches in found.matches.items():
                 self.has_patterns = True
-                files.made_elsewhere[pattern] = {
-                    path: state.contents
-                    for path, state in matches.items()
-                    if self._others.of_path(path)
-                }
-                if sources := {p: state for p, state in matches.items() if self._is_source(p)}:
+                made, sources = self._divide(matches)
+                files.made_elsewhere[pattern] = made
+                if sources:
                     files.data.update(sources)
                     contents = {path: state.contents for path, state in sources.items()}
                     files.digests[pattern] = hash_listing("", contents)
