@@ -46,6 +46,15 @@ def cancel_slurm_jobs(project):
         subprocess.run(["scancel", "--quiet", *left])
 
 
+@pytest.fixture(autouse=True)
+def nodes_are_left_in_service(request):
+    """Fail the test that takes a node of Slurm out, and not the later one that waits for it."""
+    yield
+    if "SLURM_CONF" in os.environ and request.node.get_closest_marker("exclusive"):
+        out = subprocess.check_output(["sinfo", "--noheader", "--list-reasons"], text=True)
+        assert not out, f"nodes were left out of service:\n{out}"
+
+
 @pytest.fixture(scope="session")
 def as_root():
     """Pass words without spaces to `as_root` of systems/SYSTEM.sh: `as_root("crash", "n1")`."""

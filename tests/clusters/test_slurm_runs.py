@@ -205,7 +205,18 @@ def test_sites_and_doctor(project):
     assert [one["status"] for one in checks] == ["ok"] * 6
 
 
+@pytest.fixture
+def reboot_afterwards(as_root):
+    """A killed slurmctld forgets its last seconds, so it starts jobs and gives out ids again.
+
+    A node that still has a job of that id is drained, which can happen in a later test.
+    """
+    yield
+    as_root("reboot")
+
+
 @pytest.mark.exclusive
+@pytest.mark.usefixtures("reboot_afterwards")
 def test_a_run_outlives_a_crash_of_a_node_and_of_slurmctld(project, site, as_root):
     project.write("jobyard.toml", "[sites.slurm.rules.stays]\nextra = ['--nodelist=n1']")
     project.workflow(f"""

@@ -43,10 +43,10 @@ after_up() {
 }
 
 # up | crash NAME | pause slurmctld | resume slurmctld | job suspend|resume ID
-# | lose NODE | node NAME drain|resume | configure [SETTING...]
+# | lose NODE | reboot | node NAME drain|resume | configure [SETTING...]
 # | sharedfs check|counts|drop | sharedfs latency MILLISECONDS | sharedfs caches [SECONDS]
 as_root() {
-    local cluster=$TESTBED_DIR/slurm pid
+    local cluster=$TESTBED_DIR/slurm pid node
     case $1 in
     pause | resume)
         read -r pid _ <"$cluster/run/$2.id"
@@ -55,6 +55,10 @@ as_root() {
     lose) # a crash, without the minute that Slurm takes to notice one
         testbed slurm crash "$2"
         scontrol update NodeName="$2" State=down Reason=test ;;
+    reboot) # every node, which then runs nothing and is in service
+        for node in n1 n2 n3; do as_root lose "$node"; done
+        scontrol update NodeName=n1,n2,n3 State=undrain
+        testbed slurm up ;;
     sharedfs)
         case $2 in
         latency) SHAREDFS_LATENCY_MS=$3 testbed sharedfs tune ;;
