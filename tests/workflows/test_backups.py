@@ -90,3 +90,35 @@ def test_a_pattern_finds_them_only_if_it_asks_for_them(project, rule, text):
     project.workflow(PART + f'    wf.job("list", output="list", {rule})')
     project.run()
     assert project.read("list") == text
+
+
+SUM = "find out/ -name n | xargs cat >sum"
+
+
+def test_one_is_moved_for_another_workflow_that_reads_the_folder(project):
+    build_and_edit(project, READERS["folder"])
+    project.run("part", "--force", "part")
+    project.workflow(f'wf.job("other", input="out", output="sum", shell="{SUM}")', "other.py")
+    assert "out of the way of other" in project.run("other.py").text
+    assert project.read("sum") == "old\n" and notes(project) == ["mine"]
+
+
+def test_one_is_moved_for_a_submitted_job_that_reads_the_folder(project):
+    def make_and_sum():
+        make = "mkdir out/a; echo made >out/a/n"
+        project.jobyard("submit", "--output", "out/a/", "--", "sh", "-c", make)
+        project.jobyard("submit", "--input", "out", "--", "sh", "-c", SUM)
+        project.jobyard("wait")
+        assert project.read("sum") == "made\n"
+
+    make_and_sum()
+    project.write("out/a/notes", "mine")
+    make_and_sum()
+    assert notes(project) == ["mine"]
+
+
+def test_another_project_s_folder_is_read_as_it_is(project):
+    project.write(backup := "../other/a.kept-20260101-120000", "theirs")
+    project.workflow('wf.job("pack", input="../other", output="list", shell="ls {input} > list")')
+    project.run()
+    assert project.read(backup) == "theirs" and "a.kept-" in project.read("list")

@@ -43,7 +43,8 @@ class Graph(Struct):
     default_jobs: Sequence[Job] = ()  # those that are targets without being asked for
     would_make: Callable[[str], Sequence[Job]] = lambda _: ()  # a source, if they had their inputs
     aliases: dict[str, str] = {}  # inputs that reach an output through a link or `..`, to its name
-    folders: dict[Job, dict[str, FolderInput]] = {}  # for each job that reads any
+    source_folders: Collection[str] = ()  # the folders that are asked for, and are no job's output
+    folders: dict[Job, dict[str, FolderInput]] = {}  # for each job that reads one with outputs
     # For each job, the outputs that it names and does not declare, by their path or by a pattern.
     named: dict[Job, dict[str, tuple[str, ...]]] = {}
     enclosed: dict[str, str] = {}  # outputs that lie in a temporary folder, to that folder

@@ -72,6 +72,7 @@ class Resolver:
         jobs = parents_first(jobs) if has_folders else jobs
         graph = Graph(link_prerequisites(jobs) if has_after else jobs, producers, set())
         graph.aliases, graph.folders = finder.aliases, self._folders.by_reader
+        graph.source_folders = finder.source_folders
         self._logs.add(graph.jobs)
         self._complete(graph, graph.jobs)
         link_pipes(graph, graph.jobs)

@@ -39,6 +39,10 @@ class OtherResults:
         ids = map(attrgetter("id"), self._graph.jobs)
         return bool(records) and len(records) > sum(map(records.__contains__, ids))
 
+    def afresh(self) -> OtherResults:
+        """Give one that also knows the results that were recorded since this was first asked."""
+        return OtherResults(self._graph, self._records, self._stored)
+
     def of_path(self, path: str) -> list[OtherResult]:
         found = [
             one

@@ -159,18 +159,8 @@ def have_stamps(files: Sequence[FileState]) -> bool:
 def walk(
     folder: str, view: View | None = None, *, opens: bool | None = None, follows: bool = False
 ) -> Iterator[tuple[str, Status]]:
-    """Every file below a folder, in a fixed order.
-
-    With `follows`, those that count as its contents: linked subfolders do, and Python's caches,
-    which a mere import writes, do not.
-    """
-    paths: list[str] = []
-    for parent, folders, files in os.walk(folder, followlinks=follows):
-        folders[:] = sorted(n for n in folders if n != STATE_FOLDER and not is_placeholder(n))
-        if follows:
-            wanted = (name for name in folders if name != "__pycache__")
-            folders[:] = [name for name in wanted if not leads_back(os.path.join(parent, name))]
-        paths += [os.path.join(parent, n) for n in sorted(files) if not is_placeholder(n)]
+    """Every file that `list_below` finds, with its status."""
+    _, paths = list_below(folder, follows=follows)
     if view:
         view.prefetch(paths, opens=opens)
     for path in paths:
@@ -178,6 +168,24 @@ def walk(
             yield path, view.stat(path) if view else os.stat(path)
         except OSError:
             continue
+
+
+def list_below(folder: str, *, follows: bool) -> tuple[list[str], list[str]]:
+    """List a folder and those below it, and the files in them, in a fixed order.
+
+    With `follows`, those that count as its contents: linked subfolders do, and Python's caches,
+    which a mere import writes, do not.
+    """
+    parents: list[str] = []
+    paths: list[str] = []
+    for parent, folders, files in os.walk(folder, followlinks=follows):
+        folders[:] = sorted(n for n in folders if n != STATE_FOLDER and not is_placeholder(n))
+        if follows:
+            wanted = (name for name in folders if name != "__pycache__")
+            folders[:] = [name for name in wanted if not leads_back(os.path.join(parent, name))]
+        parents.append(parent)
+        paths += [os.path.join(parent, n) for n in sorted(files) if not is_placeholder(n)]
+    return parents, paths
 
 
 def _observe_url(url: str, known: FileState | None) -> FileState | None:

@@ -178,6 +178,7 @@ class DurableJobs:
     def build_order(self, task: Task, *, copies: bool) -> Order:
         if task.job.inputs or copies:
             self._plan.inventory.look_again()
+            self._orders.backups.move_out_of_folders(task.job)
         order = self._orders.build_order(task, copies=copies)
         if isinstance(rule := task.job.rule, ClientRule) and rule.executable:
             task.job.details.complete(order, rule.executable, self._records, copies)
