@@ -31,6 +31,7 @@ class Story:
         self.unseen = set()  # those that were not, so that nobody knows what their readers read
         self.renewals = Counter()  # by output: the runs that count, whatever came of them
         self.cleaned = set()
+        self.unchecked = set()  # outputs of a killed run, whose inputs the next has yet to check
         self.outside = project.path.parent
         (self.outside / "bin").mkdir()
         shutil.copy(Path(__file__).with_name("emit"), self.outside / "bin")
@@ -95,6 +96,7 @@ class Story:
         for path in paths:
             self.clock += 1
             os.utime(self.project / path, (self.clock, self.clock) if ".py" in path else None)
+        self.doubt_unchecked()
 
     def delete(self, spared=None):
         output = self.random.choice([path for path in self.jobs() if path != spared])
@@ -121,8 +123,15 @@ class Story:
         )
         subprocess.run([*command, self.project.path, place], check=True)
         self.project.path = place
+        if "-RP" in command:
+            self.doubt_unchecked()
         for cache in list(place.rglob("__pycache__")):  # Python tells edits apart by the second
             shutil.rmtree(cache)
+
+    def doubt_unchecked(self):
+        """An input with a new time may have held something else while its job ran."""
+        for output in self.unchecked:
+            self.made_from.pop(output, None)
 
     def delete_state(self):
         self.lines.append("rm -rf .jobyard")
@@ -203,6 +212,7 @@ class Story:
             is_as_planned = kind == "code" and not self.wrong_contents(jobs, targets)
             self.check_contents(jobs if is_as_planned else now, targets)
         self.check_need(jobs, targets, ran, missing, upset, is_whole=status == 0)
+        self.unchecked.update(ran if status == -signal.SIGKILL else ())
         return None
 
     def disturb(self, kind, run, jobs, paused):
@@ -237,6 +247,7 @@ class Story:
         """Returns the outputs that are missing, or that have no record and look out of date."""
         self.lines.append(f"-- run {len(self.versions)}")
         self.versions.append(dict(self.choices))
+        self.unchecked.clear()
         outdated = {one for one in self.unrecorded & set(jobs) if self.is_outdated(one, jobs)}
         return outdated.union(output for output in jobs if not self.exists(output))
 
