@@ -223,3 +223,17 @@ def test_an_inherited_variable_counts_if_the_job_names_it(project, name, text):
     assert list(stale(project, name).values()) == ["variable RATE changed"]
     stored = (path.read_bytes() for path in (project / ".jobyard").glob("*") if path.is_file())
     assert not any(b"secret-1" in content for content in stored)
+
+
+def test_a_job_runs_once_behind_a_link_into_a_folder_that_was_just_remade_the_same(project):
+    # The time stands for a node whose clock is ahead, so that the reader's delay does not matter.
+    project.workflow("""
+        wf.job("make", output=directory("tree"),
+               shell="mkdir tree; echo same > tree/a; touch -d '+1 minute' tree/a")
+        wf.job("link", input="tree/a", output="link", shell="ln -s tree/a link")
+        wf.job("copy", input="link", output="out", shell="echo ran >> ran; cat link > out")
+    """)
+    project.run()
+    (project / "out").unlink()
+    project.run("--force", "make")
+    assert project.lines("ran") == ["ran"] * 2 and project.read("out") == "same\n"

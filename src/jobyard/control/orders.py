@@ -196,7 +196,7 @@ class OrderBuilder:
         for path in job.inputs:
             state = fingerprint.inputs[path] != UNDECIDED and self._plan.inventory.state_of(path)
             if state and not state.url and path not in job.rule.ancient:
-                found.append(state)
+                found.append(self._plan.inventory.with_present_time(state))
         if own.digests:
             states = (own.code | own.data).values()
             found += [one for one in states if one.path not in fingerprint.inputs]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
@@ -212,6 +213,15 @@ class Inventory:
     def state_of(self, path: str) -> FileState | None:
         """An input as fingerprints now take it."""
         return self.made.get(path) or self._source(path)
+
+    def with_present_time(self, state: FileState) -> FileState:
+        """Give an output that is a link the modification time of what it now leads to.
+
+        That may have been made again with the same contents, and so without the link's job.
+        """
+        is_link = state.path in self.made and os.path.islink(state.path)
+        found = measure(state.path, View()) if is_link else None
+        return structs.replace(state, mtime=found[1]) if found else state
 
     def note_change(self, state: FileState) -> None:
         """Take in an input that has changed in the middle of a run."""
