@@ -281,19 +281,21 @@ def test_a_protected_output_is_replaced_by_no_submission_or_other_rule(project):
 )
 def test_a_hold_or_cancellation_outlives_the_database(project, gates, action, state):
     first = submit(project, "gate", "first")
-    name = submit(project, "--after", first, "touch ran")
-    project.jobyard("hold", name)
+    # The second stays held, since the queue forgets a submission whose jobs have all ended.
+    both = submit(project, "--after", first, "--each", "n=1,2", "touch ran{n}")
+    project.jobyard("hold", both)
+    name = f"{both}[n=1]"
     gates.open("first")
     until(lambda: project.states()[first] == "done" and not gates.controller)
     project.jobyard(action, name)
     if state == "done":
         project.jobyard("wait", name)
-    until(lambda: not gates.controller and not project.processes())
+    until(lambda: not project.controllers() and not project.processes())
     for path in project.path.glob(".jobyard/state.db*"):
         path.unlink()
     project.jobyard("wait", expect=None)
     assert project.states()[name] == state
-    assert (project / "ran").exists() == (state == "done")
+    assert (project / "ran1").exists() == (state == "done")
 
 
 TWO_SETTINGS = """

@@ -183,11 +183,13 @@ class Project:
             process.wait()
         until(lambda: not self._kill_controllers() and not self.kill_processes())
 
-    def _kill_controllers(self):
-        """End those that clients have started in the background. Each leaves a note."""
+    def controllers(self):
+        """Those that were started in the background, even if they have no lease yet."""
         notes = (note.read_text() for note in self.path.glob(".jobyard/queue/started-by-*"))
-        found = [one for one in map(ProcessId.parse, notes) if one and one.is_alive()]
-        for process in found:
+        return [one for one in map(ProcessId.parse, notes) if one and one.is_alive()]
+
+    def _kill_controllers(self):
+        for process in (found := self.controllers()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
         return found
