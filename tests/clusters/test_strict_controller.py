@@ -101,6 +101,16 @@ def test_a_queued_controller_is_shown_replaced_and_cancelled(project):
     assert not controller_jobs(project) and project.states() == {"only": "cancelled"}
 
 
+def test_a_job_that_a_later_controller_finds_outdated_runs_again(project):
+    project.workflow(f"wf.job('only', output='a', shell={gated(project, 'only')!r})")
+    project.run(*CONTROLLER, "-o", "controller_time=10s")
+    await_events(project, "start only")
+    project.workflow("wf.job('only', output='a', shell='echo new > a')")
+    await_end(project)
+    assert project.states() == {"only": "done"}, log(project)
+    assert project.read("a") == "new\n"
+
+
 def test_the_chain_ends_when_no_controller_can_start(project):
     project.workflow("""
         import os

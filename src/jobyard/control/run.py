@@ -324,10 +324,13 @@ class _Run:
             return  # it may have died with its run
         planning.check_plan(plan, self._options)  # a refused run stops nothing
         self._plan_disk(plan)
+        # Where a run resumes, a cancellation would stand.
+        wanted = {job.id for job in plan.assessment.pending if self._options.resumes}
         for task, reason in obsolete:
             if not task.record.intent and not self._attempts.has_receipt(task.record.token):
                 self._attempts.notice(f"Stopping {task.job.id} of the last run: {reason}.")
-            self._scheduler.stop(task, State.CANCELLED, reason, by_user=False)
+            state = State.WAITING if task.job.id in wanted else State.CANCELLED
+            self._scheduler.stop(task, state, reason, by_user=False)
         controller.interventions.takes_requests = True
         controller.run_until(lambda: all(one.record.state not in IN_FLIGHT for one, _ in obsolete))
 
