@@ -39,7 +39,8 @@ class Backups:
         if unseen := [one for one in read if one not in self._clear]:
             self._move_away(job, unseen)
             self._clear.update(unseen)
-            self._makers.update(*(one.makers for one in graph.folders.get(job, {}).values()))
+            folders = (one[1] for one in unseen if not isinstance(one, Closure))
+            self._makers.update(*(one.makers for one in folders if one))
 
     def move_out_of_folders(self, job: Job) -> None:
         """Do the same for a submitted job, whose inputs no graph has looked at."""
@@ -70,10 +71,10 @@ class Backups:
         paths = (path.removeprefix("./") for names in below for path in names)
         found = {path for path in paths if (old := original_of(path)) and old not in ignored}
         unknown = {path for path in found - self._foreign if original_of(path) not in outputs}
-        self._foreign |= self._of_others(unknown)
+        self._foreign |= self._foreign_among(unknown)
         yield from found - self._foreign
 
-    def _of_others(self, backups: Iterable[str]) -> set[str]:
+    def _foreign_among(self, backups: Iterable[str]) -> set[str]:
         """Those whose originals no job of this project makes or has made."""
         producers, results = self._plan.graph.producers, self._plan.assessor.others.afresh()
         names = Names()
@@ -90,7 +91,7 @@ class Backups:
         """Refuse unless they are of this project's outputs, and no job has one as its input."""
         jobs, names = (job, *self._plan.graph.jobs), Names()
         inputs = {names.entry(backup_in(p)) for j in jobs for p in j.inputs if backup_in(p)}
-        reads_all, foreign = "." in map(os.path.relpath, job.inputs), self._of_others(backups)
+        reads_all, foreign = "." in map(os.path.relpath, job.inputs), self._foreign_among(backups)
         for backup in backups:
             if reads_all or backup in foreign or names.entry(backup) in inputs:
                 raise _refusal(backup)
